@@ -1,0 +1,1 @@
+"""Records, input checks and array kernels that know nothing about decisions."""

@@ -1,0 +1,240 @@
+"""A `vmap` that keeps the batch on the last axis of every intermediate array.
+
+`jax.vmap` moves the batch to the front. XLA's CPU back end vectorises along the last axis, which
+for small tables then has two or three entries, and the code runs several times too slowly. Here a
+function is traced once and replayed with the batch last, so that the mathematics is written for
+one instance and stays readable. An operation without a rule below goes through `jax.vmap`.
+"""
+
+import collections
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal
+
+_ELEMENTWISE = frozenset(
+    {"add", "add_any", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min", "clamp"}
+    | {"and", "or", "xor", "shift_left", "shift_right_arithmetic", "shift_right_logical"}
+    | {"eq", "ne", "ge", "gt", "le", "lt", "select_n"}
+)
+_VIEWS = frozenset({"slice", "squeeze", "reshape", "broadcast_in_dim", "stop_gradient"})
+_COSTLY = frozenset({"exp", "log", "div"})
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
+
+# XLA sends a float reduction that it recognises to a library, which on short axes is four times
+# slower and fuses with nothing. These spellings mean the same, and are not recognised.
+_REDUCTIONS: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
+    "reduce_sum": (0, lambda a, b: a - (-b)),
+    "reduce_min": (math.inf, lambda a, b: lax.select((a < b) | (a != a), a, b)),  # noqa: PLR0124
+    "reduce_max": (-math.inf, lambda a, b: lax.select((a > b) | (a != a), a, b)),  # noqa: PLR0124
+    "reduce_or": (False, lax.bitwise_or),
+    "reduce_and": (True, lax.bitwise_and),
+}
+_UNROLLED_LENGTH = int(os.environ.get("F", 8))
+_WORTH_SHARING = int(os.environ.get("W", 4))
+
+
+class _Value(NamedTuple):
+    array: Any
+    batched: bool
+    work: int = 0  # Operations per entry since the last array that is known to be in memory.
+
+
+def vmap_last(function: Callable[..., Any], xs: Sequence[Any]) -> Any:
+    """Gives `jax.vmap(function)(*xs)`. Custom derivative rules inside `function` are dropped."""
+    size = len(xs[0])
+    shapes = [
+        jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=x.weak_type)
+        for x in map(jax.typeof, xs)
+    ]
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    outputs = _replay(jaxpr, [_Value(jnp.moveaxis(x, 0, -1), True) for x in xs], size)
+    arrays = [jnp.moveaxis(_spread(x, size), -1, 0) for x in outputs]
+    return jax.tree.structure(results).unflatten(arrays)
+
+
+def _spread(value: _Value, size: int) -> Any:
+    """The value's array with a last axis for the batch."""
+    if value.batched:
+        return value.array
+    shape = jnp.shape(value.array)
+    return lax.broadcast_in_dim(value.array, (*shape, size), range(len(shape)))
+
+
+def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
+    jaxpr = closed.jaxpr
+    known = {var: _Value(x, False) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
+    uses = collections.Counter(var for var in jaxpr.outvars if not isinstance(var, Literal))
+    for equation in jaxpr.eqns:
+        largest = max((math.prod(var.aval.shape) for var in equation.outvars), default=0)
+        for var in {var for var in equation.invars if not isinstance(var, Literal)}:
+            uses[var] += 2 if largest > math.prod(var.aval.shape) else 1
+
+    def read(var: Any) -> _Value:
+        return _Value(var.val, False) if isinstance(var, Literal) else known[var]
+
+    def write(variables: Sequence[Any], values: Sequence[_Value]) -> None:
+        for var, x in zip(variables, values, strict=True):
+            known[var] = _stored(x) if uses[var] > 1 and x.work >= _WORTH_SHARING else x
+
+    write(jaxpr.invars, inputs)
+    for equation in jaxpr.eqns:
+        write(equation.outvars, _apply(equation, [read(var) for var in equation.invars], size))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _stored(value: _Value) -> _Value:
+    """Makes XLA compute a value once. Left alone, it repeats cheap chains in every consumer.
+
+    The CPU back end of jax 0.10 drops `optimization_barrier` before it fuses, but never repeats
+    a reduction, and the greater of two copies of a number is that number.
+    """
+    x = value.array
+    if jax.default_backend() != "cpu":
+        return value
+    if x.dtype == bool:
+        return _Value(jnp.broadcast_to(x, (2, *x.shape)).any(0), True)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        least, greater = _REDUCTIONS["reduce_max"]
+    elif jnp.issubdtype(x.dtype, jnp.integer):
+        least, greater = jnp.iinfo(x.dtype).min, lambda a, b: lax.select(a > b, a, b)
+    else:
+        return value
+    twice = jnp.broadcast_to(x, (2, *x.shape))
+    return _Value(lax.reduce(twice, x.dtype.type(least), greater, (0,)), True)
+
+
+def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
+    primitive, params = equation.primitive, equation.params
+    name = primitive.name
+
+    def bind(*arrays: Any) -> list[Any]:
+        results = primitive.bind(*arrays, **primitive.get_bind_params(params))
+        return list(results) if primitive.multiple_results else [results]
+
+    if not any(x.batched for x in inputs):
+        return [_Value(x, False) for x in bind(*(x.array for x in inputs))]
+    if name in _CALLS:
+        return _replay(params[_CALLS[name]], inputs, size)
+    if name == "scan":
+        return _scan(equation, inputs, size)
+    if name == "while":
+        return _while(params, inputs, size)
+
+    first = inputs[0].array
+    shape = (*equation.outvars[0].aval.shape, size) if equation.outvars else ()
+    work = sum(x.work for x in inputs) + (name not in _VIEWS) + _WORTH_SHARING * (name in _COSTLY)
+    if name in _ELEMENTWISE:
+        results = bind(*(jnp.broadcast_to(_spread(x, size), shape) for x in inputs))
+    elif name == "broadcast_in_dim":
+        axes = (*params["broadcast_dimensions"], len(shape) - 1)
+        results = [lax.broadcast_in_dim(first, shape, axes)]
+    elif name == "squeeze" or (name == "reshape" and not params["dimensions"]):
+        results = [lax.reshape(first, shape)]
+    elif name == "concatenate":
+        results = bind(*(_spread(x, size) for x in inputs))
+    elif name in _REDUCTIONS and (first.dtype == bool or jnp.issubdtype(first.dtype, jnp.floating)):
+        results = [_reduce(first, params["axes"], *_REDUCTIONS[name])]
+        work *= math.prod(first.shape[axis] for axis in params["axes"])
+    else:
+        in_axes = tuple(-1 if x.batched else None for x in inputs)
+        results = jax.vmap(bind, in_axes, -1)(*(x.array for x in inputs))
+    return [_Value(x, True, work) for x in results]
+
+
+def _reduce(x: Any, axes: Sequence[int], identity: float, pair: Callable[[Any, Any], Any]) -> Any:
+    """A short axis is unrolled, since a loop inside a large kernel stops it from vectorising."""
+    for axis in sorted(axes, reverse=True):
+        if 0 < x.shape[axis] <= _UNROLLED_LENGTH:
+            slices = (lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis]))
+            x = functools.reduce(pair, slices)
+        else:
+            x = lax.reduce(x, x.dtype.type(identity), pair, (axis,))
+    return x
+
+
+def _depends(closed: Any, batched: Sequence[bool]) -> list[bool]:
+    """Which results of a closed jaxpr the batch may reach, given which inputs are batched."""
+    jaxpr = closed.jaxpr
+    reached = {var for var, flag in zip(jaxpr.invars, batched, strict=True) if flag}
+
+    def read(variables: Any) -> list[bool]:
+        return [not isinstance(var, Literal) and var in reached for var in variables]
+
+    for equation in jaxpr.eqns:
+        flags = read(equation.invars)
+        if equation.primitive.name in _CALLS:
+            flags = _depends(equation.params[_CALLS[equation.primitive.name]], flags)
+        else:
+            flags = [any(flags)] * len(equation.outvars)
+        reached.update(var for var, flag in zip(equation.outvars, flags, strict=True) if flag)
+    return read(jaxpr.outvars)
+
+
+def _values(arrays: Sequence[Any], batched: Sequence[bool]) -> list[_Value]:
+    return [_Value(*pair) for pair in zip(arrays, batched, strict=True)]
+
+
+def _arrays(values: Sequence[_Value], batched: Sequence[bool], size: int) -> list[Any]:
+    return [_spread(x, size) if flag else x.array for x, flag in zip(values, batched, strict=True)]
+
+
+def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
+    body = equation.params["jaxpr"]
+
+    # Only scanned arrays gain an axis. The parameters that count them differ between JAX releases.
+    def unscanned(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    n_carry = unscanned(equation.outvars, body.jaxpr.outvars)
+    n_fixed = unscanned(equation.invars, body.jaxpr.invars)
+    carry = slice(n_fixed - n_carry, n_fixed)
+    constants = [x._replace(work=0) for x in inputs[: carry.start]]
+
+    flags = [x.batched for x in inputs]
+    while True:
+        reached = _depends(body, flags)
+        grown = [a or b for a, b in zip(flags[carry], reached, strict=False)]
+        if grown == flags[carry]:
+            break
+        flags[carry] = grown
+    out_flags = flags[carry] + reached[n_carry:]
+
+    def step(state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        values = constants + _values(state + xs, flags[carry.start :])
+        results = _arrays(_replay(body, values, size), out_flags, size)
+        return results[:n_carry], results[n_carry:]
+
+    options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
+    start = _arrays(inputs[carry], flags[carry], size)
+    state, ys = lax.scan(step, start, [x.array for x in inputs[n_fixed:]], **options)
+    return _values(state + ys, out_flags)
+
+
+def _while(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
+    """Loops until the slowest member ends, and holds the others still so none affects another."""
+    n_cond, n_fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    constants = [x._replace(work=0) for x in inputs[:n_fixed]]
+
+    def call(jaxpr: Any, constants: list[_Value], state: list[Any]) -> list[Any]:
+        values = constants + [_Value(x, True) for x in state]
+        return [_spread(x, size) for x in _replay(jaxpr, values, size)]
+
+    def running(state: list[Any]) -> Any:
+        return call(params["cond_jaxpr"], constants[:n_cond], state)[0]
+
+    def step(state: list[Any]) -> list[Any]:
+        moved, going = call(params["body_jaxpr"], constants[n_cond:], state), running(state)
+        return [
+            lax.select(jnp.broadcast_to(going, new.shape), new, old)
+            for new, old in zip(moved, state, strict=True)
+        ]
+
+    start = [_spread(x, size) for x in inputs[n_fixed:]]
+    return [_Value(x, True) for x in lax.while_loop(lambda s: running(s).any(), step, start)]

@@ -1,0 +1,40 @@
+"""The settings of a design, shared by the solvers and the adaptive agent."""
+
+from typing import Any
+
+from dfpd_jax.core.checks import Checks, check_choice, check_constant, check_count, check_shape
+from dfpd_jax.core.records import Domain, as_numbers, leaf, record, static
+
+
+@record
+class Options:
+    """How a rule is designed. `solve` describes the fields."""
+
+    weight: Any = leaf(Domain.UNIT)
+    temperature: Any = leaf(Domain.POSITIVE)
+    gamma: Any = leaf(Domain.UNIT)
+    tolerance: Any = leaf(Domain.SETTING)
+    pointer: str = static()
+    ties: str = static()
+    horizon: int | None = static()
+
+    def check_options(self, checks: Checks) -> None:
+        """Checks what does not depend on the model's family."""
+        check_choice("pointer", self.pointer, ("optimal", "fixed"))
+        check_choice("ties", self.ties, ("soft", "first", "last"))
+        for name in ("temperature", "gamma", "tolerance"):
+            check_constant(name, getattr(self, name))
+            check_shape(name, getattr(self, name), (), meaning="a scalar")
+        checks.unit("weight", self.weight)
+        checks.unit("gamma", self.gamma)
+        checks.positive("temperature", self.temperature)
+        checks.non_negative("tolerance", self.tolerance)
+
+
+def option_fields(*, pointer: str, ties: str, horizon: Any, **numbers: Any) -> dict[str, Any]:
+    """Turns a caller's arguments into the fields of `Options`."""
+    return {name: as_numbers(name, x) for name, x in numbers.items()} | {
+        "pointer": pointer,
+        "ties": ties,
+        "horizon": None if horizon is None else check_count("horizon", horizon),
+    }

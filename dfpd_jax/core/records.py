@@ -1,0 +1,96 @@
+"""Frozen dataclasses that are pytrees, and the numbers that they hold."""
+
+import dataclasses
+import enum
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+T = TypeVar("T")
+
+
+class Domain(enum.Enum):
+    """Where a leaf's values live, which decides how a difference quotient may move them."""
+
+    REAL = enum.auto()
+    UNIT = enum.auto()
+    POSITIVE = enum.auto()
+    ROWS = enum.auto()
+    SETTING = enum.auto()
+
+
+def static(**options: Any) -> Any:
+    """Declares a field that is part of the pytree's structure, and so is never traced."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+def leaf(domain: Domain, **options: Any) -> Any:
+    """Declares a numeric field whose values are confined to `domain`."""
+    return dataclasses.field(metadata={"domain": domain}, **options)
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(static, leaf))
+def record(cls: type[T]) -> type[T]:
+    """Makes a class a frozen, keyword-only dataclass and registers it as a pytree.
+
+    Use it on your own agents, learners and problems, so that `jit`, `vmap` and `grad` reach their
+    fields and a second call with new numbers is not compiled again.
+
+    Example:
+        >>> @dfpd.record
+        ... class Gains:
+        ...     slope: float
+        >>> float(jax.grad(lambda gains: gains.slope**2)(Gains(slope=3.0)).slope)
+        6.0
+    """
+    frozen = dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
+    return jax.tree_util.register_dataclass(frozen)
+
+
+def domains(tree: Any, inherited: Domain = Domain.REAL) -> list[Domain]:
+    """The domain of each leaf of `tree`, in the order of `jax.tree.leaves`."""
+    children, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
+    if jax.tree_util.treedef_is_leaf(structure):
+        return [inherited] * structure.num_leaves
+    fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
+    declared = {f".{field.name}": field.metadata.get("domain", inherited) for field in fields}
+    return [
+        domain
+        for path, child in children
+        for domain in domains(child, declared.get(jax.tree_util.keystr(path), inherited))
+    ]
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf of `tree` is a tracer, so that its value cannot be inspected."""
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def as_numbers(name: str, x: Any) -> Any:
+    """Turns lists and array-likes into arrays. Python numbers stay weakly typed."""
+    if isinstance(x, jax.Array) or dataclasses.is_dataclass(x):
+        return x
+    if type(x) in (int, float):
+        return float(x)
+    if is_traced(x):
+        return jnp.asarray(x)
+    try:
+        array = np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, but got {x!r:.80}.")
+    return array
+
+
+def float_dtype(tree: Any) -> Any:
+    """The floating-point type in which to work on `tree`: that of its arrays, or the default."""
+    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
+    return jnp.promote_types(jnp.result_type(float, *floats), jnp.float32)
+
+
+def cast(tree: T, dtype: Any) -> T:
+    """Converts every leaf of `tree` to an array of `dtype`."""
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype), tree)

@@ -1,0 +1,49 @@
+"""Random numbers for the inner loop.
+
+On a CPU, JAX's default generator costs a third of a whole adaptive step, and Philox a seventh of
+that. Both have 64-bit keys, so the keys here keep the default type, which every sampler in
+`jax.random` accepts, and are only read as Philox keys for splitting and drawing.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def as_key(key: Any) -> Array:
+    """Requires one random key, of any of JAX's kinds, and returns it as a typed Threefry key."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and dtype == np.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or key.shape != ():
+        raise ValueError(f"key must be one key, such as jax.random.key(0), but got {key!r:.80}.")
+    if jax.random.key_impl(key) == "threefry2x32":
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+
+
+def _read_as(impl: str, key: Array) -> Array:
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=impl)
+
+
+def derive(key: Array, number: Any) -> Array:
+    """An independent key for each `number`."""
+    return _read_as("threefry2x32", jax.random.fold_in(_read_as("philox4x32", key), number))
+
+
+def uniform(key: Array, dtype: Any) -> Array:
+    """One number from [0, 1)."""
+    return jax.random.uniform(_read_as("philox4x32", key), (), dtype)
+
+
+def draw(key: Array, cumulative: Array) -> Array:
+    """Draws an index from the running sums `[N]` of a distribution.
+
+    Inverting the distribution makes nearby distributions draw the same index from the same key,
+    which is what lets shared seeds cancel noise. An entry without mass is never drawn.
+    """
+    level = uniform(key, cumulative.dtype) * cumulative[-1]
+    return (cumulative <= level).sum(dtype=jnp.int32)

@@ -1,0 +1,110 @@
+"""Quantities that change with time."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dfpd_jax.core.records import as_numbers, record
+
+T = TypeVar("T")
+
+
+@record
+class Varying:
+    """A quantity that changes with time.
+
+    Attributes:
+        values: `[T, ...]`, with time running forward along the first axis.
+    """
+
+    values: Any
+
+
+def varying(values: Any) -> Varying:
+    """Marks an array as changing with time, which is never guessed from a shape.
+
+    Args:
+        values: `[T, ...]`. The first axis runs forward, and must equal the horizon or the number
+            of steps wherever the result is used.
+
+    Example:
+        >>> dfpd.varying(np.linspace(1.0, 0.5, 200)).values.shape
+        (200,)
+    """
+    if is_varying(values):
+        return values
+    values = as_numbers("the argument of varying()", values)
+    if np.shape(values)[:1] in ((), (0,)):
+        raise ValueError(f"varying() needs a first axis for time, but got {values!r}.")
+    return Varying(values=values)
+
+
+def is_varying(x: Any) -> bool:
+    """Whether `x` is wrapped by `varying`."""
+    return isinstance(x, Varying)
+
+
+def unwrap(x: Any) -> Any:
+    """The array behind `x`, with its time axis if it has one."""
+    return x.values if is_varying(x) else x
+
+
+def step_shape(x: Any) -> tuple[int, ...]:
+    """The shape of `x` at one instant."""
+    return tuple(np.shape(unwrap(x))[is_varying(x) :])
+
+
+def durations(**trees: Any) -> dict[str, int]:
+    """The number of steps of everything that varies in `trees`, by name."""
+    return {
+        name + jax.tree_util.keystr(path): len(x.values)
+        for name, tree in trees.items()
+        for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_varying)
+        if is_varying(x)
+    }
+
+
+def check_durations(length: int | None, what: str, **trees: Any) -> None:
+    """Requires everything that varies in `trees` to last `length` steps, which is the `what`."""
+    for name, steps in durations(**trees).items():
+        if steps != length:
+            actual = f"the {what} is {length}" if length else f"no {what} was given"
+            raise ValueError(f"{name} varies over {steps} steps, but {actual}. They must be equal.")
+
+
+def common_duration(**trees: Any) -> int | None:
+    """The number of steps over which anything in `trees` varies, which must be one number."""
+    name, steps = next(iter(durations(**trees).items()), ("", None))
+    check_durations(steps, f"length of {name}", **trees)
+    return steps
+
+
+def at_time(tree: T, t: Any) -> T:
+    """Replaces everything that varies in `tree` by its value at step `t`, or at its last step."""
+
+    def select(x: Any) -> Any:
+        if not is_varying(x):
+            return x
+        return jax.lax.dynamic_index_in_dim(jnp.asarray(x.values), t, keepdims=False)
+
+    return jax.tree.map(select, tree, is_leaf=is_varying)
+
+
+def over_time(function: Callable[..., T], *trees: Any) -> Callable[[Any], T]:
+    """Turns a function of one instant into one of time. It runs only once if nothing varies."""
+    if durations(trees=trees):
+        return lambda t: function(*at_time(trees, t))
+    constant = function(*trees)
+    return lambda _: constant
+
+
+def tabulate(function: Callable[..., Any], *trees: Any) -> Any:
+    """Applies a function of one instant at every instant. The result varies if `trees` do."""
+    steps = common_duration(trees=trees)
+    if steps is None:
+        return function(*trees)
+    tables = jax.lax.map(over_time(function, *trees), jnp.arange(steps))
+    return jax.tree.map(lambda table: Varying(values=table), tables)

@@ -1,0 +1,88 @@
+"""Helpers for taking traced functions apart."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+
+def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], list[Any], Any]:
+    """Traces `function`, and turns every array that it closes over into an argument.
+
+    Returns:
+        A function of `(constants, *args)`, the constants, and the trace, a jaxpr.
+    """
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+
+    def replay(constants: Sequence[Any], *args: Any) -> Any:
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))
+
+    return replay, list(closed.consts), jaxpr
+
+
+def jit_objects(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles `function(*args, **static)`, whose arguments may hold objects that are not pytrees.
+
+    Such an object can change unseen between calls, so a call that has one is traced afresh.
+    """
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def cached(args: Any, static: Any) -> Any:
+        return function(*args, **dict(static))
+
+    @functools.wraps(function)
+    def call(*args: Any, **static: Any) -> Any:
+        if all(map(is_numeric, jax.tree.leaves(args))):
+            return cached(args, tuple(static.items()))
+        numbers, rebuild = select_leaves(args, is_numeric)
+        return jax.jit(lambda numbers: function(*rebuild(numbers), **static))(numbers)
+
+    return call
+
+
+def is_numeric(x: Any) -> bool:
+    """Whether JAX can take `x` as an array."""
+    return isinstance(x, jax.Array | np.ndarray | np.number | np.bool_ | int | float)
+
+
+def select_leaves(tree: Any, wanted: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """Some of a tree's leaves, and a function that puts others in their places.
+
+    `wanted` is a test of a leaf, or one flag for each leaf.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    flags = [wanted(x) for x in leaves] if callable(wanted) else list(wanted)
+    others = [None if flag else x for x, flag in zip(leaves, flags, strict=True)]
+
+    def rebuild(chosen: Sequence[Any]) -> Any:
+        supply = iter(chosen)
+        pairs = zip(others, flags, strict=True)
+        return structure.unflatten([next(supply) if flag else x for x, flag in pairs])
+
+    return [x for x, flag in zip(leaves, flags, strict=True) if flag], rebuild
+
+
+def is_moving(tangent: Any) -> bool:
+    """Whether a tangent given to a `symbolic_zeros` rule can be other than zero."""
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function with the values of `function` and the derivatives of `twin`.
+
+    Under differentiation the values come from `twin` too.
+    """
+    wrapped = jax.custom_jvp(function)
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        flags = [is_moving(tangent) for tangent in jax.tree.leaves(tangents)]
+        moving, rebuild = select_leaves(primals, flags)
+        directions, _ = select_leaves(tangents, flags)
+        return jax.jvp(lambda moving: twin(*rebuild(moving)), (moving,), (directions,))
+
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped

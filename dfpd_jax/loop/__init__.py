@@ -1,0 +1,1 @@
+"""The closed loop, for any family of models: agents, simulation and Monte Carlo scores."""

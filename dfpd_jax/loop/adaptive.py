@@ -1,0 +1,106 @@
+"""The certainty-equivalent adaptive agent: plan on the learner's model, act, learn."""
+
+import dataclasses
+from typing import Any
+
+from jax import Array
+
+from dfpd_jax.core.checks import Checks
+from dfpd_jax.core.options import Options, option_fields
+from dfpd_jax.core.records import record
+from dfpd_jax.core.sampling import as_key
+from dfpd_jax.core.timing import common_duration
+from dfpd_jax.loop.protocols import Decision, Learner, require_methods
+
+
+@record
+class Memory:
+    """What an adaptive agent carries from step to step.
+
+    Attributes:
+        belief: The learner's belief.
+        value: The last plan's values, from which the next plan starts.
+    """
+
+    belief: Any
+    value: Any
+
+
+@record
+class AdaptiveAgent(Options):
+    """An ideal joined to a learner. Build it with `adaptive_agent`.
+
+    The ideal supplies the planner for its family of models, so this one agent serves them all.
+    """
+
+    ideal: Any
+    learner: Learner
+
+    @property
+    def size(self) -> Any:
+        """The size of the problems that the agent fits, or None if that is not known."""
+        return self.ideal.size or getattr(self.learner, "size", None)
+
+    @property
+    def _planner(self) -> Any:
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        return self.ideal.planner(Options(**options))
+
+    def init(self) -> Memory:
+        """The memory before any data."""
+        belief = self.learner.init(self.ideal)
+        return Memory(belief=belief, value=self._planner.init(self.learner.model(belief)))
+
+    def act(self, key: Array, memory: Memory, t: Any, state: Any) -> tuple[Decision, Memory]:
+        """Plans on the learner's model, and draws the action for step `t`."""
+        model = self.learner.model(memory.belief)
+        decision, value = self._planner.decide(as_key(key), memory.value, model, t, state)
+        return decision, Memory(belief=memory.belief, value=value)
+
+    def update(self, memory: Memory, state: Any, action: Any, next_state: Any, done: Any) -> Memory:
+        """Learns from one transition, whether or not it ended an episode."""
+        belief = self.learner.update(memory.belief, state, action, next_state)
+        return Memory(belief=belief, value=memory.value)
+
+
+def adaptive_agent(
+    ideal: Any,
+    learner: Learner,
+    *,
+    weight: Any = 1.0,
+    horizon: int | None = None,
+    pointer: str = "optimal",
+    temperature: Any = 1.0,
+    gamma: Any = 1.0,
+    ties: str = "soft",
+    tolerance: Any = 1e-6,
+) -> AdaptiveAgent:
+    """Builds an agent that replans at every step, as if its learner's model were true.
+
+    The options are those of `solve`. Without a `horizon` the agent finds the stationary rule for
+    the present weight and ideal. With one it looks that many steps ahead, and anything `varying`
+    keeps its last value beyond the end of the run.
+
+    Raises:
+        ValueError: If a shape or a concrete value is wrong.
+
+    Example:
+        >>> problem = dfpd.examples.switching()
+        >>> agent = dfpd.adaptive_agent(problem.ideal, dfpd.dirichlet(forgetting=0.9), weight=0.4)
+        >>> memory = agent.init()
+        >>> decision, memory = agent.act(jax.random.key(0), memory, 0, 0)
+        >>> memory = agent.update(memory, 0, decision.action, 2, False)
+        >>> print(f"{memory.belief.evidence.sum():.1f}")
+        0.9
+    """
+    if not hasattr(ideal, "planner"):
+        raise ValueError(f"ideal must come from dfpd.ideal(), but got a {type(ideal).__name__}.")
+    require_methods("A learner", learner, "init", "update", "model")
+    numbers = {"weight": weight, "temperature": temperature, "gamma": gamma, "tolerance": tolerance}
+    options = option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers)
+    agent = AdaptiveAgent(ideal=ideal, learner=learner, **options)
+    common_duration(agent=agent)
+    agent._planner.check(Checks(), agent.size)
+    if hasattr(learner, "check"):
+        learner.check(Checks(), agent.size)
+    return agent

@@ -1,0 +1,99 @@
+"""Monte Carlo scores, and the derivatives of their expectations."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.batching import batched_well
+from dfpd_jax.core.checks import check_count, raise_unless, spoil
+from dfpd_jax.core.records import Domain, domains
+from dfpd_jax.core.sampling import as_key
+from dfpd_jax.core.tracing import differentiated_as, hoist, is_numeric, jit_objects
+from dfpd_jax.loop.differences import by_differences
+from dfpd_jax.loop.protocols import Agent, Environment
+from dfpd_jax.loop.running import FAILED, admit, closed_loop, state_width
+from dfpd_jax.loop.scores import Score, build_score, free_of_nan, time_average
+
+
+def evaluate(key: Array, problem: Environment, agent: Agent | Any, *, runs: int = 1000) -> Score:
+    """Estimates an agent's expected score from independent runs.
+
+    Run `i` is `simulate(jax.random.fold_in(key, i), problem, agent)`, so agents that are scored with
+    one key meet the same luck, and their differences have less noise than their errors suggest.
+
+    `jax.grad` gives the derivative of the expectation, in any leaf of the problem or the agent.
+    For a plan it is exact. For other agents it is a difference with shared random numbers, which
+    costs two evaluations for each number that is differentiated.
+
+    Args:
+        key: A random key.
+        problem: A problem from `problem`, or your own.
+        agent: A plan, an adaptive agent, a bare rule or your own agent.
+        runs: The number of runs.
+
+    Returns:
+        The score. Under tracing, invalid values or a failure make it NaN and not `converged`.
+
+    Raises:
+        ValueError: If the agent does not fit the problem, or fails in a concrete call.
+
+    Example:
+        >>> problem = dfpd.examples.paper()
+        >>> plan = dfpd.solve(problem.design_model, problem.ideal, weight=0.4)
+        >>> score = dfpd.evaluate(jax.random.key(0), problem, plan, runs=2000)
+        >>> print(f"{score.state_share[2]:.2f} +- {score.error.state_share[2]:.3f}")
+        0.32 +- 0.001
+    """
+    score = _evaluate(as_key(key), problem, admit(problem, agent), runs=check_count("runs", runs))
+    raise_unless(score.converged, FAILED)
+    return score
+
+
+def _run_means(key: Array, problem: Any, agent: Agent) -> dict[str, Array]:
+    step, first = closed_loop(key, problem, agent)
+
+    def measure(carry: Any, t: Array) -> tuple[Any, Any]:
+        carry, happened = step(carry, t)
+        return carry, (happened.measures, ~jnp.asarray(happened.decision.converged))
+
+    means, failures = time_average(measure, first, problem.steps)
+    return spoil(means, failures == 0)
+
+
+@jit_objects
+def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int) -> Score:
+    # Hoisting finds every number that a run depends on, also those inside a user's closures.
+    run, numbers, _ = hoist(lambda key: _run_means(key, problem, agent), key)
+    run_many = jax.vmap(batched_well(run, state_width(problem, agent)), (None, 0))
+
+    def estimate(inputs: list[Array]) -> tuple[Any, Any]:
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(inputs[0], jnp.arange(runs))
+        samples = run_many(inputs[1:], keys)
+        means = {name: x.mean(0) for name, x in samples.items()}
+        errors = {name: x.std(0, ddof=1) / np.sqrt(runs).item() for name, x in samples.items()}
+        return spoil(means, free_of_nan(means)), errors
+
+    if _has_expectation(problem, agent):
+        means, errors = estimate([key, *jax.lax.stop_gradient(numbers)])
+        means = differentiated_as(lambda means, *_: means, _with_exact_slope)(means, problem, agent)
+    else:
+        leaves = jax.tree.leaves((problem, agent))
+        declared = dict(zip(map(id, leaves), domains((problem, agent)), strict=True))
+        kinds = [declared.get(id(x), Domain.REAL) for x in (key, *numbers)]
+        means, errors = by_differences(estimate, kinds)([key, *numbers])
+    return build_score(means, errors, True, getattr(problem, "axes", ()))
+
+
+def _has_expectation(problem: Any, agent: Agent) -> bool:
+    if not hasattr(problem, "expectation") or not all(map(is_numeric, jax.tree.leaves((problem, agent)))):
+        return False
+    return jax.eval_shape(lambda: problem.expectation(agent)) is not None
+
+
+def _with_exact_slope(means: dict[str, Array], problem: Any, agent: Agent) -> dict[str, Array]:
+    exact = problem.expectation(agent)
+    finite = jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), exact)
+    return {name: means[name] + (x - jax.lax.stop_gradient(x)) for name, x in finite.items()}

@@ -1,0 +1,90 @@
+"""The methods that agents, learners and problems provide. All are pure, and handle one instance."""
+
+import dataclasses
+from typing import Any, Protocol
+
+from jax import Array
+
+from dfpd_jax.core.records import record
+
+
+@record
+class Decision:
+    """What an agent does at one step.
+
+    Attributes:
+        action: The action taken.
+        rule: The distribution that it was drawn from. For a tabular problem this is `[A]`, and
+            one-hot if the agent is deterministic.
+        info: Arrays to record in `run.info`.
+        converged: False if the agent failed, which spoils the run.
+    """
+
+    action: Any
+    rule: Any
+    info: dict[str, Any] = dataclasses.field(default_factory=dict)
+    converged: Any = True
+
+
+class Agent(Protocol):
+    """Chooses actions. Its memory is any pytree of arrays whose shapes and types stay the same."""
+
+    def init(self) -> Any:
+        """The memory at the start of a run."""
+
+    def act(self, key: Array, memory: Any, t: Any, state: Any) -> tuple[Decision, Any]:
+        """The decision at step `t`, counted from 0, and the new memory."""
+
+    def update(self, memory: Any, state: Any, action: Any, next_state: Any, done: Any) -> Any:
+        """The memory after a transition. `done` says that `next_state` ended an episode."""
+
+
+class Learner(Protocol):
+    """Estimates a model from transitions. Its belief is any pytree of arrays."""
+
+    def init(self, ideal: Any) -> Any:
+        """The belief before any data. The agent's ideal shows the sizes and what is allowed."""
+
+    def update(self, belief: Any, state: Any, action: Any, next_state: Any) -> Any:
+        """The belief after one transition."""
+
+    def model(self, belief: Any) -> Any:
+        """The model to plan on."""
+
+    def log_predictive(self, belief: Any, state: Any, action: Any, next_state: Any) -> Array:
+        """The log probability of a transition, before it is learnt."""
+
+
+class Environment(Protocol):
+    """A problem to act in.
+
+    It may also have any of these, as the built-in problems do:
+
+    - `axes`, the names and labels of the measures' axes;
+    - `admit(agent)`, which checks an agent and returns it, or one that stands for it;
+    - `prepare()`, which does work that all steps share and returns an object with the methods below;
+    - `expectation(agent)`, the exact means of the measures, or None where they are not known.
+    """
+
+    @property
+    def steps(self) -> int:
+        """The length of a run."""
+
+    def reset(self, key: Array) -> Any:
+        """Draws a first state."""
+
+    def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Any, Any]:
+        """Draws the next state, and says whether it ends an episode."""
+
+    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
+        """Named arrays whose means over a run make the score. A NaN marks the run as invalid."""
+
+
+def require_methods(name: str, x: Any, *methods: str) -> None:
+    """Refuses an object that lacks part of a protocol."""
+    missing = [method for method in methods if not hasattr(x, method)]
+    if missing:
+        raise ValueError(
+            f"{name} must have {', '.join(methods)}, but this {type(x).__name__} has no "
+            f"{', '.join(missing)}. Are the arguments in the right order?"
+        )

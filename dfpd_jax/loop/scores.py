@@ -1,0 +1,82 @@
+"""Scores: the means of a problem's measures over a run, with their standard errors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.core.checks import spoil
+from dfpd_jax.core.kernels import add_compensated
+from dfpd_jax.core.records import record, static
+
+# For each measure that is not a scalar: its name, and the name and labels of each of its axes.
+Axes = tuple[tuple[str, tuple[tuple[str, tuple[Any, ...]], ...]], ...]
+
+# Up to here a plain float32 sum is good to four digits at worst, and typically six.
+_PLAIN_SUM_STEPS = 1024
+
+
+@record
+class Score:
+    """Means per step of a problem's measures, each of which is also an attribute.
+
+    A tabular problem measures `state_share` `[S]`, the share of the states reached, `action_share`
+    `[A]`, `occupancy` `[S, A]`, and `cost`, which is `stage_cost` on the true model plus
+    `rule_cost`, KL(rule || ideal rule).
+
+    Attributes:
+        measures: The means, by name.
+        error: Their standard errors, with the same attributes. They are NaN after a single run,
+            and differentiation treats them as constants.
+        converged: False, with every number NaN, if traced input was invalid or the agent failed.
+        axes: The names and labels of the measures' axes.
+    """
+
+    measures: dict[str, Array]
+    error: "Score | None"
+    converged: Any
+    axes: Axes = static()
+
+    def __getattr__(self, name: str) -> Array:
+        """A measure."""
+        measures = self.__dict__.get("measures", {})
+        if name not in measures:
+            raise AttributeError(f"This score has no {name!r}. It measures {', '.join(measures)}.")
+        return measures[name]
+
+    def __dir__(self) -> list[str]:
+        """Offers the measures for completion."""
+        return [*object.__dir__(self), *self.measures]
+
+
+def free_of_nan(measures: Any) -> Array:
+    """Whether no leaf of `measures` holds a NaN."""
+    return ~jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(measures)], bool).any()
+
+
+def build_score(means: dict[str, Array], errors: dict[str, Array], valid: Any, axes: Axes) -> Score:
+    """A score that is spoilt as a whole unless it is `valid` and free of NaN."""
+    valid = valid & free_of_nan(means)
+    error = Score(measures=spoil(errors, valid), error=None, converged=valid, axes=axes)
+    return Score(measures=spoil(means, valid), error=error, converged=valid, axes=axes)
+
+
+def time_average(step: Callable[[Any, Array], tuple[Any, Any]], start: Any, steps: int) -> Any:
+    """The mean over time of what `step(carry, t) -> (carry, terms)` gives, in constant memory."""
+    step = jax.jit(step)  # It is called twice, and this traces it once.
+    shapes, structure = jax.tree.flatten(jax.eval_shape(step, start, jnp.int32(0))[1])
+    zeros = [jnp.zeros(x.shape, jnp.result_type(x.dtype, float)) for x in shapes]
+
+    def add(state: Any, t: Array) -> tuple[Any, None]:
+        carry, sums, lost = state
+        carry, terms = step(carry, t)
+        triples = zip(sums, lost, jax.tree.leaves(terms), strict=True)
+        if steps <= _PLAIN_SUM_STEPS:
+            return (carry, [running + term for running, _, term in triples], lost), None
+        pairs = [add_compensated(*triple) for triple in triples]
+        return (carry, [pair[0] for pair in pairs], [pair[1] for pair in pairs]), None
+
+    (_, sums, _), _ = jax.lax.scan(add, (start, zeros, zeros), jnp.arange(steps, dtype=jnp.int32))
+    return structure.unflatten([x / steps for x in sums])

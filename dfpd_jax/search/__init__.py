@@ -1,0 +1,1 @@
+"""Sweeping and tuning any function of a key and parameters."""

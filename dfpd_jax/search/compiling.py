@@ -1,0 +1,111 @@
+"""Compiling a user's function over a batch, without ever reusing a stale trace.
+
+`jax.jit` remembers a function's trace, and so misses a global that a notebook has since changed.
+Here every call traces the function again, which is cheap, and only compilation is remembered.
+"""
+
+import collections
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from dfpd_jax.core.tracing import hoist
+
+_REMEMBERED = 64
+_executables: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+
+
+class Batched:
+    """A function of one instance, traced now, that can be compiled for batches of any size."""
+
+    def __init__(self, function: Callable[..., Any], *example: Any) -> None:
+        """Traces `function` on one instance's arguments."""
+        self._replay, constants, jaxpr = hoist(function, *example)
+        self._constants = jax.device_put(constants)
+        self._example = example
+        self.results = jax.eval_shape(self._replay, self._constants, *example)
+        self._identity = _identity(jaxpr), jax.tree.structure((example, self.results))
+
+    def compile(self, size: int) -> tuple[Callable[..., Any], int]:
+        """The function over a first axis of `size`, and the bytes that one call needs."""
+
+        @functools.cache
+        def lower() -> Any:
+            def batch(x: Any) -> jax.ShapeDtypeStruct:
+                return jax.ShapeDtypeStruct((size, *np.shape(x)), jax.typeof(x).dtype)
+
+            batched = jax.vmap(self._replay, (None, *(0 for _ in self._example)))
+            return jax.jit(batched).lower(self._constants, *jax.tree.map(batch, self._example))
+
+        def by_text() -> Any:
+            text = lower().as_text()
+            if "callback" in text:  # The text does not show which Python function is called.
+                return lower().compile()
+            digest = hashlib.sha256(text.encode()).digest()
+            return _remember((digest, self._identity[1], device), lower().compile)
+
+        device = jax.config.jax_default_device
+        executable = _remember((self._identity, size, device), by_text)
+        memory = executable.memory_analysis()
+        needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
+        return functools.partial(executable, self._constants), needed
+
+
+def _remember(key: Hashable, make: Callable[[], Any]) -> Any:
+    _executables[key] = executable = _executables.pop(key, None) or make()
+    while len(_executables) > _REMEMBERED:
+        _executables.popitem(last=False)
+    return executable
+
+
+def _identity(jaxpr: Any) -> Hashable:
+    """Equal for two traces that call the same compiled functions in the same way.
+
+    Lowering a simulator takes as long as a small sweep, and this spares it in the common case.
+    """
+    numbers: dict[Any, int] = {}
+
+    def name(var: Any) -> Hashable:
+        if isinstance(var, Literal):
+            return var.aval, np.asarray(var.val).tobytes()
+        return var.aval, numbers.setdefault(var, len(numbers))
+
+    inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
+    equations = tuple(
+        (e.primitive, tuple(e.params.items()), tuple(map(name, (*e.invars, *e.outvars))))
+        for e in jaxpr.eqns
+    )
+    return inputs, equations, tuple(map(name, jaxpr.outvars))
+
+
+def worker_count() -> int:
+    """How many batches to run at once. One call on a CPU makes little use of a second core."""
+    if jax.default_backend() != "cpu":
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_all(executable: Callable[..., Any], batches: Iterable[Any]) -> Iterator[Any]:
+    """Runs `executable(*batch)` on all cores, and yields NumPy results in order.
+
+    Only a few batches are in flight, so memory stays bounded and an interruption is prompt.
+    """
+    workers = worker_count()
+    with ThreadPoolExecutor(workers) as pool:
+        pending: collections.deque[Any] = collections.deque()
+        try:
+            for batch in batches:
+                pending.append(pool.submit(lambda batch: jax.device_get(executable(*batch)), batch))
+                if len(pending) > 2 * workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,43 @@
+"""From what an experiment returns to named variables with labelled axes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from dfpd_jax.core.tracing import is_numeric
+from dfpd_jax.loop.scores import Score
+
+# The name and the labels of each axis of one variable.
+Layout = tuple[tuple[str, tuple[Any, ...]], ...]
+
+
+def variables(result: Any, prefix: str = "") -> dict[str, tuple[Any, Layout]]:
+    """Names each array in a score, a dict of scores and arrays, or one array, called "value"."""
+    if isinstance(result, Score):
+        found = {prefix + "converged": (result.converged, ())}
+        for name, x in result.measures.items():
+            layout = dict(result.axes).get(name) or _numbered(prefix + name, x)
+            found[prefix + name] = x, layout
+            if result.error is not None:
+                found[f"{prefix}{name}_error"] = result.error.measures[name], layout
+        return found
+    if isinstance(result, Mapping):
+        found = {}
+        for name, x in result.items():
+            more = variables(x, f"{prefix}{name}_")
+            if clash := found.keys() & more.keys():
+                raise ValueError(f"Two of the experiment's results are both called {clash.pop()!r}.")
+            found |= more
+        return found
+    if not is_numeric(result):
+        raise ValueError(
+            "An experiment must return a score, a dict of arrays or one array, but it returned a "
+            f"{type(result).__name__}."
+        )
+    name = prefix[:-1] or "value"
+    return {name: (result, _numbered(name, result))}
+
+
+def _numbered(name: str, x: Any) -> Layout:
+    return tuple((f"{name}_axis_{i}", tuple(range(n))) for i, n in enumerate(jnp.shape(x)))

@@ -1,0 +1,1 @@
+"""Discounted FPD for finite sets of states and actions."""

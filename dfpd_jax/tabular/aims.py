@@ -1,0 +1,188 @@
+"""The ideal: how we would like the closed loop to behave, and what falling short costs."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape
+from dfpd_jax.core.kernels import log_or_zero
+from dfpd_jax.core.options import Options
+from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, is_traced, leaf, record, static
+from dfpd_jax.core.timing import common_duration, step_shape, tabulate, unwrap
+from dfpd_jax.tabular import tables
+from dfpd_jax.tabular.replanning import Replanner
+
+
+@record
+class Ideal:
+    """The aims of a tabular design. Build it with `ideal`, which describes the fields."""
+
+    model: Any = leaf(Domain.ROWS)
+    rule: Any = leaf(Domain.ROWS)
+    loss: Any
+    final_loss: Any
+    terminal_states: tuple[int, ...] = static()
+    forbid: bool = static()
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """The numbers of states and actions, or None if the ideal has no table to show them."""
+        if self.model is not None:
+            return tables.model_size("the ideal model", self.model)
+        for name, table, ranks in (("rule", self.rule, (2,)), ("loss", self.loss, (2, 3))):
+            if table is not None:
+                shape = step_shape(table)
+                if len(shape) not in ranks or 0 in shape:
+                    raise ValueError(
+                        f"the ideal {name} has shape {shape} at each step, but must start with "
+                        "[state, action]. Wrap a table that changes with time in dfpd.varying()."
+                    )
+                return shape[0], shape[1]
+        return None
+
+    def check(self, checks: Checks, size: tuple[int, int] | None) -> None:
+        """Checks the values, and the shapes against `size` = (S, A) if that is known."""
+        check_constant("final_loss", self.final_loss)
+        common_duration(ideal=self)
+        if size is not None:
+            states, full = size[0], (*size, size[0])
+            check_shape("the ideal model", self.model, full, meaning=tables.MODEL_AXES)
+            check_shape("the ideal rule", self.rule, size, meaning="[state, action]")
+            check_shape("loss", self.loss, size, full, meaning=f"[state, action] or {tables.MODEL_AXES}")
+            check_shape("final_loss", self.final_loss, (states,), meaning="[state]")
+            if self.terminal_states:
+                check_index("the first terminal state", min(self.terminal_states), states)
+                check_index("the last terminal state", max(self.terminal_states), states)
+        tables.check_rows(checks, "the ideal model", self.model, may_be_empty=True)
+        tables.check_rows(checks, "the ideal rule", self.rule, may_be_empty=True)
+        for name, loss in (("loss", self.loss), ("final_loss", self.final_loss)):
+            checks.entries(name, loss, lambda a: a > -np.inf, "be a number, or +inf to forbid")
+
+    def check_model(self, checks: Checks, name: str, model: Any) -> None:
+        """Checks a model's rows. Those that are never used may be empty."""
+        if is_traced((model, self)) and not checks.traced:
+            tables.check_rows(checks, name, model, may_be_empty=True)
+            return
+        size = tables.model_size(name, model)
+        unused = self.forbidden_actions(size) | self.terminal(size[0])[:, None]
+        tables.check_rows(checks, name, model, may_be_empty=unused)
+
+    def planner(self, options: Options) -> Replanner:
+        """What an adaptive agent plans with."""
+        return Replanner(ideal=self, options=options)
+
+    def terminal(self, states: int) -> np.ndarray:
+        """`[S]`, true in the terminal states."""
+        return np.isin(np.arange(states), self.terminal_states)
+
+    def forbidden_actions(self, size: tuple[int, int]) -> Any:
+        """`[S, A]`, true where any model would be ruled out. Time comes first if anything varies."""
+        marks = [np.zeros(size, bool)]
+        for table, forbids in ((self.rule, 0), (self.model, 0), (self.loss, np.inf)):
+            if table is not None:
+                array = unwrap(table)
+                marked = (array if is_traced(array) else np.asarray(array)) == forbids
+                marks.append(marked.all(-1) if len(step_shape(table)) == 3 else marked)
+        rank = max(mark.ndim for mark in marks)
+        return sum(mark[(None,) * (rank - mark.ndim)] for mark in marks) > 0
+
+    def forbidden_transitions(self, size: tuple[int, int]) -> Array:
+        """`[S, A, S]` at one instant, true where the cost is infinite."""
+        forbidden = jnp.zeros((*size, size[0]), bool)
+        if self.model is not None:
+            forbidden |= self.model == 0
+        if self.loss is not None:
+            forbidden |= jnp.isposinf(self.loss).reshape(*size, -1)
+        return forbidden
+
+    def allowed_transitions(self, size: tuple[int, int]) -> Array:
+        """`[S, A, S]`, true where a transition is never forbidden and leads to no dead end."""
+
+        def forbidden(ideal: Ideal) -> Array:
+            return ideal.forbidden_transitions(size)
+
+        def ever(marks: Any, rank: int) -> Array:
+            return jnp.asarray(marks).reshape(-1, *marks.shape[-rank:]).any(0)
+
+        allowed = ~ever(unwrap(tabulate(forbidden, self)), 3)
+        if not self.forbid:
+            return allowed
+        usable = ~ever(self.forbidden_actions(size), 2)[..., None]
+
+        def prune(alive: Array) -> Array:
+            return (allowed & usable & alive[None, None]).any((1, 2)) | self.terminal(size[0])
+
+        everywhere = jnp.ones(size[0], bool)
+        alive = jax.lax.while_loop(lambda alive: (alive != prune(alive)).any(), prune, everywhere)
+        return allowed & alive[None, None]
+
+    def stage_cost(self, model: Array) -> tuple[Array, Array]:
+        """KL(model || ideal model) + E[loss] at one instant, for a normalised model.
+
+        Returns:
+            The finite part of the cost, `[S, A]`, and a mask of where the cost is infinite. They
+            are kept apart because an infinity in the arithmetic makes every gradient NaN.
+        """
+        size = model.shape[0], model.shape[1]
+        cost = jnp.zeros(size, model.dtype)
+        if self.model is not None:
+            cost = (model * (log_or_zero(model) - log_or_zero(tables.normalise(self.model)))).sum(-1)
+        if self.loss is not None:
+            loss = jnp.where(jnp.isposinf(self.loss), 0, self.loss)
+            cost += loss if loss.ndim == 2 else (model * loss).sum(-1)
+        return cost, (model * self.forbidden_transitions(size).astype(model.dtype)).sum(-1) > 0
+
+
+def ideal(
+    *,
+    model: Any = None,
+    rule: Any = None,
+    loss: Any = None,
+    final_loss: Any = None,
+    terminal_states: Any = (),
+    forbid: bool = True,
+) -> Ideal:
+    """Builds an ideal. A factor that is left out is left to the fate, and costs nothing.
+
+    The stage cost is `KL(model || ideal model) + E[loss]`. A zero in a table or an infinite loss
+    forbids. `model`, `rule` and `loss` may be wrapped in `varying`.
+
+    Args:
+        model: `[S, A, S]`, the ideal probability of each next state.
+        rule: `[S, A]`, the ideal probability of each action. Without it the design is an MDP, and
+            the optimal rule picks the best action.
+        loss: `[S, A]` or `[S, A, S]`, paid at each step.
+        final_loss: `[S]`, paid at the end of a finite horizon unless the state is terminal. It
+            has no effect on a stationary plan or on a score.
+        terminal_states: Indices of the states that end an episode. Their value is 0.
+        forbid: Whether what is forbidden is also forbidden under pointer 0. False follows the
+            paper's Proposition 4 to the letter.
+
+    Raises:
+        ValueError: If a shape or a concrete value is wrong.
+
+    Example:
+        >>> dfpd.ideal(rule=[[0.33, 0.33, 0.33]], loss=[[0.0, 1.0, np.inf]]).size
+        (1, 3)
+    """
+    if is_traced(terminal_states):
+        raise ValueError("terminal_states cannot be traced: give them as Python integers.")
+    terminal = np.ravel(list(terminal_states) if isinstance(terminal_states, set) else terminal_states)
+    if terminal.size and terminal.dtype.kind not in "iu":
+        raise ValueError(f"terminal_states must be indices of states, but got {terminal_states!r}.")
+    given = {"model": model, "rule": rule, "loss": loss, "final_loss": final_loss}
+    arrays = {name: None if x is None else as_numbers(name, x) for name, x in given.items()}
+    aims = Ideal(**arrays, terminal_states=tuple(np.unique(terminal).tolist()), forbid=bool(forbid))
+    aims.check(Checks(), aims.size)
+    aims = dataclasses.replace(aims, model=tables.stored(aims.model), rule=tables.stored(aims.rule))
+    return cast(aims, float_dtype(aims))
+
+
+def require_ideal(x: Any) -> None:
+    """Refuses anything but an ideal, such as a bare table."""
+    if not isinstance(x, Ideal):
+        raise ValueError(f"ideal must come from dfpd.ideal(), but got a {type(x).__name__}.")

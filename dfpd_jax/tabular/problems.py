@@ -1,0 +1,185 @@
+"""A true system, the ideal that it is judged by, and the length of a run."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.checks import Checks, check_constant, check_count, check_index, check_shape
+from dfpd_jax.core.kernels import one_hot
+from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record, static
+from dfpd_jax.core.timing import check_durations, is_varying
+from dfpd_jax.loop.protocols import Decision
+from dfpd_jax.loop.scores import Axes
+from dfpd_jax.tabular import tables
+from dfpd_jax.tabular.aims import Ideal, require_ideal
+from dfpd_jax.tabular.plans import Plan, plan_of_rule
+from dfpd_jax.tabular.worlds import World, build_world
+
+
+@record
+class Problem:
+    """A tabular closed loop. Build it with `problem`, which describes the fields."""
+
+    true_model: Any = leaf(Domain.ROWS)
+    design_model: Any = leaf(Domain.ROWS)
+    ideal: Ideal
+    start: Array = leaf(Domain.ROWS)
+    steps: int = static()
+    state_names: tuple[str, ...] | None = static()
+    action_names: tuple[str, ...] | None = static()
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The numbers of states and actions."""
+        return tables.model_size("true_model", self.true_model)
+
+    @property
+    def axes(self) -> Axes:
+        """The names and labels of the axes of each measure."""
+        states, actions = self.size
+        state = "state", self.state_names or tuple(range(states))
+        action = "action", self.action_names or tuple(range(actions))
+        return ("state_share", (state,)), ("action_share", (action,)), ("occupancy", (state, action))
+
+    def check(self, checks: Checks) -> None:
+        """Checks everything that a run depends on."""
+        check_durations(self.steps, "number of steps", true_model=self.true_model, ideal=self.ideal)
+        self.ideal.check(checks, self.size)
+        self.ideal.check_model(checks, "true_model", self.true_model)
+        check_constant("start", self.start)
+        check_shape("start", self.start, self.size[:1], meaning="a state, or a distribution [state]")
+        tables.check_rows(checks, "start", self.start)
+        checks.require(
+            lambda start, terminal: (start == 0) | ~terminal,
+            lambda index: f"start includes state {index[0]}, but that is terminal.",
+            self.start,
+            self.ideal.terminal(self.size[0]),
+        )
+
+    def admit(self, agent: Any) -> Any:
+        """Checks that `agent` fits this problem. A bare rule `[S, A]` becomes a plan."""
+        if is_varying(agent) or isinstance(agent, jax.Array | np.ndarray | list):
+            rule = as_numbers("the rule", agent)
+            check_shape("the rule", rule, self.size, meaning="[state, action]")
+            checks = Checks(traced=True)
+            tables.check_rows(checks, "the rule", rule)
+            agent = plan_of_rule(tables.normalise(cast(rule, float_dtype((self, rule)))), checks.passed)
+        if isinstance(agent, Plan) and agent.horizon not in (None, self.steps):
+            raise ValueError(
+                f"The rule's horizon is {agent.horizon}, but the problem has {self.steps} steps. "
+                "They must be equal."
+            )
+        size = getattr(agent, "size", None)
+        if isinstance(size, tuple) and size != self.size:
+            raise ValueError(
+                f"The agent is for {size[0]} states and {size[1]} actions, but the problem has "
+                f"{self.size[0]} and {self.size[1]}."
+            )
+        return agent
+
+    def prepare(self) -> World:
+        """The problem with its tables worked out, which a simulation does once before it starts."""
+        checks = Checks(traced=True)
+        self.check(checks)
+        parts = self.true_model, self.ideal, self.start
+        return build_world(*cast(parts, float_dtype(parts)), self.steps, checks.passed)
+
+    def expectation(self, agent: Any) -> dict[str, Array] | None:
+        """The exact means of the measures if `agent` is a plan, and otherwise None."""
+        if not isinstance(agent, Plan):
+            return None
+        return self.prepare().expectation(agent.timed(agent.rule))
+
+    def reset(self, key: Array) -> Array:
+        """Draws a first state."""
+        return self.prepare().reset(key)
+
+    def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
+        """Draws the next state, and says whether it is terminal."""
+        return self.prepare().step(key, t, state, action)
+
+    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
+        """One step's contribution to each measure of a score."""
+        return self.prepare().measure(t, state, decision, next_state)
+
+
+def problem(
+    *,
+    true_model: Any,
+    ideal: Ideal,
+    steps: int,
+    start: Any = 0,
+    design_model: Any = None,
+    state_names: Any = None,
+    action_names: Any = None,
+) -> Problem:
+    """Builds a problem for agents to act in.
+
+    Args:
+        true_model: `[S, A, S]`, how the system really moves. It may be `varying`.
+        ideal: The yardstick of every score, at temperature 1 and undiscounted.
+        steps: The length of a run. A run that reaches a terminal state starts again.
+        start: The first state, by number or by name, or a distribution `[S]`.
+        design_model: `[S, A, S]`, what a designer believes. By default, the true model.
+        state_names: Labels for the states, which results and figures keep in this order.
+        action_names: Labels for the actions.
+
+    Raises:
+        ValueError: If a shape or a concrete value is wrong.
+
+    Example:
+        >>> ideal = dfpd.ideal(loss=[[1.0], [0.0]])
+        >>> flip = [[[0.0, 1.0]], [[1.0, 0.0]]]
+        >>> problem = dfpd.problem(true_model=flip, ideal=ideal, steps=4)
+        >>> float(dfpd.evaluate_exact(problem, [[1.0], [1.0]]).cost)
+        0.5
+    """
+    require_ideal(ideal)
+    true_model = as_numbers("true_model", true_model)
+    states, actions = size = tables.model_size("true_model", true_model)
+    names = _labels("state_names", state_names, states)
+    result = Problem(
+        true_model=true_model,
+        design_model=None,
+        ideal=ideal,
+        start=_start(start, states, names),
+        steps=check_count("steps", steps),
+        state_names=names,
+        action_names=_labels("action_names", action_names, actions),
+    )
+    result.check(Checks())
+    if design_model is not None:
+        design_model = as_numbers("design_model", design_model)
+        tables.check_model_shape("design_model", design_model, size)
+        check_durations(result.steps, "number of steps", design_model=design_model)
+        ideal.check_model(Checks(), "design_model", design_model)
+
+    numbers = {"true_model": true_model, "design_model": design_model, "start": result.start}
+    dtype = float_dtype((true_model, design_model, ideal))
+    stored = {name: cast(tables.stored(table), dtype) for name, table in numbers.items()}
+    if design_model is None:
+        stored["design_model"] = stored["true_model"]
+    return dataclasses.replace(result, **stored)
+
+
+def _labels(name: str, labels: Any, count: int) -> tuple[str, ...] | None:
+    if labels is None:
+        return None
+    texts = () if isinstance(labels, str | set) else tuple(map(str, labels))
+    if len(texts) != count or len(set(texts)) != count:
+        raise ValueError(f"{name} must list {count} different names in order, but got {labels!r}.")
+    return texts
+
+
+def _start(start: Any, states: int, names: tuple[str, ...] | None) -> Any:
+    if isinstance(start, str):
+        if start not in (names or ()):
+            raise ValueError(f"start is {start!r}, which is not among the state_names, {names}.")
+        start = (names or ()).index(start)
+    if is_varying(start) or np.ndim(as_numbers("start", start)):
+        return as_numbers("start", start)
+    check_index("start", start, states)
+    return (one_hot(start, states) if isinstance(start, jax.Array) else np.arange(states) == start) * 1

@@ -1,0 +1,146 @@
+"""From a model and an ideal to what one backup needs: costs, and the actions that are allowed.
+
+Values stay finite throughout. A state of infinite value is marked dead and held at 0, and the
+actions that can lead to it are ruled out. That keeps NaN out of the products and the gradients.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.kernels import dot, log_or_zero
+from dfpd_jax.core.records import record, static
+from dfpd_jax.tabular.tables import normalise
+
+if TYPE_CHECKING:
+    from dfpd_jax.tabular.aims import Ideal
+
+
+@record
+class Prices:
+    """What each action costs at one instant, whatever the weight and the future.
+
+    Attributes:
+        model: `[S, A, S]`, normalised and times gamma.
+        cost: `[S, A]`, the finite part of c / temperature - ln ri.
+        exists: `[S, A]`, false where the model's row is empty.
+        usable: `[S, A]`, true where the action exists and the ideal does not name it as forbidden.
+        allowed: `[S, A]`, true where it is usable and leads nowhere forbidden either.
+    """
+
+    model: Array
+    cost: Array
+    exists: Array
+    usable: Array
+    allowed: Array
+
+
+@record
+class Stage:
+    """What one backup needs to know of each state. Every array's first axis is the state.
+
+    Attributes:
+        model: `[S, A, S]`, times gamma.
+        cost: `[S, A]`, c - ln ri, and infinite for an action that pointer 1 cannot take.
+        barrier: `[S, A]`, infinite for an action that pointer 0 cannot take, otherwise 0.
+        soft_weight: `[S]`, w, or 0 where pointer 1 has no action to take.
+        free_weight: `[S]`, 1 - w.
+        dead: `[S]`, true where the value is infinite.
+        pinned: `[S]`, true in dead and terminal states, whose values are held at 0.
+        randomised: Whether there is an ideal rule.
+        episodic: Whether there are terminal states, which make values absolute.
+        pointer: "optimal" or "fixed".
+    """
+
+    model: Array
+    cost: Array
+    barrier: Array
+    soft_weight: Array
+    free_weight: Array
+    dead: Array
+    pinned: Array
+    randomised: bool = static()
+    episodic: bool = static()
+    pointer: str = static()
+
+    @property
+    def log_scale(self) -> Array:
+        """`[S]`, 1 where the backup takes a logarithm, whose rounding error does not shrink."""
+        return ((self.free_weight > 0) | self.randomised).astype(self.cost.dtype)
+
+
+def price(model: Array, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
+    """Prices the actions of `model`, `[S, A, S]`, by the ideal of the same instant."""
+    exists = model.sum(-1) > 0
+    model = normalise(model)
+    cost, infinite = ideal.stage_cost(model)
+    cost = cost * (1 / temperature)
+    if ideal.rule is not None:
+        cost -= log_or_zero(normalise(ideal.rule))
+    usable = exists & ~ideal.forbidden_actions((model.shape[0], model.shape[1]))
+    return Prices(
+        model=gamma * model, cost=cost, exists=exists, usable=usable, allowed=usable & ~infinite
+    )
+
+
+def build_stage(
+    prices: Prices, ideal: "Ideal", weight: Array, pointer: str, dead_next: Array | None = None
+) -> Stage:
+    """Rules out what is forbidden now or leads to a dead state.
+
+    Args:
+        prices: This instant's prices.
+        ideal: The ideal, of which only what does not vary is used.
+        weight: This instant's weight, a scalar or `[S]`.
+        pointer: "optimal" or "fixed".
+        dead_next: `[S]`, the states of infinite value at the next step. In a stationary design
+            they are those of this step, and are found here.
+    """
+    states = len(prices.cost)
+    terminal = ideal.terminal(states)
+    weight = jnp.broadcast_to(weight, (states,))
+    needs_soft = weight > 0 if pointer == "fixed" else weight == 1
+    model = jax.lax.stop_gradient(prices.model)
+
+    def choices(doomed: Array) -> tuple[Array, Array, Array]:
+        soft = prices.allowed & ~doomed
+        if ideal.forbid:
+            return soft, soft, ~terminal & ~soft.any(-1)
+        free = prices.exists & ~doomed
+        return soft, free, ~terminal & (~free.any(-1) | (needs_soft & ~soft.any(-1)))
+
+    def to_avoid(doomed: Array) -> Array:
+        return choices(doomed)[2] if dead_next is None else dead_next
+
+    def avoid(known: tuple[Array, Array]) -> tuple[Array, Array]:
+        dead = to_avoid(known[1])
+        return dead, dot(model, dead.astype(model.dtype)) > 0
+
+    # Most problems have no dead state, and then this loop does not run at all.
+    nothing = jnp.zeros(states, bool), jnp.zeros(prices.cost.shape, bool)
+    _, doomed = jax.lax.while_loop(lambda s: (to_avoid(s[1]) & ~s[0]).any(), avoid, nothing)
+    soft, free, dead = choices(doomed)
+
+    # A state with nothing allowed still needs some rule, since a wrong model can lead to it.
+    fallback = prices.usable | ~prices.usable.any(-1, keepdims=True)
+
+    def barrier(allowed: Array) -> Array:
+        allowed |= fallback & ~allowed.any(-1, keepdims=True)
+        return jnp.where(allowed, 0, np.inf).astype(model.dtype)
+
+    pinned = dead | terminal
+    return Stage(
+        model=prices.model,
+        cost=prices.cost + barrier(soft),
+        barrier=barrier(free),
+        soft_weight=weight if ideal.forbid else jnp.where(soft.any(-1) | pinned, weight, 0),
+        free_weight=1 - weight,
+        dead=dead,
+        pinned=pinned,
+        randomised=ideal.rule is not None,
+        episodic=bool(ideal.terminal_states),
+        pointer=pointer,
+    )

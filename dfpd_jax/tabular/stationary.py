@@ -1,0 +1,108 @@
+"""The fixed point of the backup T, by Newton's method, with implicit derivatives.
+
+The unknowns are centred values h and an offset g with T(h) = h + g. With gamma = 1 the offset is
+the gain, with gamma < 1 the absolute value is h + g / (1 - gamma), and with terminal states g = 0.
+T's Jacobian is the closed loop's transition matrix P, so a Newton step is one of policy iteration.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.kernels import dot, evenly, solve_linear
+from dfpd_jax.tabular.backup import Backup, backup, centre, mix
+from dfpd_jax.tabular.stages import Stage
+
+NO_FIXED_POINT = (
+    "Either parts of the model cannot reach each other and differ in long-run cost, or an episode "
+    "cannot end, or no state can avoid what the ideal forbids, or the chain mixes too slowly for "
+    "this precision. Mark absorbing states as terminal_states, set gamma below 1, give a horizon, "
+    "or use float64."
+)
+
+_ROUNDING_ULPS = 8
+_SINGULAR_ULPS = 256
+
+
+def _newton_matrix(stage: Stage, result: Backup, diagonal: Any = 1) -> Array:
+    """I - P, plus a constant in each live column to fix the shift that T cannot see."""
+    dtype, states = result.value.dtype, len(result.value)
+    greedy = evenly(result.free_costs == result.free_costs.min(-1, keepdims=True), dtype)
+    rule = mix(result.optimal_weight, result.soft_rule, greedy)
+    live = (~stage.pinned).astype(dtype)
+    matrix = -(rule[..., None] * stage.model).sum(1)
+    if not stage.episodic:
+        matrix += live[None] * (1 / states)
+    return diagonal * np.eye(states, dtype=dtype) + live[:, None] * matrix
+
+
+def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
+    """`[S]`, a bound on the residual that a Newton step leaves, which saves a backup to find out.
+
+    A soft minimum departs from its tangent by at most an eighth of the squared range of the moves
+    (Hoeffding's lemma). A hard one departs only if another action takes the lead.
+    """
+    moved = dot(stage.model, change)
+
+    def overtaken(costs: Array) -> Array:
+        leaders = jnp.where(costs == costs.min(-1, keepdims=True), costs + moved, -np.inf)
+        return leaders.max(-1) - (costs + moved).min(-1)
+
+    error = (moved.max(-1) - moved.min(-1)) ** 2 / 8
+    error += jnp.where(stage.free_weight > 0, overtaken(result.free_costs), 0)
+    return error if stage.randomised else error + overtaken(result.soft_costs)
+
+
+@jax.custom_jvp
+def fixed_point(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
+    """Iterates from `start` until a backup would move no value by more than `tolerance` or rounding.
+
+    Returns:
+        The centred values `[S]`, whose derivatives are right up to a common shift, and whether
+        they converged.
+    """
+    eps = float(jnp.finfo(start.dtype).eps)
+    rounding, damping = _ROUNDING_ULPS * eps, 4 * math.sqrt(eps)
+    # With no single gain the values drift apart by 1 / damping per step. Stop before they are so
+    # large that rounding hides the residual.
+    limit = min(200 + 2 * len(start), int(damping / (32 * eps)))
+
+    def centred(value: Array) -> Array:
+        return centre(value, stage.pinned, stage.episodic)[0]
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        value, count, singular, _ = state
+        result = backup(stage, value)
+        residual = centred(result.value) - value
+
+        # A rule on the way may split the chain. Its step is skipped and then retaken as if the
+        # future were slightly discounted, which always has a solution.
+        shift = jnp.where(singular, damping, 0).astype(value.dtype)
+        change, pivot = solve_linear(_newton_matrix(stage, result, 1 + shift), residual)
+        singular = ~(pivot > _SINGULAR_ULPS * eps)
+        value = centred(jnp.where(singular, value, value + change))
+
+        left = _linearisation_error(stage, result, change) + (shift + rounding) * abs(change)
+        scale = abs(value) + jnp.minimum(abs(result.value), abs(result.value + change))
+        # Costs of opposite signs can cancel, and leave a small value with a large one's rounding.
+        scale = jnp.where(count < limit, scale, scale.max()) + stage.log_scale
+        close = (left <= jnp.maximum(tolerance, rounding * scale)) | stage.pinned
+        count = jnp.where(jnp.isnan(residual).any(), limit, count) + 1
+        return value, count, singular, close.all() & ~singular
+
+    first = centred(start), jnp.int32(0), jnp.array(False), jnp.array(False)
+    value, _, _, settled = jax.lax.while_loop(lambda s: ~s[3] & (s[1] <= limit), step, first)
+    return value, settled & ~stage.dead.all()
+
+
+@fixed_point.defjvp
+def _fixed_point_jvp(primals: Any, tangents: Any) -> Any:
+    stage = primals[0]
+    value, converged = fixed_point(*primals)
+    result, moved = jax.jvp(lambda stage: backup(stage, value), (stage,), (tangents[0],))
+    change, _ = solve_linear(_newton_matrix(stage, result), moved.value)
+    return (value, converged), (change, np.zeros((), jax.dtypes.float0))

@@ -1,0 +1,88 @@
+"""Tables of probabilities: their shapes, their checks and their normalisation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dfpd_jax.core.checks import Checks, check_shape
+from dfpd_jax.core.records import is_traced
+from dfpd_jax.core.timing import is_varying, step_shape, unwrap
+
+# Published tables are rounded to two or three places.
+ROW_SLACK = 0.0101
+
+MODEL_AXES = "[state, action, next_state]"
+
+
+def model_size(name: str, model: Any) -> tuple[int, int]:
+    """The numbers of states and actions of an `[S, A, S]` table."""
+    shape = step_shape(model)
+    if len(shape) == 3 and shape[0] == shape[2] and 0 not in shape:
+        return shape[0], shape[1]
+    hint = ""
+    if len(shape) == 4 and not is_varying(model):
+        hint = " If its first axis is time, wrap it in dfpd.varying()."
+    elif len(shape) == 3 and shape[1] == shape[2]:
+        hint = " Its axis order looks like [action, state, next_state]: use transpose(1, 0, 2)."
+    elif len(shape) == 3 and shape[0] == shape[1]:
+        hint = (
+            " If its axis order is [state, next_state, action], use transpose(0, 2, 1);"
+            " if [next_state, state, action], transpose(1, 2, 0)."
+        )
+    raise ValueError(f"{name} has shape {shape} at each step, but must be {MODEL_AXES}.{hint}")
+
+
+def check_model_shape(name: str, model: Any, size: tuple[int, int]) -> None:
+    """Requires an `[S, A, S]` table for `size` = (S, A)."""
+    model_size(name, model)
+    check_shape(name, model, (*size, size[0]), meaning=MODEL_AXES)
+
+
+def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = False) -> None:
+    """Requires each row to be a distribution, or all zeros where `may_be_empty`."""
+    if table is None:
+        return
+    checks.entries(name, table, lambda a: a >= 0, "be a probability")
+    array = unwrap(table)
+
+    def test(rows: Any, excused: Any) -> Any:
+        sums = rows.sum(-1)
+        excused = excused.reshape((1,) * (sums.ndim - excused.ndim) + excused.shape)
+        return (abs(sums - 1) <= ROW_SLACK) | ((sums == 0) & excused)
+
+    def complain(index: tuple[int, ...]) -> str:
+        rows, varies = np.asarray(array), is_varying(table)
+        index = index[len(index) - rows.ndim + 1 :]
+        axes = ("step", "state", "action")[not varies :]
+        place = ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=False))
+        mass, hint = rows[index].sum(), ""
+        if rows.ndim > 1 + varies and np.all(abs(rows.sum(int(varies)) - 1) <= ROW_SLACK):
+            order = "[next_state, action, state]" if len(index) > 1 + varies else "[action, state]"
+            hint = f" It sums to 1 over its first axis, so its axis order may be {order}: transpose it."
+        elif mass == 0 and len(index) > 1 + varies:
+            hint = (
+                " A row may be empty only in a terminal state, or for an action that the ideal"
+                " forbids by a zero in its rule or an infinite loss."
+            )
+        return f"{name}{f' at {place}' if place else ''} sums to {mass:g}, not to 1.{hint}"
+
+    checks.require(test, complain, array, may_be_empty)
+
+
+def normalise(table: Any) -> Any:
+    """Scales each row to sum to 1, and leaves empty rows empty. `table` may be varying or None."""
+
+    def scale(rows: Any) -> Any:
+        sums = rows.sum(-1, keepdims=True)
+        return rows * (1 / (sums + (sums == 0)))
+
+    return jax.tree.map(scale, table)
+
+
+def stored(table: Any) -> Any:
+    """A checked table as records keep it. A traced one is checked and normalised when used."""
+    if is_traced(table):
+        return table
+    return jax.tree.map(jnp.asarray, normalise(jax.tree.map(np.asarray, table)))

@@ -1,13 +1,59 @@
+"""Discounted fully probabilistic design of decision rules, differentiable and batched in JAX."""
+
+import importlib
+from typing import Any
+
 from dfpd_jax import examples
 from dfpd_jax.core.records import record
-from dfpd_jax.core.timing import varying
-from dfpd_jax.loop.adaptive import adaptive_agent
+from dfpd_jax.core.timing import Varying, varying
+from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
 from dfpd_jax.loop.evaluation import evaluate
-from dfpd_jax.loop.running import simulate
-from dfpd_jax.loop.protocols import Decision
-from dfpd_jax.tabular.aims import ideal
-from dfpd_jax.tabular.exact import evaluate_exact
-from dfpd_jax.tabular.learning import dirichlet
-from dfpd_jax.tabular.problems import problem
-from dfpd_jax.tabular.solving import solve
+from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
+from dfpd_jax.loop.running import Run, simulate
+from dfpd_jax.loop.scores import Score
 from dfpd_jax.search.sweeping import sweep
+from dfpd_jax.search.tuning import Tuned, tune
+from dfpd_jax.tabular.aims import Ideal, ideal
+from dfpd_jax.tabular.exact import evaluate_exact
+from dfpd_jax.tabular.learning import Dirichlet, dirichlet
+from dfpd_jax.tabular.plans import Plan
+from dfpd_jax.tabular.problems import Problem, problem
+from dfpd_jax.tabular.solving import solve
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AdaptiveAgent",
+    "Agent",
+    "Decision",
+    "Dirichlet",
+    "Environment",
+    "Ideal",
+    "Learner",
+    "Plan",
+    "Problem",
+    "Run",
+    "Score",
+    "Tuned",
+    "Varying",
+    "adaptive_agent",
+    "dirichlet",
+    "evaluate",
+    "evaluate_exact",
+    "examples",
+    "ideal",
+    "problem",
+    "record",
+    "simulate",
+    "solve",
+    "sweep",
+    "tune",
+    "varying",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports `plot`, and with it matplotlib, only when it is asked for."""
+    if name == "plot":
+        return importlib.import_module("dfpd_jax.plot")
+    raise AttributeError(f"module 'dfpd_jax' has no attribute {name!r}")

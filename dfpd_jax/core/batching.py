@@ -17,7 +17,7 @@ from dfpd_jax.core.tracing import select_leaves
 _MIN_LANES = 8
 _MAX_WIDTH = 4096
 # Bytes of state in one block. A step makes about ten times as much, which should stay in the cache.
-_CPU_BLOCK_BYTES = 96 << 10
+_CPU_BLOCK_BYTES = 448 << 10
 _ACCELERATOR_BLOCK_BYTES = 256 << 20
 
 
@@ -93,7 +93,9 @@ def _batch(
                 return x
             x = x if has_outer else x[None]
             x = x if has_inner else x[:, None]
-            return jnp.broadcast_to(x, (outer, size, *x.shape[2:])).reshape(outer * size, *x.shape[2:])
+            return jnp.broadcast_to(x, (outer, size, *x.shape[2:])).reshape(
+                outer * size, *x.shape[2:]
+            )
 
         merged = _batch(function, width, outer * size, [a or b for _, a, b in marks])
         results = merged(*structure.unflatten([flatten(*mark) for mark in marks]))

@@ -9,7 +9,6 @@ one instance and stays readable. An operation without a rule below goes through 
 import collections
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
+from dfpd_jax.core.tracing import CALLS, depends
+
 _ELEMENTWISE = frozenset(
     {"add", "add_any", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min", "clamp"}
     | {"and", "or", "xor", "shift_left", "shift_right_arithmetic", "shift_right_logical"}
@@ -25,19 +26,18 @@ _ELEMENTWISE = frozenset(
 )
 _VIEWS = frozenset({"slice", "squeeze", "reshape", "broadcast_in_dim", "stop_gradient"})
 _COSTLY = frozenset({"exp", "log", "div"})
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
 
 # XLA sends a float reduction that it recognises to a library, which on short axes is four times
 # slower and fuses with nothing. These spellings mean the same, and are not recognised.
 _REDUCTIONS: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
     "reduce_sum": (0, lambda a, b: a - (-b)),
-    "reduce_min": (math.inf, lambda a, b: lax.select((a < b) | (a != a), a, b)),  # noqa: PLR0124
-    "reduce_max": (-math.inf, lambda a, b: lax.select((a > b) | (a != a), a, b)),  # noqa: PLR0124
+    "reduce_min": (math.inf, lambda a, b: lax.select((a < b) | (a != a), a, b)),
+    "reduce_max": (-math.inf, lambda a, b: lax.select((a > b) | (a != a), a, b)),
     "reduce_or": (False, lax.bitwise_or),
     "reduce_and": (True, lax.bitwise_and),
 }
-_UNROLLED_LENGTH = int(os.environ.get("F", 8))
-_WORTH_SHARING = int(os.environ.get("W", 4))
+_UNROLLED_LENGTH = 8
+_WORTH_SHARING = 4
 
 
 class _Value(NamedTuple):
@@ -120,8 +120,8 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
 
     if not any(x.batched for x in inputs):
         return [_Value(x, False) for x in bind(*(x.array for x in inputs))]
-    if name in _CALLS:
-        return _replay(params[_CALLS[name]], inputs, size)
+    if name in CALLS:
+        return _replay(params[CALLS[name]], inputs, size)
     if name == "scan":
         return _scan(equation, inputs, size)
     if name == "while":
@@ -159,24 +159,6 @@ def _reduce(x: Any, axes: Sequence[int], identity: float, pair: Callable[[Any, A
     return x
 
 
-def _depends(closed: Any, batched: Sequence[bool]) -> list[bool]:
-    """Which results of a closed jaxpr the batch may reach, given which inputs are batched."""
-    jaxpr = closed.jaxpr
-    reached = {var for var, flag in zip(jaxpr.invars, batched, strict=True) if flag}
-
-    def read(variables: Any) -> list[bool]:
-        return [not isinstance(var, Literal) and var in reached for var in variables]
-
-    for equation in jaxpr.eqns:
-        flags = read(equation.invars)
-        if equation.primitive.name in _CALLS:
-            flags = _depends(equation.params[_CALLS[equation.primitive.name]], flags)
-        else:
-            flags = [any(flags)] * len(equation.outvars)
-        reached.update(var for var, flag in zip(equation.outvars, flags, strict=True) if flag)
-    return read(jaxpr.outvars)
-
-
 def _values(arrays: Sequence[Any], batched: Sequence[bool]) -> list[_Value]:
     return [_Value(*pair) for pair in zip(arrays, batched, strict=True)]
 
@@ -199,7 +181,7 @@ def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
 
     flags = [x.batched for x in inputs]
     while True:
-        reached = _depends(body, flags)
+        reached = depends(body.jaxpr, flags)
         grown = [a or b for a, b in zip(flags[carry], reached, strict=False)]
         if grown == flags[carry]:
             break

@@ -7,6 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Literal
+
+# Primitives that only call another jaxpr, and the parameter that holds it.
+CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
 
 
 def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], list[Any], Any]:
@@ -22,6 +26,23 @@ def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any],
         return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))
 
     return replay, list(closed.consts), jaxpr
+
+
+def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
+    """Which results of a jaxpr may depend on the inputs that are `marked`."""
+    reached = {var for var, flag in zip(jaxpr.invars, marked, strict=True) if flag}
+
+    def read(variables: Any) -> list[bool]:
+        return [not isinstance(var, Literal) and var in reached for var in variables]
+
+    for equation in jaxpr.eqns:
+        flags = read(equation.invars)
+        if equation.primitive.name in CALLS:
+            flags = depends(equation.params[CALLS[equation.primitive.name]].jaxpr, flags)
+        else:
+            flags = [any(flags)] * len(equation.outvars)
+        reached.update(var for var, flag in zip(equation.outvars, flags, strict=True) if flag)
+    return read(jaxpr.outvars)
 
 
 def jit_objects(function: Callable[..., Any]) -> Callable[..., Any]:

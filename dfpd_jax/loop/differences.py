@@ -68,7 +68,9 @@ def by_differences(
         directions, _ = select_leaves(tangents[0], flags)
         sizes = [x.size for x in xs]
         count, firsts = sum(sizes), np.cumsum([0, *sizes])
-        offsets = [_offsets(jax.lax.stop_gradient(x), kind) for x, kind in zip(xs, kinds, strict=True)]
+        offsets = [
+            _offsets(jax.lax.stop_gradient(x), kind) for x, kind in zip(xs, kinds, strict=True)
+        ]
         a, b = (jnp.concatenate([pair[side].ravel() for pair in offsets]) for side in (0, 1))
 
         def moved(entry: Array, offset: Array) -> Any:
@@ -77,7 +79,9 @@ def by_differences(
                 here = (first + np.arange(x.size)).reshape(x.shape) == entry
                 point = x + jnp.where(here, offset, 0).astype(x.dtype)
                 if kind is Domain.ROWS:
-                    point *= x.sum(-1, keepdims=True) / jnp.maximum(point.sum(-1, keepdims=True), 0.5)
+                    point *= x.sum(-1, keepdims=True) / jnp.maximum(
+                        point.sum(-1, keepdims=True), 0.5
+                    )
                 points.append(point)
             return wrapped(rebuild(points))
 

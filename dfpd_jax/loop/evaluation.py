@@ -88,7 +88,9 @@ def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int) -> Score:
 
 
 def _has_expectation(problem: Any, agent: Agent) -> bool:
-    if not hasattr(problem, "expectation") or not all(map(is_numeric, jax.tree.leaves((problem, agent)))):
+    if not hasattr(problem, "expectation") or not all(
+        map(is_numeric, jax.tree.leaves((problem, agent)))
+    ):
         return False
     return jax.eval_shape(lambda: problem.expectation(agent)) is not None
 

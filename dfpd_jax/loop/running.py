@@ -98,7 +98,9 @@ def closed_loop(key: Array, problem: Any, agent: Agent) -> tuple[Callable[..., A
         if done is not False:
             fresh = world.reset(derive(reset_key, t + 1))
             state = jax.tree.map(lambda a, b: jnp.where(done, a, b), fresh, next_state)
-        happened = Transition(decision=decision, next_state=next_state, done=done, measures=measures)
+        happened = Transition(
+            decision=decision, next_state=next_state, done=done, measures=measures
+        )
         return (state, memory), happened
 
     return step, (world.reset(derive(reset_key, 0)), agent.init())

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 from dfpd_jax.core.tracing import is_numeric
 from dfpd_jax.loop.scores import Score
 
+# The attributes of every dataset of results. A change to their layout needs a new version.
+FORMAT = {"dfpd_format_version": 1}
+
 # The name and the labels of each axis of one variable.
 Layout = tuple[tuple[str, tuple[Any, ...]], ...]
 
@@ -27,7 +30,9 @@ def variables(result: Any, prefix: str = "") -> dict[str, tuple[Any, Layout]]:
         for name, x in result.items():
             more = variables(x, f"{prefix}{name}_")
             if clash := found.keys() & more.keys():
-                raise ValueError(f"Two of the experiment's results are both called {clash.pop()!r}.")
+                raise ValueError(
+                    f"Two of the experiment's results are both called {clash.pop()!r}."
+                )
             found |= more
         return found
     if not is_numeric(result):

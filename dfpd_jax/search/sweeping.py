@@ -15,12 +15,11 @@ from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.search.compiling import Batched, run_all, worker_count
-from dfpd_jax.search.labelling import Layout, variables
+from dfpd_jax.search.labelling import FORMAT, Layout, variables
 
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSION = 1
 MAX_RESULT_BYTES = 8 << 30
 
 _CPU_CHUNK_BYTES = 256 << 20
@@ -74,7 +73,9 @@ def sweep(
     layouts: dict[str, Layout] = {}
     arrays: dict[str, np.ndarray] = {}
 
-    with tqdm(total=math.prod(shape), desc="sweep", unit="run", delay=1, disable=not progress) as bar:
+    with tqdm(
+        total=math.prod(shape), desc="sweep", unit="run", delay=1, disable=not progress
+    ) as bar:
         for number, values in enumerate(itertools.product(*looped.values())):
             setting = dict(zip(looped, values, strict=True))
             function, found = _trace(key, experiment, traced, setting)
@@ -82,7 +83,9 @@ def sweep(
                 layouts = found
                 arrays = _allocate(function.results, math.prod(shape), layouts, axes)
             elif found != layouts:
-                raise ValueError(f"The experiment's results change their names or shapes at {setting}.")
+                raise ValueError(
+                    f"The experiment's results change their names or shapes at {setting}."
+                )
             for first, chunk in _chunks(function, traced, seeds):
                 count = min(len(next(iter(chunk.values()))), jobs - first)
                 for name, x in chunk.items():
@@ -107,7 +110,7 @@ def _read_grid(grid: Mapping[str, Any]) -> dict[str, Any]:
         listed = isinstance(values, list | tuple | range)
         if not (listed or getattr(values, "ndim", 0)) or len(values) == 0:
             raise ValueError(f"grid[{name!r}] must list one or more values, but got {values!r}.")
-        if not listed or all(np.asarray(x, dtype=None).dtype.kind in "iuf" for x in values):
+        if not listed or all(np.asarray(x).dtype.kind in "iuf" for x in values):
             array = np.asarray(values)
             axes[name] = array if array.dtype.kind == "f" else array.tolist()
         else:
@@ -153,7 +156,7 @@ def _chunks(
     shape = (*map(len, traced.values()), seeds)
     jobs, on_cpu = math.prod(shape), jax.default_backend() == "cpu"
     # Few sizes are used, so that sweeps of different lengths share their compiled code.
-    size = min(-(-jobs // worker_count()), (512 if jobs < 1 << 17 else 4096) if on_cpu else 1 << 18)
+    size = min(-(-jobs // worker_count()), (768 if jobs < 1 << 17 else 3072) if on_cpu else 1 << 18)
     executable, needed = function.compile(size)
     budget = _CPU_CHUNK_BYTES if on_cpu else _ACCELERATOR_CHUNK_BYTES
     while needed > budget and size > 1:
@@ -198,7 +201,7 @@ def _dataset(
             continue
         coordinates |= {dimension: np.asarray(labels) for dimension, labels in layout}
         data[name] = (*dimensions, *dict(layout)), x.reshape(*shape, *x.shape[1:])
-    return xarray.Dataset(data, coordinates, {"dfpd_format_version": FORMAT_VERSION})
+    return xarray.Dataset(data, coordinates, dict(FORMAT))
 
 
 def _is_error(name: str, names: Any) -> bool:
@@ -214,7 +217,9 @@ def _warn_of_failures(results: "xarray.Dataset", axes: tuple[str, ...]) -> None:
     if not failed.any():
         return
     cells = [
-        "(" + ", ".join(f"{a}={results[a].values[i]}" for a, i in zip(axes, cell, strict=True)) + ")"
+        "("
+        + ", ".join(f"{a}={results[a].values[i]}" for a, i in zip(axes, cell, strict=True))
+        + ")"
         for cell in np.argwhere(failed)[:10]
     ]
     more = " and more" if failed.sum() > len(cells) else ""

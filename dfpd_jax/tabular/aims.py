@@ -11,7 +11,16 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape
 from dfpd_jax.core.kernels import log_or_zero
 from dfpd_jax.core.options import Options
-from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, is_traced, leaf, record, static
+from dfpd_jax.core.records import (
+    Domain,
+    as_numbers,
+    cast,
+    float_dtype,
+    is_traced,
+    leaf,
+    record,
+    static,
+)
 from dfpd_jax.core.timing import common_duration, step_shape, tabulate, unwrap
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.replanning import Replanner
@@ -52,7 +61,9 @@ class Ideal:
             states, full = size[0], (*size, size[0])
             check_shape("the ideal model", self.model, full, meaning=tables.MODEL_AXES)
             check_shape("the ideal rule", self.rule, size, meaning="[state, action]")
-            check_shape("loss", self.loss, size, full, meaning=f"[state, action] or {tables.MODEL_AXES}")
+            check_shape(
+                "loss", self.loss, size, full, meaning=f"[state, action] or {tables.MODEL_AXES}"
+            )
             check_shape("final_loss", self.final_loss, (states,), meaning="[state]")
             if self.terminal_states:
                 check_index("the first terminal state", min(self.terminal_states), states)
@@ -130,7 +141,9 @@ class Ideal:
         size = model.shape[0], model.shape[1]
         cost = jnp.zeros(size, model.dtype)
         if self.model is not None:
-            cost = (model * (log_or_zero(model) - log_or_zero(tables.normalise(self.model)))).sum(-1)
+            cost = (model * (log_or_zero(model) - log_or_zero(tables.normalise(self.model)))).sum(
+                -1
+            )
         if self.loss is not None:
             loss = jnp.where(jnp.isposinf(self.loss), 0, self.loss)
             cost += loss if loss.ndim == 2 else (model * loss).sum(-1)
@@ -171,7 +184,9 @@ def ideal(
     """
     if is_traced(terminal_states):
         raise ValueError("terminal_states cannot be traced: give them as Python integers.")
-    terminal = np.ravel(list(terminal_states) if isinstance(terminal_states, set) else terminal_states)
+    terminal = np.ravel(
+        list(terminal_states) if isinstance(terminal_states, set) else terminal_states
+    )
     if terminal.size and terminal.dtype.kind not in "iu":
         raise ValueError(f"terminal_states must be indices of states, but got {terminal_states!r}.")
     given = {"model": model, "rule": rule, "loss": loss, "final_loss": final_loss}

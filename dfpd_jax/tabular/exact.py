@@ -33,7 +33,9 @@ def evaluate_exact(problem: Problem, plan: Any) -> Score:
         0.3245
     """
     if not isinstance(problem, Problem):
-        raise ValueError(f"problem must come from dfpd.problem(), but got a {type(problem).__name__}.")
+        raise ValueError(
+            f"problem must come from dfpd.problem(), but got a {type(problem).__name__}."
+        )
     plan = problem.admit(plan)
     if not isinstance(plan, Plan):
         raise ValueError(

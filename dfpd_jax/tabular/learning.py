@@ -60,7 +60,9 @@ class Dirichlet:
         check_constant("prior", self.prior)
         check_constant("counts", self.counts)
         if size is not None:
-            check_shape("forgetting", self.forgetting, (), size, meaning="a scalar or [state, action]")
+            check_shape(
+                "forgetting", self.forgetting, (), size, meaning="a scalar or [state, action]"
+            )
             for name, table in (("prior", self.prior), ("counts", self.counts)):
                 if np.ndim(table):
                     check_model_shape(name, table, size)
@@ -70,7 +72,9 @@ class Dirichlet:
         if self.counts is not None:
             checks.require(
                 lambda counts, prior: (counts == 0) | (prior > 0),
-                lambda index: f"counts{list(index)} is not 0, but a zero in the prior rules it out.",
+                lambda index: (
+                    f"counts{list(index)} is not 0, but a zero in the prior rules it out."
+                ),
                 self.counts,
                 self.prior,
             )
@@ -130,7 +134,11 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     forgetting = jnp.asarray(at_time(learner.forgetting, belief.step), belief.evidence.dtype)
     for index, size in zip(transition, belief.prior.shape, strict=True):
         forgetting = spoil(forgetting, (index >= 0) & (index < size))
-    evidence = forgetting[..., None] * (belief.evidence + seen) if forgetting.ndim else forgetting * (belief.evidence + seen)
+    evidence = (
+        forgetting[..., None] * (belief.evidence + seen)
+        if forgetting.ndim
+        else forgetting * (belief.evidence + seen)
+    )
     return Belief(prior=belief.prior, evidence=evidence, step=belief.step + 1)
 
 

@@ -42,7 +42,11 @@ class Problem:
         states, actions = self.size
         state = "state", self.state_names or tuple(range(states))
         action = "action", self.action_names or tuple(range(actions))
-        return ("state_share", (state,)), ("action_share", (action,)), ("occupancy", (state, action))
+        return (
+            ("state_share", (state,)),
+            ("action_share", (action,)),
+            ("occupancy", (state, action)),
+        )
 
     def check(self, checks: Checks) -> None:
         """Checks everything that a run depends on."""
@@ -50,7 +54,9 @@ class Problem:
         self.ideal.check(checks, self.size)
         self.ideal.check_model(checks, "true_model", self.true_model)
         check_constant("start", self.start)
-        check_shape("start", self.start, self.size[:1], meaning="a state, or a distribution [state]")
+        check_shape(
+            "start", self.start, self.size[:1], meaning="a state, or a distribution [state]"
+        )
         tables.check_rows(checks, "start", self.start)
         checks.require(
             lambda start, terminal: (start == 0) | ~terminal,
@@ -66,7 +72,9 @@ class Problem:
             check_shape("the rule", rule, self.size, meaning="[state, action]")
             checks = Checks(traced=True)
             tables.check_rows(checks, "the rule", rule)
-            agent = plan_of_rule(tables.normalise(cast(rule, float_dtype((self, rule)))), checks.passed)
+            agent = plan_of_rule(
+                tables.normalise(cast(rule, float_dtype((self, rule)))), checks.passed
+            )
         if isinstance(agent, Plan) and agent.horizon not in (None, self.steps):
             raise ValueError(
                 f"The rule's horizon is {agent.horizon}, but the problem has {self.steps} steps. "
@@ -182,4 +190,6 @@ def _start(start: Any, states: int, names: tuple[str, ...] | None) -> Any:
     if is_varying(start) or np.ndim(as_numbers("start", start)):
         return as_numbers("start", start)
     check_index("start", start, states)
-    return (one_hot(start, states) if isinstance(start, jax.Array) else np.arange(states) == start) * 1
+    return (
+        one_hot(start, states) if isinstance(start, jax.Array) else np.arange(states) == start
+    ) * 1

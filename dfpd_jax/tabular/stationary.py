@@ -90,9 +90,9 @@ def fixed_point(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Arra
         scale = abs(value) + jnp.minimum(abs(result.value), abs(result.value + change))
         # Costs of opposite signs can cancel, and leave a small value with a large one's rounding.
         scale = jnp.where(count < limit, scale, scale.max()) + stage.log_scale
-        close = (left <= jnp.maximum(tolerance, rounding * scale)) | stage.pinned
-        count = jnp.where(jnp.isnan(residual).any(), limit, count) + 1
-        return value, count, singular, close.all() & ~singular
+        excess = jnp.where(stage.pinned, 0, left - jnp.maximum(tolerance, rounding * scale)).max()
+        count = jnp.where(jnp.isnan(residual.sum()), limit, count) + 1
+        return value, count, singular, (excess <= 0) & ~singular
 
     first = centred(start), jnp.int32(0), jnp.array(False), jnp.array(False)
     value, _, _, settled = jax.lax.while_loop(lambda s: ~s[3] & (s[1] <= limit), step, first)

@@ -38,13 +38,18 @@ class Costs:
         finite = {"stage_cost": (rule * self.stage).sum(-1), "rule_cost": zero}
         risks = {"stage_cost": (rule * self.infinite).sum(-1), "rule_cost": zero}
         if self.ideal_rule is not None:
-            finite["rule_cost"] = (rule * (log_or_zero(rule) - log_or_zero(self.ideal_rule))).sum(-1)
+            finite["rule_cost"] = (rule * (log_or_zero(rule) - log_or_zero(self.ideal_rule))).sum(
+                -1
+            )
             risks["rule_cost"] = (rule * (self.ideal_rule == 0)).sum(-1)
         return finite, risks
 
 
 def _measures(occupancy: Array, arrivals: Array, finite: Any, risks: Any) -> dict[str, Array]:
-    costs = {name: x + jnp.where(risks[name] > 0, np.inf, 0).astype(x.dtype) for name, x in finite.items()}
+    costs = {
+        name: x + jnp.where(risks[name] > 0, np.inf, 0).astype(x.dtype)
+        for name, x in finite.items()
+    }
     return costs | {
         "cost": costs["stage_cost"] + costs["rule_cost"],
         "state_share": arrivals,
@@ -122,7 +127,11 @@ class World:
             arrivals = normalise(dot(backward, here))
             expected = jax.tree.map(lambda cost: (here * cost).sum(), costs)
             ended = jnp.where(self._terminal, arrivals, 0)
-            return arrivals - ended + ended.sum() * self.start, (here[:, None] * rule, arrivals, *expected)
+            return arrivals - ended + ended.sum() * self.start, (
+                here[:, None] * rule,
+                arrivals,
+                *expected,
+            )
 
         start = self.start.astype(jnp.result_type(self.start, *jax.tree.leaves(rule)))
         return spoil(_measures(*time_average(step, start, self.steps)), self.valid)

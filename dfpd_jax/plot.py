@@ -1,0 +1,199 @@
+"""Figures from results. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray
+from matplotlib import patheffects
+from matplotlib.axes import Axes
+
+from dfpd_jax.loop.scores import Score
+from dfpd_jax.search.tuning import Tuned
+
+__all__ = ["action_histogram", "curve", "heat_map", "state_histogram", "tuning_path"]
+
+# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
+_TITLES = {"weight": "weight w", "forgetting": "forgetting factor \N{GREEK SMALL LETTER LAMDA}"}
+_MOST_PRINTED_CELLS = 13
+
+
+def state_histogram(scores: Any, *, ax: Axes | None = None) -> Axes:
+    """Draws the share of each state, with bars of one standard error.
+
+    Args:
+        scores: A score, one cell of a sweep's results, or a dict of either by name.
+        ax: Where to draw.
+    """
+    return _histogram(scores, "state", ax)
+
+
+def action_histogram(scores: Any, *, ax: Axes | None = None) -> Axes:
+    """Draws the share of each action. The arguments are those of `state_histogram`."""
+    return _histogram(scores, "action", ax)
+
+
+def heat_map(
+    data: xarray.DataArray, *, x: str = "forgetting", y: str = "weight", ax: Axes | None = None
+) -> Axes:
+    """Draws a swept measure's mean over seeds. The colour bar gives the typical standard error.
+
+    Args:
+        data: One number per cell and seed, such as `results.cost` or
+            `results.state_share.sel(state="s3")`.
+        x: The dimension to run across.
+        y: The dimension to run up.
+        ax: Where to draw.
+    """
+    mean, error = _over_seeds(data, y, x)
+    ax = _axes(ax)
+    across, up = _positions(mean[x]), _positions(mean[y])
+    mesh = ax.pcolormesh(across, up, mean.values, shading="nearest", cmap="cividis")
+    known = error.values[np.isfinite(error.values)]
+    noise = f" (standard error {np.median(known):.1g})" if known.size else ""
+    ax.figure.colorbar(mesh, ax=ax, label=_describe(data) + noise)
+    if max(mean.shape) <= _MOST_PRINTED_CELLS and _even(across) and _even(up):
+        for (i, j), value in np.ndenumerate(mean.values):
+            colour = "white" if mesh.norm(value) < 0.5 else "black"
+            ax.text(
+                across[j], up[i], f"{value:.3f}", ha="center", va="center", size=7, color=colour
+            )
+    for axis, name, positions in ((ax.xaxis, x, across), (ax.yaxis, y, up)):
+        axis.set_label_text(_title(name))
+        if mean[name].dtype.kind not in "iuf":
+            axis.set_ticks(positions, [_text(label) for label in mean[name].values])
+    return ax
+
+
+def curve(data: xarray.DataArray, *, x: str = "weight", ax: Axes | None = None) -> Axes:
+    """Draws a swept measure's mean over seeds against `x`, with a band of one standard error."""
+    mean, error = _over_seeds(data, x)
+    ax = _axes(ax)
+    (line,) = ax.plot(mean[x], mean, marker=".", color=_COLOURS[len(ax.lines) % len(_COLOURS)])
+    ax.fill_between(mean[x], mean - error, mean + error, color=line.get_color(), alpha=0.25, lw=0)
+    ax.set(xlabel=_title(x), ylabel=_describe(data))
+    return ax
+
+
+def tuning_path(
+    tuned: Tuned, *, x: str = "forgetting", y: str = "weight", ax: Axes | None = None
+) -> Axes:
+    """Draws the path from each start, the winner's in bold. Give it a heat map's axes to overlay.
+
+    Args:
+        tuned: The result of `tune`.
+        x: The scalar parameter to run across.
+        y: The one to run up, or "objective".
+        ax: Where to draw.
+    """
+    paths = tuned.paths
+    for name in (x, y):
+        if name not in paths or paths[name].ndim != 2:
+            scalars = [key for key, table in paths.items() if table.ndim == 2]
+            raise ValueError(f"{name!r} is not one of the tuned scalars, {scalars}.")
+    ax = _axes(ax)
+    outline = [patheffects.withStroke(linewidth=3.5, foreground="white")]
+    style: dict[str, Any] = {"color": _COLOURS[5], "marker": "o", "markevery": [0]}
+    others = paths.drop_isel(attempt=tuned.winner)
+    lines = ax.plot(others[x].T, others[y].T, lw=0.8, ms=3, alpha=0.7, **style)
+    if lines:
+        lines[0].set_label("other starts")
+    best = tuned.history
+    ax.plot(best[x], best[y], lw=1.8, ms=5, path_effects=outline, label="best start", **style)
+    ax.plot(best[x][-1], best[y][-1], "*", ms=16, color=_COLOURS[5], mec="white", label="tuned")
+    ax.set(xlabel=_title(x), ylabel=ax.get_ylabel() or _title(y))
+    _legend(ax)
+    return ax
+
+
+def _histogram(scores: Any, of: str, ax: Axes | None) -> Axes:
+    named = (
+        scores
+        if isinstance(scores, Mapping) and not isinstance(scores, xarray.Dataset)
+        else {"": scores}
+    )
+    bars = [_shares(score, of) for score in named.values()]
+    if not bars or any(labels != bars[0][0] for labels, _, _ in bars):
+        raise ValueError(f"A histogram needs one or more scores over the same {of}s.")
+    ax = _axes(ax)
+    width, places = 0.8 / len(bars), np.arange(len(bars[0][0]))
+    for i, (name, (_, mean, error)) in enumerate(zip(named, bars, strict=True)):
+        centres = places + (i - (len(bars) - 1) / 2) * width
+        colour = _COLOURS[i % len(_COLOURS)]
+        ax.bar(centres, mean, width, yerr=error, capsize=2, color=colour, label=_text(name))
+    ax.set_xticks(places, [_text(label) for label in bars[0][0]])
+    ax.set(xlabel=of, ylabel="share of steps")
+    if any(named):
+        _legend(ax)
+    return ax
+
+
+def _shares(score: Any, of: str) -> tuple[list[Any], np.ndarray, np.ndarray]:
+    """The labels, shares and standard errors of the states or the actions."""
+    name = f"{of}_share"
+    if isinstance(score, Score) and score.error is not None:
+        ((_, labels),) = dict(score.axes)[name]
+        return (
+            list(labels),
+            np.asarray(score.measures[name]),
+            np.asarray(score.error.measures[name]),
+        )
+    if not isinstance(score, xarray.Dataset) or name not in score:
+        raise ValueError(
+            f"A histogram needs a score or a dataset with {name}, but got {score!r:.80}."
+        )
+    mean, error = _over_seeds(score[name], of, ordered=False)
+    return mean[of].values.tolist(), mean.values, error.values
+
+
+def _over_seeds(
+    data: xarray.DataArray, *dimensions: str, ordered: bool = True
+) -> tuple[xarray.DataArray, xarray.DataArray]:
+    """The mean over seeds and its standard error. A failed run makes its cell NaN."""
+    if not isinstance(data, xarray.DataArray) or set(data.dims) - {"seed"} != set(dimensions):
+        found = data.dims if isinstance(data, xarray.DataArray) else type(data).__name__
+        raise ValueError(
+            f"This figure needs one variable with the dimensions {dimensions} and perhaps 'seed', "
+            f"but got {found}. Choose one, as in results.state_share.sel(state=...)."
+        )
+    data = (data if "seed" in data.dims else data.expand_dims("seed")).transpose(
+        *dimensions, "seed"
+    )
+    if ordered:
+        data = data.sortby([name for name in dimensions if data[name].dtype.kind in "iuf"])
+    mean, seeds = data.mean("seed", skipna=False), data.sizes["seed"]
+    spread = ((data - mean) ** 2).sum("seed", skipna=False)
+    return mean, (spread / (seeds * (seeds - 1) or np.nan)) ** 0.5
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _legend(ax: Axes) -> None:
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize="small")
+
+
+def _positions(coordinate: xarray.DataArray) -> np.ndarray:
+    return coordinate.values if coordinate.dtype.kind in "iuf" else np.arange(coordinate.size)
+
+
+def _even(positions: np.ndarray) -> bool:
+    gaps = np.diff(positions)
+    return len(gaps) == 0 or bool(gaps.min() > 0.7 * gaps.max())
+
+
+def _text(label: Any) -> str:
+    """A user's label, which matplotlib must not read as mathematics."""
+    return str(label).replace("$", r"\$")
+
+
+def _title(name: str) -> str:
+    return _TITLES.get(name, _text(name))
+
+
+def _describe(data: xarray.DataArray) -> str:
+    chosen = [f"{name} {x.item()}" for name, x in data.coords.items() if x.ndim == 0]
+    return _text(", ".join([str(data.name or "value").replace("_", " "), *chosen]))

@@ -55,10 +55,18 @@ def heat_map(
     noise = f" (standard error {np.median(known):.1g})" if known.size else ""
     ax.figure.colorbar(mesh, ax=ax, label=_describe(data) + noise)
     if max(mean.shape) <= _MOST_PRINTED_CELLS and _even(across) and _even(up):
+        low, high = mesh.get_clim()
+        digits = 4 if high - low < 0.02 else 3
         for (i, j), value in np.ndenumerate(mean.values):
-            colour = "white" if mesh.norm(value) < 0.5 else "black"
+            colour = "white" if value < (low + high) / 2 else "black"
             ax.text(
-                across[j], up[i], f"{value:.3f}", ha="center", va="center", size=7, color=colour
+                across[j],
+                up[i],
+                f"{value:#.{digits}g}",
+                ha="center",
+                va="center",
+                size=7,
+                color=colour,
             )
     for axis, name, positions in ((ax.xaxis, x, across), (ax.yaxis, y, up)):
         axis.set_label_text(_title(name))

@@ -1,7 +1,7 @@
 """The main job: sweep a problem's factors, tune them, and score the findings on fresh seeds."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -85,7 +85,7 @@ def measured(results: xarray.Dataset, score: str) -> xarray.DataArray:
 
 def run(
     subject: Subject,
-    grid: dict[str, Sequence[float]],
+    grid: dict[str, list[float]],
     *,
     score: str,
     seeds: int,

@@ -98,7 +98,7 @@ def _batch(
             )
 
         merged = _batch(function, width, outer * size, [a or b for _, a, b in marks])
-        results = merged(*structure.unflatten([flatten(*mark) for mark in marks]))
+        results = merged(*jax.tree.unflatten(structure, [flatten(*mark) for mark in marks]))
         return _all_batched(jax.tree.map(lambda x: x.reshape(outer, size, *x.shape[1:]), results))
 
     return run

@@ -74,19 +74,21 @@ def solve_linear(matrix: Array, vector: Array) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def log(x: Array) -> Array:
-    """The natural logarithm of positive, finite numbers. NaN stays NaN.
+    """The natural logarithm of positive numbers below 1e307. NaN stays NaN.
 
     XLA's CPU back end takes a float64 logarithm one number at a time. This series vectorises,
     and is as accurate.
     """
-    if x.dtype != jnp.float64:
+    if x.dtype != jnp.float64 or jax.default_backend() != "cpu":
         return lax.log(x)
     # Split x into 2**exponent times a mantissa between sqrt(1/2) and sqrt(2).
     root_half, two_to_52 = 0x3FE6A09E667F3BCD, 0x4330000000000000
-    bits = lax.bitcast_convert_type(x, jnp.uint64) + ((1023 << 52) - root_half)
+    biased = (lax.bitcast_convert_type(x, jnp.uint64) + ((1023 << 52) - root_half)) >> 52
     # Writing the exponent into a float's low bits avoids a conversion that AVX2 lacks.
-    exponent = lax.bitcast_convert_type(bits >> 52 | two_to_52, x.dtype) - (2.0**52 + 1023)
-    mantissa = lax.bitcast_convert_type((bits & (1 << 52) - 1) + root_half, x.dtype)
+    exponent = lax.bitcast_convert_type(biased | two_to_52, x.dtype) - (2.0**52 + 1023)
+    # A product, and not a mask on the bits, keeps the series differentiable. JAX can drop a
+    # custom rule inside a scan, and second derivatives then go through this code.
+    mantissa = x * lax.bitcast_convert_type((2046 - biased) << 52, x.dtype)
     ratio = (mantissa - 1) / (mantissa + 1)
     square = ratio * ratio
     series = functools.reduce(lambda tail, n: tail * square + 2 / n, range(19, 0, -2), 0 * x)

@@ -56,7 +56,7 @@ def vmap_last(function: Callable[..., Any], xs: Sequence[Any]) -> Any:
     jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
     outputs = _replay(jaxpr, [_Value(jnp.moveaxis(x, 0, -1), True) for x in xs], size)
     arrays = [jnp.moveaxis(_spread(x, size), -1, 0) for x in outputs]
-    return jax.tree.structure(results).unflatten(arrays)
+    return jax.tree.unflatten(jax.tree.structure(results), arrays)
 
 
 def _spread(value: _Value, size: int) -> Any:

@@ -53,7 +53,7 @@ def domains(tree: Any, inherited: Domain = Domain.REAL) -> list[Domain]:
     """The domain of each leaf of `tree`, in the order of `jax.tree.leaves`."""
     children, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
     if jax.tree_util.treedef_is_leaf(structure):
-        return [inherited] * structure.num_leaves
+        return [inherited] * len(children)
     fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
     declared = {f".{field.name}": field.metadata.get("domain", inherited) for field in fields}
     return [

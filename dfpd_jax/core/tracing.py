@@ -23,7 +23,9 @@ def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any],
     jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
 
     def replay(constants: Sequence[Any], *args: Any) -> Any:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))
+        return jax.tree.unflatten(
+            structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
+        )
 
     return replay, list(closed.consts), jaxpr
 
@@ -82,7 +84,7 @@ def select_leaves(tree: Any, wanted: Any) -> tuple[list[Any], Callable[[Sequence
     def rebuild(chosen: Sequence[Any]) -> Any:
         supply = iter(chosen)
         pairs = zip(others, flags, strict=True)
-        return structure.unflatten([next(supply) if flag else x for x, flag in pairs])
+        return jax.tree.unflatten(structure, [next(supply) if flag else x for x, flag in pairs])
 
     return [x for x, flag in zip(leaves, flags, strict=True) if flag], rebuild
 

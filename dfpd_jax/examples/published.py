@@ -41,15 +41,15 @@ def paper(reading: str = "rows") -> Problem:
         (3, 2)
     """
     check_choice("reading", reading, ("rows", "literal"))
-    aims = ideal(
-        model=[
+    table = np.array(
+        [
             [[0.316, 0.263, 0.421], [0.043, 0.053, 0.904]],
             [[0.307, 0.373, 0.320], [0.080, 0.069, 0.851]],
             [[0.377, 0.330, 0.292], [0.016, 0.027, 0.957]],
-        ],
-        rule=[[0.067, 0.933], [0.070, 0.930], [0.043, 0.957]],
+        ]
     )
-    design = normalise(np.sqrt(np.asarray(aims.model)))
+    aims = ideal(model=table, rule=[[0.067, 0.933], [0.070, 0.930], [0.043, 0.957]])
+    design = normalise(np.sqrt(table))
     true = design.copy()
     if reading == "rows":
         true[1:, 1, 1:] = design[1:, 1, :0:-1]

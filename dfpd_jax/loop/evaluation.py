@@ -21,8 +21,8 @@ from dfpd_jax.loop.scores import Score, build_score, free_of_nan, time_average
 def evaluate(key: Array, problem: Environment, agent: Agent | Any, *, runs: int = 1000) -> Score:
     """Estimates an agent's expected score from independent runs.
 
-    Run `i` is `simulate(jax.random.fold_in(key, i), problem, agent)`, so agents that are scored with
-    one key meet the same luck, and their differences have less noise than their errors suggest.
+    Run `i` is `simulate(jax.random.fold_in(key, i), problem, agent)`, so agents scored with one
+    key meet the same luck, and their differences have less noise than their errors suggest.
 
     `jax.grad` gives the derivative of the expectation, in any leaf of the problem or the agent.
     For a plan it is exact. For other agents it is a difference with shared random numbers, which

@@ -62,7 +62,7 @@ class Environment(Protocol):
 
     - `axes`, the names and labels of the measures' axes;
     - `admit(agent)`, which checks an agent and returns it, or one that stands for it;
-    - `prepare()`, which does work that all steps share and returns an object with the methods below;
+    - `prepare()`, which does work that all steps share and returns an object to run instead;
     - `expectation(agent)`, the exact means of the measures, or None where they are not known.
     """
 

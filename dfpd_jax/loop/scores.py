@@ -79,4 +79,4 @@ def time_average(step: Callable[[Any, Array], tuple[Any, Any]], start: Any, step
         return (carry, [pair[0] for pair in pairs], [pair[1] for pair in pairs]), None
 
     (_, sums, _), _ = jax.lax.scan(add, (start, zeros, zeros), jnp.arange(steps, dtype=jnp.int32))
-    return structure.unflatten([x / steps for x in sums])
+    return jax.tree.unflatten(structure, [x / steps for x in sums])

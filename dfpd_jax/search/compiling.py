@@ -51,7 +51,7 @@ class Batched:
             digest = hashlib.sha256(text.encode()).digest()
             return _remember((digest, self._identity[1], device), lower().compile)
 
-        device = jax.config.jax_default_device
+        device = jax.config.values["jax_default_device"]
         executable = _remember((self._identity, size, device), by_text)
         memory = executable.memory_analysis()
         needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
@@ -97,12 +97,17 @@ def run_all(executable: Callable[..., Any], batches: Iterable[Any]) -> Iterator[
 
     Only a few batches are in flight, so memory stays bounded and an interruption is prompt.
     """
-    workers = worker_count()
+    workers, x64 = worker_count(), jax.config.values["jax_enable_x64"]
+
+    def run(batch: Any) -> Any:
+        with jax.enable_x64(x64):  # A caller's `with jax.enable_x64()` holds for its thread alone.
+            return jax.device_get(executable(*batch))
+
     with ThreadPoolExecutor(workers) as pool:
         pending: collections.deque[Any] = collections.deque()
         try:
             for batch in batches:
-                pending.append(pool.submit(lambda batch: jax.device_get(executable(*batch)), batch))
+                pending.append(pool.submit(run, batch))
                 if len(pending) > 2 * workers:
                     yield pending.popleft().result()
             while pending:

@@ -17,6 +17,7 @@ Layout = tuple[tuple[str, tuple[Any, ...]], ...]
 
 def variables(result: Any, prefix: str = "") -> dict[str, tuple[Any, Layout]]:
     """Names each array in a score, a dict of scores and arrays, or one array, called "value"."""
+    found: dict[str, tuple[Any, Layout]]
     if isinstance(result, Score):
         found = {prefix + "converged": (result.converged, ())}
         for name, x in result.measures.items():

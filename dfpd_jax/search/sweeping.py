@@ -36,7 +36,7 @@ def sweep(
 ) -> "xarray.Dataset":
     """Runs `experiment(key, **parameters)` in every cell of a grid, for each seed, on all cores.
 
-    Seed `i` gets `jax.random.fold_in(key, i)` in every cell, so differences between cells are paired.
+    Seed `i` gets `jax.random.fold_in(key, i)` in every cell, so the cells' results are paired.
 
     Args:
         key: A random key.
@@ -108,7 +108,7 @@ def _read_grid(grid: Mapping[str, Any]) -> dict[str, Any]:
         if name == "seed":
             raise ValueError("The grid cannot have an axis called 'seed'. Pass seeds=N instead.")
         listed = isinstance(values, list | tuple | range)
-        if not (listed or getattr(values, "ndim", 0)) or len(values) == 0:
+        if not (listed or getattr(values, "shape", None)) or len(values) == 0:
             raise ValueError(f"grid[{name!r}] must list one or more values, but got {values!r}.")
         if not listed or all(np.asarray(x).dtype.kind in "iuf" for x in values):
             array = np.asarray(values)

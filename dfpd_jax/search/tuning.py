@@ -32,7 +32,7 @@ class Tuned:
 
     Attributes:
         parameters: The best parameters found, by name.
-        value: The objective there, averaged over keys that played no part in finding or choosing it.
+        value: The objective there, averaged over keys that had no part in finding or choosing it.
         error: The standard error of `value`, which is 0 for an objective without noise.
         paths: The parameters and the "objective" along ("attempt", "step"), one attempt for each
             start. Attempt 0 is from the given start.
@@ -160,7 +160,7 @@ def _at_rest(before: np.ndarray, after: np.ndarray) -> bool:
 
 
 class _Descent:
-    """One compiled step of an optimiser, for a batch of points that is shared out over the cores."""
+    """One compiled step of an optimiser, for a batch of points shared out over the cores."""
 
     def __init__(
         self,

@@ -79,7 +79,8 @@ class Ideal:
             tables.check_rows(checks, name, model, may_be_empty=True)
             return
         size = tables.model_size(name, model)
-        unused = self.forbidden_actions(size) | self.terminal(size[0])[:, None]
+        unused = self.forbidden_actions(size)
+        unused = unused | np.broadcast_to(self.terminal(size[0])[:, None], unused.shape)
         tables.check_rows(checks, name, model, may_be_empty=unused)
 
     def planner(self, options: Options) -> Replanner:
@@ -91,7 +92,7 @@ class Ideal:
         return np.isin(np.arange(states), self.terminal_states)
 
     def forbidden_actions(self, size: tuple[int, int]) -> Any:
-        """`[S, A]`, true where any model would be ruled out. Time comes first if anything varies."""
+        """`[S, A]`, true for actions forbidden on any model, after a time axis if that varies."""
         marks = [np.zeros(size, bool)]
         for table, forbids in ((self.rule, 0), (self.model, 0), (self.loss, np.inf)):
             if table is not None:

@@ -42,7 +42,7 @@ def recurse(
     prices_at = over_time(price, model, ideal, options.temperature, options.gamma)
     episodic = bool(ideal.terminal_states)
 
-    def step(carry: tuple[Array, ...], t: Array) -> tuple[tuple[Array, ...], Any]:
+    def step(carry: Any, t: Array) -> tuple[Any, Any]:
         following, dead, offset, lost = carry
         weight = at_time(options.weight, t)
         stage = build_stage(prices_at(t), ideal, weight, options.pointer, dead)

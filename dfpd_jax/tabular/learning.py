@@ -63,9 +63,10 @@ class Dirichlet:
             check_shape(
                 "forgetting", self.forgetting, (), size, meaning="a scalar or [state, action]"
             )
-            for name, table in (("prior", self.prior), ("counts", self.counts)):
-                if np.ndim(table):
-                    check_model_shape(name, table, size)
+            if np.ndim(self.prior):
+                check_model_shape("prior", self.prior, size)
+            if self.counts is not None:
+                check_model_shape("counts", self.counts, size)
         checks.unit("forgetting", self.forgetting)
         checks.non_negative("counts", self.counts)
         (checks.non_negative if np.ndim(self.prior) else checks.positive)("prior", self.prior)

@@ -40,8 +40,8 @@ class Problem:
     def axes(self) -> Axes:
         """The names and labels of the axes of each measure."""
         states, actions = self.size
-        state = "state", self.state_names or tuple(range(states))
-        action = "action", self.action_names or tuple(range(actions))
+        state = "state", tuple[Any, ...](self.state_names or range(states))
+        action = "action", tuple[Any, ...](self.action_names or range(actions))
         return (
             ("state_share", (state,)),
             ("action_share", (action,)),

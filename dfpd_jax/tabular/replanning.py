@@ -75,10 +75,11 @@ def _replan(
         ahead = t + jnp.arange(1, options.horizon)
         value, dead, _ = recurse(model, planner.ideal, planner.options, ahead)
         stage = build_stage(prices, ideal, options.weight, options.pointer, dead)
-        valid = ~stage.dead.all() & jnp.isfinite(value + start).all()
+        valid = ~stage.dead.all()
 
     here = jax.tree.map(lambda table: pick(table, state), stage)
     result = backup(here, value)
-    valid &= checks.passed & in_range(t, state, len(start), common_duration(agent=planner))
+    valid &= checks.passed & jnp.isfinite((value + start).sum())
+    valid &= in_range(t, state, len(start), common_duration(agent=planner))
     decision = decide(key, result.optimal_weight, *rules(here, value, result, options.ties), valid)
     return decision, spoil(value, valid)

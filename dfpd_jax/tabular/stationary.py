@@ -59,7 +59,7 @@ def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
 
 @jax.custom_jvp
 def fixed_point(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
-    """Iterates from `start` until a backup would move no value by more than `tolerance` or rounding.
+    """Iterates from `start` until the residual is within `tolerance`, or is only rounding.
 
     Returns:
         The centred values `[S]`, whose derivatives are right up to a common shift, and whether
@@ -74,7 +74,7 @@ def fixed_point(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Arra
     def centred(value: Array) -> Array:
         return centre(value, stage.pinned, stage.episodic)[0]
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: Any) -> Any:
         value, count, singular, _ = state
         result = backup(stage, value)
         residual = centred(result.value) - value

@@ -49,7 +49,11 @@ def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = Fal
 
     def test(rows: Any, excused: Any) -> Any:
         sums = rows.sum(-1)
-        excused = excused.reshape((1,) * (sums.ndim - excused.ndim) + excused.shape)
+        # Either of the two may have a time axis.
+        sums, excused = (
+            sums[(None,) * (excused.ndim - sums.ndim)],
+            excused[(None,) * (sums.ndim - excused.ndim)],
+        )
         return (abs(sums - 1) <= ROW_SLACK) | ((sums == 0) & excused)
 
     def complain(index: tuple[int, ...]) -> str:
@@ -60,7 +64,7 @@ def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = Fal
         mass, hint = rows[index].sum(), ""
         if rows.ndim > 1 + varies and np.all(abs(rows.sum(int(varies)) - 1) <= ROW_SLACK):
             order = "[next_state, action, state]" if len(index) > 1 + varies else "[action, state]"
-            hint = f" It sums to 1 over its first axis, so its axis order may be {order}: transpose it."
+            hint = f" Its first axis sums to 1, so its axis order may be {order}: transpose it."
         elif mass == 0 and len(index) > 1 + varies:
             hint = (
                 " A row may be empty only in a terminal state, or for an action that the ideal"

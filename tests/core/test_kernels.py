@@ -1,0 +1,58 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from dfpd_jax.core import kernels, sampling
+
+
+def test_the_float64_logarithm_is_accurate_everywhere():
+    rng = np.random.default_rng(0)
+    x = np.concatenate(
+        [
+            10 ** rng.uniform(-307, 307, 10**5),
+            rng.uniform(0.5, 2, 10**5),
+            1 + np.arange(-9, 9) * 1e-13,
+        ]
+    )
+    assert_allclose(jax.jit(kernels.log)(x), np.log(x), rtol=3 * np.finfo(float).eps, atol=0)
+    assert np.isnan(kernels.log(np.float64(np.nan)))
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 30])
+def test_linear_systems(size):
+    rng = np.random.default_rng(size)
+    matrix, vector = (
+        np.eye(size) - rng.dirichlet(np.ones(size), size) + 1 / size,
+        rng.normal(size=size),
+    )
+    solution, pivot = jax.jit(kernels.solve_linear)(matrix, vector)
+    assert_allclose(solution, np.linalg.solve(matrix, vector))
+    assert pivot > 0.01
+
+
+@pytest.mark.parametrize("size", [5, 300])
+def test_running_sums_give_no_mass_to_zeros(size):
+    rng = np.random.default_rng(0)
+    x = (rng.random((200, size)) * (rng.random((200, size)) < 0.5)).astype(np.float32)
+    masses = np.diff(kernels.cumulate(x), prepend=0)
+    assert (masses[x == 0] == 0).all()
+    assert_allclose(masses, x, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_derived_keys_give_independent_uniform_numbers(dtype):
+    def numbers(seed):
+        key = jax.random.key(seed)
+        keys = [
+            sampling.derive(sampling.derive(key, stream), t)
+            for stream in range(3)
+            for t in range(3)
+        ]
+        return [
+            sampling.uniform(k, dtype) for k in [key, *keys, *(sampling.derive(k, 1) for k in keys)]
+        ]
+
+    samples = np.array(jax.jit(jax.vmap(numbers))(np.arange(40_000)))
+    assert abs(samples.mean(1) - 0.5).max() < 4.5 * (12 * 40_000) ** -0.5
+    assert abs(np.corrcoef(samples) - np.eye(len(samples))).max() < 4.5 / 200

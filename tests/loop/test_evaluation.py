@@ -1,0 +1,151 @@
+"""Monte Carlo scores and their gradients, against exact expectations."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.integrate
+from numpy.testing import assert_allclose
+
+import dfpd_jax as dfpd
+from tests import oracles
+
+KEY = jax.random.key(1)
+MODEL, IDEAL_MODEL, IDEAL_RULE = oracles.random_tables(0)
+IDEAL = dfpd.ideal(model=IDEAL_MODEL, rule=IDEAL_RULE)
+PROBLEM = dfpd.problem(true_model=MODEL, ideal=IDEAL, steps=4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("states", "actions"), [(3, 2), (11, 9)])
+def test_a_plans_score_agrees_with_the_exact_one(states, actions, dtype):
+    model, ideal_model, rule = (x.astype(dtype) for x in oracles.random_tables(2, states, actions))
+    ideal = dfpd.ideal(model=ideal_model, rule=rule, terminal_states=[1])
+    start = np.r_[0.3, 0, 0.7, np.zeros(states - 3)]
+    problem = dfpd.problem(true_model=model, ideal=ideal, steps=20, start=start)
+    plan = dfpd.solve(model, ideal, weight=0.7, horizon=20)
+    score, exact = (
+        dfpd.evaluate(KEY, problem, plan, runs=40_000),
+        dfpd.evaluate_exact(problem, plan),
+    )
+    for name, truth in exact.measures.items():
+        oracles.assert_within_noise(score.measures[name], truth, score.error.measures[name])
+
+
+def test_means_and_errors_are_those_of_the_simulated_runs():
+    agent = dfpd.adaptive_agent(IDEAL, dfpd.dirichlet(forgetting=0.8), weight=0.5)
+    costs = [
+        dfpd.simulate(jax.random.fold_in(KEY, i), PROBLEM, agent).measures["cost"].mean()
+        for i in range(20)
+    ]
+    score = dfpd.evaluate(KEY, PROBLEM, agent, runs=20)
+    assert_allclose(
+        [score.cost, score.error.cost], [np.mean(costs), np.std(costs, ddof=1) / np.sqrt(20)]
+    )
+    assert np.isnan(dfpd.evaluate(KEY, PROBLEM, agent, runs=1).error.cost)
+
+
+def test_the_adaptive_score_and_its_gradient_agree_with_enumeration():
+    def truth(x):
+        shares, cost = oracles.enumerate_adaptive(
+            MODEL,
+            IDEAL_MODEL,
+            IDEAL_RULE,
+            weight=x[0],
+            forgetting=x[1],
+            prior=np.full((3, 2, 3), x[2]),
+            steps=4,
+            horizon=3,
+        )
+        return np.append(shares, cost)
+
+    def estimate(x, key):
+        learner = dfpd.dirichlet(prior=x[2], forgetting=x[1])
+        score = dfpd.evaluate(
+            key, PROBLEM, dfpd.adaptive_agent(IDEAL, learner, weight=x[0], horizon=3), runs=5000
+        )
+        return (jnp.append(score.state_share, score.cost),) * 2
+
+    x = np.array([0.6, 0.75, 0.4])
+    batch = jax.vmap(jax.jacfwd(estimate, has_aux=True), (None, 0))
+    slopes, values = batch(x, jax.random.split(KEY, 25))
+    exact = np.stack([oracles.central_difference(truth, x, e, 0.02) for e in np.eye(3)], -1)
+    oracles.assert_within_noise(values.mean(0), truth(x), values.std(0, ddof=1) / 5)
+    oracles.assert_within_noise(slopes.mean(0), exact, slopes.std(0, ddof=1) / 5)
+    assert abs(exact[-1, 0]) > 50 * slopes[:, -1, 0].std(ddof=1) / 5
+
+
+@pytest.mark.parametrize(("first", "last"), [((0.4, 0.8), (0.4, 1.0)), ((0.1, 0.6), (1.0, 0.6))])
+def test_the_integrated_gradient_is_the_change_in_the_real_agents_score(first, last):
+    problem = dfpd.examples.switching()
+
+    def share(key, x):
+        learner = dfpd.dirichlet(prior=0.3, forgetting=x[1])
+        agent = dfpd.adaptive_agent(problem.ideal, learner, weight=x[0])
+        return dfpd.evaluate(key, problem, agent, runs=500).state_share[2]
+
+    path = np.linspace(first, last, 17)
+    values, slopes = jax.vmap(jax.value_and_grad(share, 1), (None, 0))(KEY, path)
+    integral = scipy.integrate.simpson(slopes @ np.subtract(last, first), dx=1 / 16)
+    assert abs(values[-1] - values[0]) > 0.07
+    assert_allclose(integral, values[-1] - values[0], rtol=0.1)
+
+
+def test_the_gradient_for_a_plan_is_exact():
+    def cost(weight, evaluate):
+        return evaluate(PROBLEM, dfpd.solve(MODEL, IDEAL, weight=weight)).cost
+
+    def sampled(problem, plan):
+        return dfpd.evaluate(KEY, problem, plan, runs=10)
+
+    value, slope = jax.value_and_grad(cost)(0.4, sampled)
+    assert value == cost(0.4, sampled)
+    assert_allclose(slope, jax.grad(cost)(0.4, dfpd.evaluate_exact))
+
+
+def test_gradients_reach_every_leaf_of_a_problem_and_an_agent():
+    """An agent that never learns is a plan, whose exact gradients are known."""
+    counts = 1e9 * oracles.random_tables(3)[0]
+    learner = dfpd.dirichlet(prior=counts)
+    agent = dfpd.adaptive_agent(
+        IDEAL, learner, weight=np.array([1.0, 0.6, 0.8]), temperature=0.5, gamma=0.9
+    )
+    problem = dfpd.problem(true_model=MODEL, ideal=IDEAL, steps=4, start=[0.5, 0.5, 0])
+
+    def exact(problem, agent):
+        model = agent.learner.model(agent.learner.init())
+        plan = dfpd.solve(
+            model,
+            agent.ideal,
+            weight=agent.weight,
+            temperature=agent.temperature,
+            gamma=agent.gamma,
+        )
+        return dfpd.evaluate_exact(problem, plan).cost
+
+    def sampled(key, problem, agent):
+        return dfpd.evaluate(key, problem, agent, runs=400).cost
+
+    truth = jax.grad(exact, (0, 1))(problem, agent)
+    samples = jax.vmap(jax.grad(sampled, (1, 2)), (0, None, None))(
+        jax.random.split(KEY, 25), problem, agent
+    )
+    # A probability of exactly 0 is held there.
+    truth = dataclasses.replace(truth[0], start=truth[0].start.at[2].set(0)), truth[1]
+    for (path, expected), slopes in zip(
+        jax.tree.leaves_with_path(truth), jax.tree.leaves(samples), strict=True
+    ):
+        noise = slopes.std(0, ddof=1) / 5 + 0.002 * abs(expected).max() + 1e-8
+        assert (abs(slopes.mean(0) - expected) < 4.5 * noise).all(), path
+
+
+def test_nested_batches_match_single_calls():
+    def cost(key, weight):
+        agent = dfpd.adaptive_agent(IDEAL, dfpd.dirichlet(forgetting=0.8), weight=weight)
+        return dfpd.evaluate(key, PROBLEM, agent, runs=3).cost
+
+    keys, weights = jax.random.split(KEY, 5), np.linspace(0, 1, 4)
+    table = jax.vmap(jax.vmap(cost, (None, 0)), (0, None))(keys, weights)
+    assert_allclose(table, [[cost(key, weight) for weight in weights] for key in keys], rtol=1e-12)

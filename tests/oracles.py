@@ -1,0 +1,111 @@
+"""Independent truth for the tests. Nothing here uses the package."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+from scipy.special import logsumexp, rel_entr
+
+
+def random_tables(seed, states=3, actions=2, steps=None):
+    """A model, an ideal model and an ideal rule."""
+    rng = np.random.default_rng(seed)
+    shape = (states, actions) if steps is None else (steps, states, actions)
+    model, ideal_model = rng.dirichlet(np.full(states, 2.0), (2, *shape))
+    return model, ideal_model, rng.dirichlet(np.full(actions, 2.0), shape[:-1])
+
+
+def minimise_divergence(model, ideal_model, ideal_rule, weight, pointer):
+    """Minimises the KL divergence, written as a sum over every behaviour, over all rules.
+
+    All inputs have a first axis for time. Returns the divergence from each first state, the rule
+    under pointer 1 and the pointer's probability.
+    """
+    steps, states, actions = ideal_rule.shape
+    events = itertools.product(range(2), range(actions), range(states))
+    tails = np.array(list(itertools.product(list(events), repeat=steps)))
+    on, action, after = np.moveaxis(np.tile(tails, (states, 1, 1)), -1, 0)
+    first = np.repeat(np.arange(states), len(tails))
+    before, t = np.column_stack([first, after[:, :-1]]), np.arange(steps)[None]
+
+    def unpack(x):
+        rule = jax.nn.softmax(jnp.pad(x[..., 1:], ((0, 0), (0, 0), (1, 0))))
+        return rule, jax.nn.sigmoid(x[..., 0]) if pointer == "optimal" else jnp.asarray(weight)
+
+    def divergences(x, choice):
+        rule, chance = unpack(x.reshape(steps, states, actions))
+        move, act = model[t, before, action, after], rule[t, before, action]
+        point = jnp.where(on, chance[t, before], 1 - chance[t, before])
+        ideal_point = np.where(on, weight[t, before], 1 - weight[t, before])
+        # Under pointer 0 the ideal's factors equal the loop's own, and cancel.
+        ratio = move * act / (ideal_model[t, before, action, after] * ideal_rule[t, before, action])
+        probability = (point * move * jnp.where(on, act, choice[t, before] == action)).prod(1)
+        terms = probability * jnp.log(point / ideal_point * jnp.where(on, ratio, 1)).sum(1)
+        return terms.reshape(states, -1).sum(1)
+
+    total = jax.jit(lambda x, choice: divergences(x, choice).sum())
+    slope, curvature = jax.jit(jax.grad(total)), jax.jit(jax.hessian(total))
+    x, choice = np.zeros(ideal_rule.size), np.zeros((steps, states), int)
+    for _ in range(steps + 1):
+        x = scipy.optimize.minimize(total, x, (choice,), jac=slope).x
+        for place in np.ndindex(choice.shape):
+            trials = np.repeat(choice[None], actions, 0)
+            trials[:, *place] = range(actions)
+            choice = min(trials, key=lambda trial, x=x: float(total(x, trial)))
+    for _ in range(4):
+        x = x - np.linalg.lstsq(curvature(x, choice), slope(x, choice), rcond=1e-12)[0]
+    return divergences(x, choice), *unpack(x.reshape(steps, states, actions))
+
+
+def backup(model, cost, ideal_rule, weight, value, pointer="optimal", gamma=1.0):
+    """The textbook recursion for positive tables and 0 < weight < 1. Returns the value and rule."""
+    future = gamma * model @ value
+    logits = np.log(ideal_rule) - cost - future
+    soft, free = -logsumexp(logits, -1), future.min(-1)
+    if pointer == "optimal":
+        new = -np.logaddexp(np.log(weight) - soft, np.log1p(-weight) - free)
+        chance = weight * np.exp(new - soft)
+    else:
+        new, chance = weight * soft + (1 - weight) * free, np.full(len(value), weight)
+    soft_rule = np.exp(logits + soft[:, None])
+    tied = soft_rule * (future <= free[:, None] + 1e-13)
+    free_rule = tied / tied.sum(-1, keepdims=True)
+    return new, chance[:, None] * soft_rule + (1 - chance[:, None]) * free_rule
+
+
+def enumerate_adaptive(
+    true_model, ideal_model, ideal_rule, *, weight, forgetting, prior, steps, horizon
+):
+    """The adaptive agent's exact expected state shares and cost, over every trajectory."""
+    states = len(true_model)
+    true_cost = rel_entr(true_model, ideal_model).sum(-1)
+
+    def expect(counts, state, left):
+        model = counts / counts.sum(-1, keepdims=True)
+        cost, value = rel_entr(model, ideal_model).sum(-1), np.zeros(states)
+        for _ in range(horizon):
+            value, rules = backup(model, cost, ideal_rule, weight, value - value[0])
+        rule = rules[state]
+        step_cost = rule @ true_cost[state] + rel_entr(rule, ideal_rule[state]).sum()
+        result = np.append(rule @ true_model[state], step_cost)
+        for action, following in np.ndindex(true_model.shape[1:]) if left > 1 else ():
+            seen = counts.copy()
+            seen[state, action, following] += 1
+            later = expect(forgetting * seen + (1 - forgetting) * prior, following, left - 1)
+            result += rule[action] * true_model[state, action, following] * later
+        return result
+
+    result = expect(prior, 0, steps) / steps
+    return result[:-1], result[-1]
+
+
+def central_difference(function, x, direction, step=1e-6):
+    return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+
+
+def assert_within_noise(estimate, truth, error, sigmas=4.5):
+    np.testing.assert_array_less(
+        abs(np.asarray(estimate) - truth), sigmas * np.asarray(error) + 1e-12
+    )

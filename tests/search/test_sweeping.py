@@ -1,0 +1,145 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dfpd_jax as dfpd
+from dfpd_jax.search import compiling, sweeping
+from tests import oracles
+from tests.compilations import count_compilations
+
+KEY = jax.random.key(0)
+MODEL, IDEAL_MODEL, IDEAL_RULE = oracles.random_tables(0)
+IDEAL = dfpd.ideal(model=IDEAL_MODEL, rule=IDEAL_RULE)
+PROBLEM = dfpd.problem(true_model=MODEL, ideal=IDEAL, steps=9, state_names=["low", "mid", "high"])
+
+
+def adaptive(key, weight, forgetting):
+    agent = dfpd.adaptive_agent(IDEAL, dfpd.dirichlet(forgetting=forgetting), weight=weight)
+    return dfpd.evaluate(key, PROBLEM, agent, runs=1)
+
+
+def test_each_entry_is_the_experiment_and_labels_survive_a_file(tmp_path):
+    results = dfpd.sweep(
+        KEY, adaptive, {"weight": [0.9, 0.2], "forgetting": np.linspace(0, 1, 4)}, seeds=5
+    )
+    assert results.state_share.dims == ("weight", "forgetting", "seed", "state")
+    assert results.occupancy.dims[3:] == ("state", "action")
+    assert "cost_error" not in results
+    for i, j, seed in np.ndindex(2, 4, 5):
+        score = adaptive(jax.random.fold_in(KEY, seed), [0.9, 0.2][i], j / 3)
+        assert_allclose(results.state_share[i, j, seed], score.state_share)
+        assert_allclose(results.cost[i, j, seed], score.cost)
+    results.to_netcdf(tmp_path / "results.nc", engine="h5netcdf")
+    loaded = xarray.load_dataset(tmp_path / "results.nc")
+    assert loaded.state.values.tolist() == ["low", "mid", "high"]
+    xarray.testing.assert_identical(loaded, results)
+
+
+def test_failed_cells_are_named():
+    with pytest.warns(RuntimeWarning, match=r"4 of 8 cells.*\(weight=1.5, forgetting=0.0\)"):
+        results = dfpd.sweep(
+            KEY, adaptive, {"weight": [0.9, 1.5], "forgetting": np.linspace(0, 1, 4)}, seeds=5
+        )
+    assert results.converged.all(("forgetting", "seed")).values.tolist() == [True, False]
+    assert results.cost.sel(weight=1.5).isnull().all()
+    with pytest.warns(RuntimeWarning, match=r"\(x=-1.0\)"):
+        dfpd.sweep(KEY, lambda key, x: jnp.sqrt(x), {"x": [1.0, -1.0]})
+
+
+def test_untraceable_axes_are_looped_over_in_the_grids_order():
+    def experiment(key, pointer, weight, horizon):
+        plan = dfpd.solve(MODEL, IDEAL, weight=weight, pointer=pointer, horizon=horizon)
+        return {"first": plan.value.ravel()[2], "exact": {"rule": plan.rule.reshape(-1, 3, 2)[0]}}
+
+    grid = {
+        "pointer": ["optimal", "fixed"],
+        "weight": np.array([[0.1, 0.5, 1], [0.3] * 3]),
+        "horizon": [None, 2],
+    }
+    results = dfpd.sweep(KEY, experiment, grid)
+    assert results.first.dims == ("pointer", "weight", "horizon", "seed")
+    assert results.horizon.values.tolist() == ["None", "2"]
+    for index in np.ndindex(2, 2, 2):
+        expected = experiment(
+            KEY, *(values[i] for values, i in zip(grid.values(), index, strict=True))
+        )
+        assert_allclose(results.first[index], expected["first"])
+        assert_allclose(results.exact_rule[index][0], expected["exact"]["rule"])
+
+
+def test_scores_of_several_runs_keep_their_errors():
+    results = dfpd.sweep(
+        KEY, lambda key: dfpd.evaluate(key, PROBLEM, IDEAL_RULE, runs=10), {}, seeds=2
+    )
+    score = dfpd.evaluate(jax.random.fold_in(KEY, 1), PROBLEM, IDEAL_RULE, runs=10)
+    assert_allclose(results.state_share_error[1], score.error.state_share)
+
+
+def test_chunks_are_bounded_and_do_not_change_the_numbers(monkeypatch):
+    def experiment(key, scale):
+        return scale * jnp.sort(jax.random.normal(key, (1000,)))[500]
+
+    whole = dfpd.sweep(KEY, experiment, {"scale": [1.0, 2.0]}, seeds=1001).value
+    assert_array_equal(whole[1], 2 * whole[0])
+    assert len(np.unique(whole[0])) == 1001
+    needs, compile_ = [], compiling.Batched.compile
+    monkeypatch.setattr(sweeping, "_CPU_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(sweeping, "_ACCELERATOR_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(
+        compiling.Batched, "compile", lambda *a: needs.append(compile_(*a)) or needs[-1]
+    )
+    assert_array_equal(dfpd.sweep(KEY, experiment, {"scale": [1.0, 2.0]}, seeds=1001).value, whole)
+    assert needs[0][1] > 1 << 20 >= needs[-1][1]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: lambda x: jax.lax.map(f, x[None])[0]])
+def test_changed_globals_are_seen_and_unchanged_code_is_not_recompiled(wrap):
+    notebook = {"scale": 2.0, "table": np.ones(3), "function": jnp.sin}
+
+    def run():
+        def experiment(key, x):
+            return wrap(lambda x: notebook["scale"] * notebook["function"](x) * notebook["table"])(
+                x
+            )
+
+        return dfpd.sweep(KEY, experiment, {"x": [1.0]}).value.values.ravel()
+
+    assert_allclose(run(), 2 * np.sin(1))
+    notebook["table"] = np.arange(3.0)
+    assert count_compilations(run) == 0
+    assert_allclose(run(), 2 * np.sin(1) * np.arange(3))
+    notebook["table"][0] = 7
+    notebook["scale"] = 3.0
+    assert_allclose(run(), 3 * np.sin(1) * np.array([7, 1, 2]))
+    notebook["function"] = jnp.cos
+    assert_allclose(run(), 3 * np.cos(1) * np.array([7, 1, 2]))
+
+
+@pytest.mark.parametrize(
+    ("experiment", "grid", "seeds", "message"),
+    [
+        (lambda key, x: x, {"x": []}, 1, "one or more values"),
+        (lambda key, x: x, {"x": 0.5}, 1, "one or more values"),
+        (lambda key, x: x, {"x": "fixed"}, 1, "one or more values"),
+        (lambda key, x: x, [0.5], 1, "must map names"),
+        (lambda key, x: x, {"x": [0.5]}, 0, "seeds must be a positive"),
+        (lambda key, seed: seed, {"seed": [0.5]}, 1, "seeds=N"),
+        (lambda key, x: {"x": x}, {"x": [0.5]}, 1, "'x' names both"),
+        (lambda key, x: None, {"x": [0.5]}, 1, "returned a NoneType"),
+        (lambda key, n: jnp.ones(n), {"n": [1, 2]}, 1, "change their names or shapes"),
+        (lambda key, x: jnp.ones(1000), {"x": [0.5]}, 10**9, "GiB, and the limit is 8"),
+    ],
+)
+def test_bad_input(experiment, grid, seeds, message):
+    with pytest.raises(ValueError, match=message):
+        dfpd.sweep(KEY, experiment, grid, seeds=seeds)
+
+
+def test_a_local_precision_setting_reaches_every_worker():
+    with jax.enable_x64(False):
+        results = dfpd.sweep(KEY, lambda key, x: 2 * x, {"x": np.array([0.1, 0.2])}, seeds=4)
+    assert results.value.dtype == np.float32
+    assert results.x.values.tolist() == [0.1, 0.2]

@@ -15,7 +15,7 @@ from dfpd_jax.core.tracing import select_leaves
 
 # A shorter batch does not fill a vector register, and a wider instance fills it by itself.
 _MIN_LANES = 8
-_MAX_WIDTH = 4096
+_MAX_WIDTH = 12_000
 # Bytes of state in one block. A step makes about ten times as much, which should stay in the cache.
 _CPU_BLOCK_BYTES = 448 << 10
 _ACCELERATOR_BLOCK_BYTES = 256 << 20
@@ -45,7 +45,7 @@ def map_blocks(block_function: Callable[[Any], Any], xs: Any, size: int, most: i
     if blocks <= 1:
         return block_function(xs)
     length = -(-size // blocks)
-    length += -length % _MIN_LANES if most > 4 * _MIN_LANES else 0
+    length += -length % _MIN_LANES if most % _MIN_LANES == 0 else 0
     blocks = -(-size // length)
 
     def block(rows: jax.Array) -> Any:
@@ -108,4 +108,4 @@ def _block_length(width: int) -> int:
     itemsize = jnp.result_type(float).itemsize
     if jax.default_backend() != "cpu" or width > _MAX_WIDTH:
         return max(1, _ACCELERATOR_BLOCK_BYTES // (width * itemsize))
-    return min(max(_CPU_BLOCK_BYTES // (width * itemsize), 64), 2048)
+    return min(max(_CPU_BLOCK_BYTES // (width * itemsize * _MIN_LANES) * _MIN_LANES, 32), 2048)

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 _SMALL = 24
 _SMALL_GATHER = 8
+_LARGE_TABLE = 20_000
 
 
 def dot(table: Array, vector: Array) -> Array:
@@ -77,9 +78,9 @@ def log(x: Array) -> Array:
     """The natural logarithm of positive numbers below 1e307. NaN stays NaN.
 
     XLA's CPU back end takes a float64 logarithm one number at a time. This series vectorises,
-    and is as accurate.
+    and is as accurate. On a large table XLA splits it into several passes, which is slower.
     """
-    if x.dtype != jnp.float64 or jax.default_backend() != "cpu":
+    if x.dtype != jnp.float64 or x.size > _LARGE_TABLE or jax.default_backend() != "cpu":
         return lax.log(x)
     # Split x into 2**exponent times a mantissa between sqrt(1/2) and sqrt(2).
     root_half, two_to_52 = 0x3FE6A09E667F3BCD, 0x4330000000000000

@@ -36,7 +36,8 @@ _REDUCTIONS: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
     "reduce_or": (False, lax.bitwise_or),
     "reduce_and": (True, lax.bitwise_and),
 }
-_UNROLLED_LENGTH = 8
+# The longest axis to unroll in a reduction of cheap terms, and in one of costly terms.
+_UNROLLED_LENGTH = 8, 32
 _WORTH_SHARING = 4
 
 
@@ -140,7 +141,8 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     elif name == "concatenate":
         results = bind(*(_spread(x, size) for x in inputs))
     elif name in _REDUCTIONS and (first.dtype == bool or jnp.issubdtype(first.dtype, jnp.floating)):
-        results = [_reduce(first, params["axes"], *_REDUCTIONS[name])]
+        unrolled = _UNROLLED_LENGTH[inputs[0].work >= _WORTH_SHARING]
+        results = [_reduce(first, params["axes"], unrolled, *_REDUCTIONS[name])]
         work *= math.prod(first.shape[axis] for axis in params["axes"])
     else:
         in_axes = tuple(-1 if x.batched else None for x in inputs)
@@ -148,10 +150,12 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     return [_Value(x, True, work) for x in results]
 
 
-def _reduce(x: Any, axes: Sequence[int], identity: float, pair: Callable[[Any, Any], Any]) -> Any:
+def _reduce(
+    x: Any, axes: Sequence[int], unrolled: int, identity: float, pair: Callable[[Any, Any], Any]
+) -> Any:
     """A short axis is unrolled, since a loop inside a large kernel stops it from vectorising."""
     for axis in sorted(axes, reverse=True):
-        if 0 < x.shape[axis] <= _UNROLLED_LENGTH:
+        if 0 < x.shape[axis] <= unrolled:
             slices = (lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis]))
             x = functools.reduce(pair, slices)
         else:

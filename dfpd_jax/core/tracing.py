@@ -67,6 +67,11 @@ def jit_objects(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def unfolded(tree: Any) -> Any:
+    """Hides constants from XLA, which would spend many seconds evaluating on a large table."""
+    return jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if x.size > 4096 else x, tree)
+
+
 def is_numeric(x: Any) -> bool:
     """Whether JAX can take `x` as an array."""
     return isinstance(x, jax.Array | np.ndarray | np.number | np.bool_ | int | float)

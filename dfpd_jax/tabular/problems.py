@@ -11,6 +11,7 @@ from dfpd_jax.core.checks import Checks, check_constant, check_count, check_inde
 from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record, static
 from dfpd_jax.core.timing import check_durations, is_varying
+from dfpd_jax.core.tracing import unfolded
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import Axes
 from dfpd_jax.tabular import tables
@@ -90,10 +91,10 @@ class Problem:
 
     def prepare(self) -> World:
         """The problem with its tables worked out, which a simulation does once before it starts."""
-        checks = Checks(traced=True)
-        self.check(checks)
-        parts = self.true_model, self.ideal, self.start
-        return build_world(*cast(parts, float_dtype(parts)), self.steps, checks.passed)
+        checks, ready = Checks(traced=True), dataclasses.replace(self, design_model=None)
+        ready = unfolded(cast(ready, float_dtype(ready)))
+        ready.check(checks)
+        return build_world(ready.true_model, ready.ideal, ready.start, self.steps, checks.passed)
 
     def expectation(self, agent: Any) -> dict[str, Array] | None:
         """The exact means of the measures if `agent` is a plan, and otherwise None."""

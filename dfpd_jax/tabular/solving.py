@@ -12,7 +12,7 @@ from dfpd_jax.core.checks import Checks, raise_unless, spoil
 from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.records import as_numbers, cast, float_dtype
 from dfpd_jax.core.timing import check_durations
-from dfpd_jax.core.tracing import differentiated_as
+from dfpd_jax.core.tracing import differentiated_as, unfolded
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 from dfpd_jax.tabular.backup import Backup, backup, centre, rules
 from dfpd_jax.tabular.finite import recurse
@@ -83,7 +83,7 @@ def _check(checks: Checks, model: Any, ideal: Ideal, options: Options) -> None:
 
 @jax.jit
 def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
-    inputs = cast((model, ideal, options), float_dtype((model, ideal, options)))
+    inputs = unfolded(cast((model, ideal, options), float_dtype((model, ideal, options))))
     states, actions = model_size("model", model)
     if states > 24:
         # Here a batch of values meets the model in a matrix product, which needs no help.

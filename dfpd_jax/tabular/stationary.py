@@ -26,6 +26,9 @@ NO_FIXED_POINT = (
 
 _ROUNDING_ULPS = 8
 _SINGULAR_ULPS = 256
+# Beyond this many states a Newton step costs as much as several backups, so these go first.
+_NEWTON_STATES = 8
+_GOOD_CONTRACTION = 0.7
 
 
 def _newton_matrix(stage: Stage, result: Backup, diagonal: Any = 1) -> Array:
@@ -55,6 +58,29 @@ def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
     error = (moved.max(-1) - moved.min(-1)) ** 2 / 8
     error += jnp.where(stage.free_weight > 0, overtaken(result.free_costs), 0)
     return error if stage.randomised else error + overtaken(result.soft_costs)
+
+
+def _excess(stage: Stage, error: Array, scale: Array, tolerance: Any) -> Array:
+    """How far the worst state's `error` is beyond both the tolerance and the rounding of `scale`."""
+    rounding = _ROUNDING_ULPS * jnp.finfo(error.dtype).eps * (scale + stage.log_scale)
+    return jnp.where(stage.pinned, 0, error - jnp.maximum(tolerance, rounding)).max()
+
+
+def _sweep(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
+    """Repeats the backup for as long as that converges fast. Says whether it arrived."""
+
+    def step(state: Any) -> Any:
+        value, before, _, _ = state
+        result = backup(stage, value)
+        moved, _ = centre(result.value, stage.pinned, stage.episodic)
+        residual = abs(moved - value)
+        settled = _excess(stage, residual, abs(value) + abs(result.value), tolerance) <= 0
+        size = residual.sum()
+        return moved, size, size < _GOOD_CONTRACTION * before, settled
+
+    first = start, jnp.array(np.inf, start.dtype), jnp.array(True), jnp.array(False)
+    value, _, _, settled = jax.lax.while_loop(lambda s: s[2] & ~s[3], step, first)
+    return value, settled
 
 
 @jax.custom_jvp
@@ -89,12 +115,14 @@ def fixed_point(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Arra
         left = _linearisation_error(stage, result, change) + (shift + rounding) * abs(change)
         scale = abs(value) + jnp.minimum(abs(result.value), abs(result.value + change))
         # Costs of opposite signs can cancel, and leave a small value with a large one's rounding.
-        scale = jnp.where(count < limit, scale, scale.max()) + stage.log_scale
-        excess = jnp.where(stage.pinned, 0, left - jnp.maximum(tolerance, rounding * scale)).max()
+        excess = _excess(stage, left, jnp.where(count < limit, scale, scale.max()), tolerance)
         count = jnp.where(jnp.isnan(residual.sum()), limit, count) + 1
         return value, count, singular, (excess <= 0) & ~singular
 
-    first = centred(start), jnp.int32(0), jnp.array(False), jnp.array(False)
+    value, settled = centred(start), jnp.array(False)
+    if len(start) > _NEWTON_STATES:
+        value, settled = _sweep(stage, value, tolerance)
+    first = value, jnp.int32(0), jnp.array(False), settled
     value, _, _, settled = jax.lax.while_loop(lambda s: ~s[3] & (s[1] <= limit), step, first)
     return value, settled & ~stage.dead.all()
 

@@ -15,7 +15,9 @@ def test_the_float64_logarithm_is_accurate_everywhere():
             1 + np.arange(-9, 9) * 1e-13,
         ]
     )
-    assert_allclose(jax.jit(kernels.log)(x), np.log(x), rtol=3 * np.finfo(float).eps, atol=0)
+    assert_allclose(
+        jax.jit(jax.vmap(kernels.log))(x), np.log(x), rtol=3 * np.finfo(float).eps, atol=0
+    )
     assert np.isnan(kernels.log(np.float64(np.nan)))
 
 

@@ -35,8 +35,13 @@ def derive(key: Array, number: Any) -> Array:
 
 
 def uniform(key: Array, dtype: Any) -> Array:
-    """One number from [0, 1)."""
-    return jax.random.uniform(_read_as("philox4x32", key), (), dtype)
+    """One number from [0, 1). It is the same in both precisions, up to rounding."""
+    high, low = jax.random.key_data(derive(key, np.uint32(2**32 - 1)))
+    if dtype == jnp.float64:
+        bits = (high.astype(jnp.uint64) << 32 | low) >> 12 | 1023 << 52
+    else:
+        bits = high >> 9 | 127 << 23
+    return jax.lax.bitcast_convert_type(bits, dtype) - 1
 
 
 def draw(key: Array, cumulative: Array) -> Array:

@@ -44,17 +44,20 @@ class Batched:
             batched = jax.vmap(self._replay, (None, *(0 for _ in self._example)))
             return jax.jit(batched).lower(self._constants, *jax.tree.map(batch, self._example))
 
+        def build() -> tuple[Any, int]:
+            executable = lower().compile()
+            memory = executable.memory_analysis()
+            return executable, memory.temp_size_in_bytes + memory.output_size_in_bytes
+
         def by_text() -> Any:
             text = lower().as_text()
             if "callback" in text:  # The text does not show which Python function is called.
-                return lower().compile()
+                return build()
             digest = hashlib.sha256(text.encode()).digest()
-            return _remember((digest, self._identity[1], device), lower().compile)
+            return _remember((digest, self._identity[1], device), build)
 
         device = jax.config.values["jax_default_device"]
-        executable = _remember((self._identity, size, device), by_text)
-        memory = executable.memory_analysis()
-        needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
+        executable, needed = _remember((self._identity, size, device), by_text)
         return functools.partial(executable, self._constants), needed
 
 

@@ -61,7 +61,7 @@ def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
 
 
 def _excess(stage: Stage, error: Array, scale: Array, tolerance: Any) -> Array:
-    """How far the worst state's `error` is beyond both the tolerance and the rounding of `scale`."""
+    """How far the worst `error` is beyond both the tolerance and the rounding of `scale`."""
     rounding = _ROUNDING_ULPS * jnp.finfo(error.dtype).eps * (scale + stage.log_scale)
     return jnp.where(stage.pinned, 0, error - jnp.maximum(tolerance, rounding)).max()
 

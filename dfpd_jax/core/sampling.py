@@ -35,13 +35,10 @@ def derive(key: Array, number: Any) -> Array:
 
 
 def uniform(key: Array, dtype: Any) -> Array:
-    """One number from [0, 1). It is the same in both precisions, up to rounding."""
-    high, low = jax.random.key_data(derive(key, np.uint32(2**32 - 1)))
-    if dtype == jnp.float64:
-        bits = (high.astype(jnp.uint64) << 32 | low) >> 12 | 1023 << 52
-    else:
-        bits = high >> 9 | 127 << 23
-    return jax.lax.bitcast_convert_type(bits, dtype) - 1
+    """One number from (0, 1), with up to 31 random bits. Both precisions get the same number."""
+    width = min(jnp.finfo(dtype).nmant, 31)
+    bits = jax.random.bits(_read_as("philox4x32", key), (), jnp.uint32) >> (32 - width)
+    return (bits.astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-width
 
 
 def draw(key: Array, cumulative: Array) -> Array:

@@ -8,14 +8,17 @@ from dfpd_jax.core.records import record
 from dfpd_jax.core.timing import Varying, varying
 from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
 from dfpd_jax.loop.evaluation import evaluate
+from dfpd_jax.loop.mixing import mixture
 from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
 from dfpd_jax.loop.running import Run, simulate
 from dfpd_jax.loop.scores import Score
+from dfpd_jax.search.comparing import compare, compare_best
 from dfpd_jax.search.sweeping import sweep
 from dfpd_jax.search.tuning import Tuned, tune
 from dfpd_jax.tabular.aims import Ideal, ideal
 from dfpd_jax.tabular.exact import evaluate_exact
 from dfpd_jax.tabular.learning import Dirichlet, dirichlet
+from dfpd_jax.tabular.online import self_tuning
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.solving import solve
@@ -37,13 +40,17 @@ __all__ = [
     "Tuned",
     "Varying",
     "adaptive_agent",
+    "compare",
+    "compare_best",
     "dirichlet",
     "evaluate",
     "evaluate_exact",
     "examples",
     "ideal",
+    "mixture",
     "problem",
     "record",
+    "self_tuning",
     "simulate",
     "solve",
     "sweep",

@@ -50,7 +50,7 @@ def heat_map(
     mean, error = _over_seeds(data, y, x)
     ax = _axes(ax)
     across, up = _positions(mean[x]), _positions(mean[y])
-    mesh = ax.pcolormesh(across, up, mean.values, shading="nearest", cmap="cividis")
+    mesh = ax.pcolormesh(_edges(across), _edges(up), mean.values, cmap="cividis")
     known = error.values[np.isfinite(error.values)]
     noise = f" (standard error {np.median(known):.1g})" if known.size else ""
     ax.figure.colorbar(mesh, ax=ax, label=_describe(data) + noise)
@@ -153,6 +153,8 @@ def _shares(score: Any, of: str) -> tuple[list[Any], np.ndarray, np.ndarray]:
             f"A histogram needs a score or a dataset with {name}, but got {score!r:.80}."
         )
     mean, error = _over_seeds(score[name], of, ordered=False)
+    if score.sizes.get("seed", 1) == 1 and f"{name}_error" in score:
+        error, _ = _over_seeds(score[f"{name}_error"], of, ordered=False)
     return mean[of].values.tolist(), mean.values, error.values
 
 
@@ -186,6 +188,12 @@ def _legend(ax: Axes) -> None:
 
 def _positions(coordinate: xarray.DataArray) -> np.ndarray:
     return coordinate.values if coordinate.dtype.kind in "iuf" else np.arange(coordinate.size)
+
+
+def _edges(positions: np.ndarray) -> np.ndarray:
+    """The borders of cells, halfway between their positions."""
+    halves = np.diff(positions) / 2 if len(positions) > 1 else np.array([0.05])
+    return np.r_[positions[0] - halves[0], positions[:-1] + halves, positions[-1] + halves[-1]]
 
 
 def _even(positions: np.ndarray) -> bool:

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
-import scipy.stats
 import xarray
 
 import dfpd_jax as dfpd
+from dfpd_jax.search.comparing import best_cell, paired_table
 
 BASELINE = "no discounting"
 CONFIDENCE = 0.95
@@ -17,6 +16,7 @@ CONFIDENCE = 0.95
 # Enough for two parameters, and short enough that a whole study takes seconds.
 _TUNING: dict[str, Any] = {"steps": 60, "starts": 6}
 _RUNS_PER_STEP = 32
+_BASELINE_SEEDS = 500
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,7 @@ def run(
     key: int,
 ) -> Study:
     """Runs a study. The grid's weights must include 1, which is the baseline."""
-    problem, sign = subject.problem, 1 if score == "cost" else -1
+    problem, maximise = subject.problem, score != "cost"
     sweep_key, tune_key, fresh_key = jax.random.split(jax.random.key(key), 3)
 
     def experiment(key: Any, **factors: Any) -> dfpd.Score:
@@ -105,24 +105,20 @@ def run(
             result = dfpd.evaluate(key, problem, agent, runs=_RUNS_PER_STEP)
         else:
             result = dfpd.evaluate_exact(problem, agent)
-        return (
-            result.cost
-            if sign > 0
-            else -result.state_share[(problem.state_names or ()).index(score)]
-        )
+        if not maximise:
+            return result.cost
+        return -result.state_share[(problem.state_names or ()).index(score)]
 
     swept = dfpd.sweep(sweep_key, experiment, grid, seeds=seeds)
-    losses = sign * measured(swept, score).mean("seed", skipna=False)
     tuned = dfpd.tune(tune_key, objective, dict.fromkeys(grid, 0.5), bounds=(0, 1), **_TUNING)
-
-    def best(losses: xarray.DataArray) -> dict[str, float]:
-        cell = losses.isel(losses.argmin(...))
-        return {name: float(cell[name]) for name in grid}
-
+    found = {name: float(x) for name, x in tuned.parameters.items()}
+    # The baseline may use the tuned forgetting factor too, or its gain would go to discounting.
+    plain = {name: sorted({*grid[name], found[name]}) for name in grid} | {"weight": [1.0]}
+    undiscounted = dfpd.sweep(sweep_key, experiment, plain, seeds=max(seeds, _BASELINE_SEEDS))
     settings = {
-        BASELINE: best(losses.sel(weight=[1.0])),
-        "best grid cell": best(losses),
-        "tuned": {name: float(x) for name, x in tuned.parameters.items()},
+        BASELINE: best_cell(measured(undiscounted, score), {}, maximise=maximise),
+        "best grid cell": best_cell(measured(swept, score), {}, maximise=maximise),
+        "tuned": found,
     }
     rows = [
         dfpd.sweep(
@@ -141,22 +137,17 @@ def table(study: Study) -> str:
     scores = measured(study.comparison, study.score)
     seeds = scores.sizes["seed"]
     factors = list(study.tuned.parameters)
-    reach = scipy.stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1)
-
-    def estimate(samples: np.ndarray) -> tuple[float, float]:
-        return samples.mean(), samples.std(ddof=1) / np.sqrt(seeds)
+    paired = paired_table({row.setting.item(): row.values for row in scores}, CONFIDENCE)
 
     title = "cost" if study.score == "cost" else f"share of {study.score}"
     rows = [["setting", *factors, title, "paired difference", "more than noise?"]]
-    for row in scores:
-        mean, error = estimate(row.values)
-        change, noise = estimate(row.values - scores.sel(setting=BASELINE).values)
-        verdict = "no"
-        if abs(change) > reach * noise:
-            verdict = "yes, better" if (change < 0) == (study.score == "cost") else "yes, worse"
-        paired = ["", ""] if row.setting == BASELINE else [f"{change:+.4f} +- {noise:.4f}", verdict]
-        setting = [f"{float(row[name]):.4g}" for name in factors]
-        rows.append([str(row.setting.item()), *setting, f"{mean:.4f} +- {error:.4f}", *paired])
+    for name, row in paired.iterrows():
+        better = (row.difference < 0) == (study.score == "cost")
+        verdict = ("yes, better" if better else "yes, worse") if row.significant else "no"
+        change = f"{row.difference:+.4f} +- {row.difference_error:.4f}"
+        setting = [f"{float(scores.sel(setting=name)[factor]):.4g}" for factor in factors]
+        rows.append([name, *setting, f"{row['mean']:.4f} +- {row.error:.4f}", change, verdict])
+    rows[1][-2:] = "", ""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     note = (

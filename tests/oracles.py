@@ -68,7 +68,7 @@ def backup(model, cost, ideal_rule, weight, value, pointer="optimal", gamma=1.0)
         new = -np.logaddexp(np.log(weight) - soft, np.log1p(-weight) - free)
         chance = weight * np.exp(new - soft)
     else:
-        new, chance = weight * soft + (1 - weight) * free, np.full(len(value), weight)
+        new, chance = weight * soft + (1 - weight) * free, np.broadcast_to(weight, len(value))
     soft_rule = np.exp(logits + soft[:, None])
     tied = soft_rule * (future <= free[:, None] + 1e-13)
     free_rule = tied / tied.sum(-1, keepdims=True)

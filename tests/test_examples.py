@@ -163,3 +163,16 @@ def test_a_random_problem_agrees_with_the_numba_program():
     oracles.assert_within_noise(
         ours.mean(2), theirs.mean(2), np.sqrt((ours.var(2) + theirs.var(2)) / seeds)
     )
+
+
+def test_generated_problems():
+    options = {"states": 4, "actions": 3, "steps": 25}
+    drifting = dfpd.examples.drifting_problem(KEY, period=10, **options).true_model.values
+    assert drifting.shape == (25, 4, 3, 4)
+    assert_allclose(drifting[13], 0.7 * drifting[10] + 0.3 * drifting[20])
+    assert not np.allclose(drifting[10], (drifting[9] + drifting[11]) / 2)
+    switching = dfpd.examples.switching_problem(KEY, period=10, **options).true_model.values
+    assert np.flatnonzero(np.diff(switching, axis=0).any((1, 2, 3))).tolist() == [9, 19]
+    family = jax.vmap(lambda key: dfpd.examples.random_problem(key, concentration=0.5, **options))
+    models = family(jax.random.split(KEY, 1000)).true_model
+    assert_allclose(models.var(), 0.25 * 0.75 / (4 * 0.5 + 1), rtol=0.03)

@@ -73,3 +73,8 @@ def test_a_tuning_path_is_drawn_over_a_heat_map():
 def test_a_variable_with_other_dimensions_is_refused():
     with pytest.raises(ValueError, match=r"sel\(state="):
         dfpd.plot.heat_map(TABLE.expand_dims(state=2))
+
+
+def test_a_heat_map_of_one_column_has_a_width():
+    corners = dfpd.plot.heat_map(TABLE.sel(forgetting=[0.5])).collections[0].get_coordinates()
+    assert_allclose(corners[[0, -1], [0, -1]], [[0.45, 0.1], [0.55, 0.7]])

@@ -41,6 +41,12 @@ def uniform(key: Array, dtype: Any) -> Array:
     return (bits.astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-width
 
 
+def signs(key: Array, size: int) -> Array:
+    """`[size]` fair coin flips, as booleans."""
+    words = jax.random.bits(_read_as("philox4x32", key), (-(-size // 32), 1), jnp.uint32)
+    return (words >> np.arange(32, dtype=np.uint32)[None] & 1).ravel()[:size] == 1
+
+
 def draw(key: Array, cumulative: Array) -> Array:
     """Draws an index from the running sums `[N]` of a distribution.
 

@@ -1,6 +1,5 @@
 """Helpers for taking traced functions apart."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,26 +46,6 @@ def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
     return read(jaxpr.outvars)
 
 
-def jit_objects(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles `function(*args, **static)`, whose arguments may hold objects that are not pytrees.
-
-    Such an object can change unseen between calls, so a call that has one is traced afresh.
-    """
-
-    @functools.partial(jax.jit, static_argnums=1)
-    def cached(args: Any, static: Any) -> Any:
-        return function(*args, **dict(static))
-
-    @functools.wraps(function)
-    def call(*args: Any, **static: Any) -> Any:
-        if all(map(is_numeric, jax.tree.leaves(args))):
-            return cached(args, tuple(static.items()))
-        numbers, rebuild = select_leaves(args, is_numeric)
-        return jax.jit(lambda numbers: function(*rebuild(numbers), **static))(numbers)
-
-    return call
-
-
 def unfolded(tree: Any) -> Any:
     """Hides constants from XLA, which would spend many seconds evaluating on a large table."""
     return jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if x.size > 4096 else x, tree)
@@ -97,6 +76,17 @@ def select_leaves(tree: Any, wanted: Any) -> tuple[list[Any], Callable[[Sequence
 def is_moving(tangent: Any) -> bool:
     """Whether a tangent given to a `symbolic_zeros` rule can be other than zero."""
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def not_differentiable(function: Callable[..., Any], message: str) -> Callable[..., Any]:
+    """Returns `function`, but differentiating it raises `ValueError(message)`."""
+    wrapped = jax.custom_jvp(function)
+
+    @wrapped.defjvp
+    def refuse(*_: Any) -> Any:
+        raise ValueError(message)
+
+    return wrapped
 
 
 def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:

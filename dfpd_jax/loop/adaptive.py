@@ -5,9 +5,9 @@ from typing import Any
 
 from jax import Array
 
-from dfpd_jax.core.checks import Checks
+from dfpd_jax.core.checks import Checks, spoil
 from dfpd_jax.core.options import Options, option_fields
-from dfpd_jax.core.records import record
+from dfpd_jax.core.records import as_numbers, record
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.timing import common_duration
 from dfpd_jax.loop.protocols import Decision, Learner, require_methods
@@ -41,20 +41,26 @@ class AdaptiveAgent(Options):
         """The size of the problems that the agent fits, or None if that is not known."""
         return self.ideal.size or getattr(self.learner, "size", None)
 
-    @property
-    def _planner(self) -> Any:
-        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
-        return self.ideal.planner(Options(**options))
+    def options(self, belief: Any) -> Options:
+        """The options to plan with. A weight that is a function gets its value for `belief`."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        if callable(self.weight):
+            checks, weight = Checks(traced=True), as_numbers("weight(belief)", self.weight(belief))
+            checks.unit("weight(belief)", weight)
+            fields["weight"] = spoil(weight, checks.passed)
+        return Options(**fields)
 
     def init(self) -> Memory:
         """The memory before any data."""
         belief = self.learner.init(self.ideal)
-        return Memory(belief=belief, value=self._planner.init(self.learner.model(belief)))
+        planner = self.ideal.planner(self.options(belief))
+        return Memory(belief=belief, value=planner.init(self.learner.model(belief)))
 
     def act(self, key: Array, memory: Memory, t: Any, state: Any) -> tuple[Decision, Memory]:
         """Plans on the learner's model, and draws the action for step `t`."""
         model = self.learner.model(memory.belief)
-        decision, value = self._planner.decide(as_key(key), memory.value, model, t, state)
+        planner = self.ideal.planner(self.options(memory.belief))
+        decision, value = planner.decide(as_key(key), memory.value, model, t, state)
         return decision, Memory(belief=memory.belief, value=value)
 
     def update(self, memory: Memory, state: Any, action: Any, next_state: Any, done: Any) -> Memory:
@@ -79,7 +85,8 @@ def adaptive_agent(
 
     The options are those of `solve`. Without a `horizon` the agent finds the stationary rule for
     the present weight and ideal. With one it looks that many steps ahead, and anything `varying`
-    keeps its last value beyond the end of the run.
+    keeps its last value beyond the end of the run. `weight` may also be a function of the learner's
+    belief, such as `lambda belief: belief.forgetting` for a `mixture`.
 
     Raises:
         ValueError: If a shape or a concrete value is wrong.
@@ -96,11 +103,16 @@ def adaptive_agent(
     if not hasattr(ideal, "planner"):
         raise ValueError(f"ideal must come from dfpd.ideal(), but got a {type(ideal).__name__}.")
     require_methods("A learner", learner, "init", "update", "model")
-    numbers = {"weight": weight, "temperature": temperature, "gamma": gamma, "tolerance": tolerance}
+    numbers = {
+        "weight": 1.0 if callable(weight) else weight,
+        "temperature": temperature,
+        "gamma": gamma,
+        "tolerance": tolerance,
+    }
     options = option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers)
     agent = AdaptiveAgent(ideal=ideal, learner=learner, **options)
     common_duration(agent=agent)
-    agent._planner.check(Checks(), agent.size)
+    ideal.planner(agent.options(None)).check(Checks(), agent.size)
     if hasattr(learner, "check"):
         learner.check(Checks(), agent.size)
-    return agent
+    return dataclasses.replace(agent, weight=weight) if callable(weight) else agent

@@ -1,109 +1,171 @@
-"""Derivatives of a Monte Carlo mean, by differences with shared random numbers.
+"""Derivatives of a Monte Carlo score, by differences with shared random numbers.
 
 An adaptive agent's action jumps when its argmin changes, and differentiating the simulator or the
 rule's log probability misses those jumps. A difference of the real agent's scores includes them.
-Its price is two evaluations for each number that is differentiated, and a resolution of one step.
+
+A few numbers are moved one at a time. With more, each run moves all the entries of an array at
+once, with random signs, and credits the change to each by its sign (simultaneous perturbation).
+The other entries' effects then average out over the runs, and an array costs two evaluations
+whatever its size. Arrays are moved apart, since moving a table can break ties that others rely on.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.batching import map_blocks
+from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.records import Domain
-from dfpd_jax.core.tracing import is_moving, select_leaves
+from dfpd_jax.core.sampling import derive, signs
+from dfpd_jax.core.tracing import is_moving, not_differentiable, select_leaves
 
+_MOST_SEPARATE = 8
 _RELATIVE_STEP = 0.05
-_UNIT_STEPS = 0.004, 0.02
-_BLOCK_NUMBERS = 1 << 16
+_LEAST_UNIT_STEP, _UNIT_STEP, _LONGEST_UNIT_STEP = 0.004, 0.02, 0.15
+_SIGN_STREAM = 3
 
 
-def _offsets(x: Array, domain: Domain) -> tuple[Array, Array]:
-    """Two moves of each entry of `x` that stay in its domain. Both are 0 where none is possible."""
-    if domain is Domain.UNIT:
-        # Scores curve ever more sharply toward 1, and jump at 0, where all actions tie.
-        step = jnp.clip((1 - x) / 3, *_UNIT_STEPS)
-        step = jnp.where(x > 0, jnp.minimum(step, x / 2), step)
-        return jnp.where(x > 0, -step, 2 * step), jnp.where(x + step <= 1, step, -2 * step)
-    size = jnp.where(jnp.isfinite(x), abs(x), 0)
-    if domain is Domain.REAL:
-        size = jnp.where(x == 0, jnp.where(size.max() > 0, size.max(), 1), size)
-    return -_RELATIVE_STEP * size, _RELATIVE_STEP * size
+class _Group(NamedTuple):
+    """Numbers that move together: one entry of an array, or all of them."""
 
-
-def _slope(centre: Array, first: Array, second: Array, a: Array, b: Array, real: Array) -> Array:
-    """The slope at 0 of the parabola through (0, centre), (a, first) and (b, second)."""
-    a, b, real = (x.reshape(-1, *(1,) * centre.ndim) for x in (a, b, real))
-    rise_a = (first - centre[None]) / jnp.where(a == 0, 1, a)
-    rise_b = (second - centre[None]) / jnp.where(b == 0, 1, b)
-    # A number with no declared domain may sit at the edge of one, where only one side is valid.
-    rise_a = jnp.where(real & jnp.isnan(rise_a), rise_b, rise_a)
-    rise_b = jnp.where(real & jnp.isnan(rise_b), rise_a, rise_b)
-    return jnp.where(a == b, 0 * rise_a, (b * rise_a - a * rise_b) / jnp.where(a == b, 1, b - a))
+    array: int
+    entry: int | None
 
 
 def by_differences(
-    function: Callable[[list[Array]], Any], domains: Sequence[Domain]
-) -> Callable[[list[Array]], Any]:
-    """Gives `function(numbers) -> (means, extras)` a derivative rule for its means.
+    run: Callable[[list[Array], Array], Any], domains: Sequence[Domain], width: int
+) -> Callable[[list[Array], Array], Any]:
+    """Maps `run(numbers, key)` over keys, with tangents whose mean is the expectation's tangent.
 
     Args:
-        function: A function that closes over no tracer, and is not itself differentiable.
+        run: One run's measures. It closes over no tracer, and is not itself differentiable.
         domains: The domain of each array in `numbers`.
+        width: About how many numbers one run keeps at work.
     """
-    wrapped = jax.custom_jvp(function)
+    samples = jax.custom_jvp(jax.vmap(batched_well(run, width), (None, 0)))
 
     def rule(primals: Any, tangents: Any) -> Any:
+        numbers, keys = primals
         pairs = zip(tangents[0], domains, strict=True)
         flags = [is_moving(t) and t.size > 0 and d is not Domain.SETTING for t, d in pairs]
         if not any(flags):
-            results = wrapped(*primals)
-            return results, _zero_tangents(results)
-        xs, rebuild = select_leaves(primals[0], flags)
-        kinds, _ = select_leaves(list(domains), flags)
-        directions, _ = select_leaves(tangents[0], flags)
-        sizes = [x.size for x in xs]
-        count, firsts = sum(sizes), np.cumsum([0, *sizes])
-        offsets = [
-            _offsets(jax.lax.stop_gradient(x), kind) for x, kind in zip(xs, kinds, strict=True)
-        ]
-        a, b = (jnp.concatenate([pair[side].ravel() for pair in offsets]) for side in (0, 1))
+            results = samples(numbers, keys)
+            return results, jax.custom_derivatives.zero_from_primal(results, symbolic_zeros=True)
+        xs, kinds, directions = (
+            select_leaves(x, flags)[0] for x in (numbers, domains, tangents[0])
+        )
+        groups = _groups([x.size for x in xs])
 
-        def moved(entry: Array, offset: Array) -> Any:
-            points = []
-            for x, kind, first in zip(xs, kinds, firsts, strict=False):
-                here = (first + np.arange(x.size)).reshape(x.shape) == entry
-                point = x + jnp.where(here, offset, 0).astype(x.dtype)
-                if kind is Domain.ROWS:
-                    point *= x.sum(-1, keepdims=True) / jnp.maximum(
-                        point.sum(-1, keepdims=True), 0.5
-                    )
-                points.append(point)
-            return wrapped(rebuild(points))
+        def varied(numbers: list[Array], key: Array, variant: Array) -> Any:
+            xs, rebuild = select_leaves(numbers, flags)
+            return run(rebuild(_moved(xs, kinds, groups, key, variant)), key)
 
-        # The unmoved point rides along, so that the simulator is compiled only once.
-        entries = np.concatenate([[0], np.arange(count), np.arange(count)])
-        moves = jnp.asarray(entries), jnp.concatenate([jnp.zeros(1, a.dtype), a, b])
-        most = max(_BLOCK_NUMBERS // count, 8)
-        everything = map_blocks(lambda moves: jax.vmap(moved)(*moves), moves, len(entries), most)
-        results = jax.tree.map(lambda x: x[0], everything)
-        real = jnp.asarray(np.repeat([kind is Domain.REAL for kind in kinds], sizes))
-        direction = jnp.concatenate([x.ravel() for x in directions])
+        # Variant 0 is the unmoved point. It rides along, so that the run is compiled only once.
+        many = batched_well(varied, width + sum(x.size for x in xs) // 64)
+        many = jax.vmap(jax.vmap(many, (None, 0, None)), (None, None, 0))
+        many = not_differentiable(many, "Only first derivatives of a learning agent's score exist.")
+        everything = many(numbers, keys, jnp.arange(2 * len(groups) + 1))
 
-        def derivative(means: Array) -> Array:
-            slopes = _slope(means[0], means[1 : count + 1], means[count + 1 :], a, b, real)
-            product = jnp.tensordot(direction, slopes, 1, precision=jax.lax.Precision.HIGHEST)
-            return product.astype(means.dtype)
+        def tangent(values: Array) -> Array:
+            total: Any = 0
+            for i, group in enumerate(groups):
+                parts = xs[group.array], kinds[group.array], directions[group.array]
+                total += _tangent(group, *parts, keys, values[0], *values[2 * i + 1 : 2 * i + 3])
+            return jnp.asarray(total, values.dtype)
 
-        return results, (jax.tree.map(derivative, everything[0]), _zero_tangents(results[1]))
+        return jax.tree.map(lambda x: x[0], everything), jax.tree.map(tangent, everything)
 
-    wrapped.defjvp(rule, symbolic_zeros=True)
-    return wrapped
+    samples.defjvp(rule, symbolic_zeros=True)
+    return samples
 
 
-def _zero_tangents(tree: Any) -> Any:
-    return jax.custom_derivatives.zero_from_primal(tree, symbolic_zeros=True)
+def _groups(sizes: list[int]) -> list[_Group]:
+    separate = sum(sizes) <= _MOST_SEPARATE
+    return [
+        _Group(array, entry)
+        for array, size in enumerate(sizes)
+        for entry in (range(size) if separate or size == 1 else [None])
+    ]
+
+
+def _offsets(x: Array, domain: Domain, alone: bool) -> tuple[Array, Array]:
+    """Two moves of each entry of `x` that stay in its domain. Both are 0 where none is possible."""
+    x = jax.lax.stop_gradient(x).ravel()
+    if domain is Domain.UNIT:
+        # An entry that moves with many others has a small effect, which must stand out from theirs.
+        longest = min(_UNIT_STEP * (1 if alone else x.size) ** 0.5, _LONGEST_UNIT_STEP)
+        # Scores curve ever more sharply toward 1, and jump at 0, where all actions tie.
+        step = jnp.clip((1 - x) / 3, _LEAST_UNIT_STEP, longest)
+        step = jnp.where(x > 0, jnp.minimum(step, x / 3), _LEAST_UNIT_STEP)
+        beyond = -2 * step if alone else 1 - x
+        return jnp.where(x > 0, -step, 2 * step), jnp.where(x + step <= 1, step, beyond)
+    size = jnp.where(jnp.isfinite(x), abs(x), 0)
+    if domain is Domain.REAL:
+        # The zero of a table such as a loss is arbitrary, so no step goes beyond a share of the
+        # typical distance between its entries.
+        finite = jnp.where(jnp.isfinite(x), x, np.nan)
+        distance = abs(finite - jnp.nanmedian(finite))
+        spread = jnp.nanmedian(jnp.where(distance > 0, distance, np.nan))
+        size = jnp.where(x == 0, jnp.nan_to_num(spread, nan=1), jnp.fmin(size, spread))
+    return -_RELATIVE_STEP * size, _RELATIVE_STEP * size
+
+
+def _signs(key: Array, group: _Group, size: int) -> Array:
+    return signs(derive(derive(key, _SIGN_STREAM), group.array), size)
+
+
+def _moved(
+    xs: list[Array], kinds: list[Domain], groups: list[_Group], key: Array, variant: Array
+) -> list[Array]:
+    """The arrays as one run sees them. Variants 2i + 1 and 2i + 2 move group i in opposite ways."""
+    shifts = [jnp.zeros(x.size, x.dtype) for x in xs]
+    for i, group in enumerate(groups):
+        x, active, second = xs[group.array], (variant + 1) // 2 == i + 1, variant % 2 == 0
+        a, b = _offsets(x, kinds[group.array], group.entry is not None)
+        if group.entry is None:
+            second = _signs(key, group, x.size) == second
+        else:
+            active &= np.arange(x.size) == group.entry
+        shifts[group.array] += jnp.where(active, jnp.where(second, b, a), 0).astype(x.dtype)
+
+    def shifted(x: Array, shift: Array, kind: Domain) -> Array:
+        moved = x + shift.reshape(x.shape)
+        if kind is not Domain.ROWS:
+            return moved
+        return moved * (x.sum(-1, keepdims=True) / jnp.maximum(moved.sum(-1, keepdims=True), 0.5))
+
+    return list(map(shifted, xs, shifts, kinds))
+
+
+def _tangent(
+    group: _Group, x: Array, kind: Domain, direction: Array, keys: Array, *values: Array
+) -> Array:
+    """Each run's estimate of the change along `direction`, from its three values."""
+    centre, first, second = values
+    a, b = _offsets(x, kind, group.entry is not None)
+    inverse = jnp.where(a == b, 0, 1 / jnp.where(a == b, 1, b - a))
+    if group.entry is None:
+
+        @jax.checkpoint  # The signs of all runs are never held at once.
+        def credit(key: Array) -> Array:
+            return (
+                jnp.where(_signs(key, group, x.size), inverse, -inverse) * direction.ravel()
+            ).sum()
+
+        credits = jax.lax.map(credit, keys, batch_size=max(1, (1 << 22) // x.size))
+        return (second - first) * credits.reshape(-1, *(1,) * (centre.ndim - 1))
+
+    a, b = a[group.entry], b[group.entry]
+    rise_a, rise_b = (
+        (first - centre) / jnp.where(a == 0, 1, a),
+        (second - centre) / jnp.where(b == 0, 1, b),
+    )
+    if kind is Domain.REAL:
+        # A number with no declared domain may sit at the edge of one, with only one valid side.
+        rise_a = jnp.where(jnp.isnan(rise_a), rise_b, rise_a)
+        rise_b = jnp.where(jnp.isnan(rise_b), rise_a, rise_b)
+    # The slope at 0 of the parabola through the three points.
+    return (b * rise_a - a * rise_b) * inverse[group.entry] * direction.ravel()[group.entry]

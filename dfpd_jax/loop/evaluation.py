@@ -1,20 +1,20 @@
 """Monte Carlo scores, and the derivatives of their expectations."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from dfpd_jax.core.batching import batched_well
+from dfpd_jax.core.caching import jit_objects
 from dfpd_jax.core.checks import check_count, raise_unless, spoil
 from dfpd_jax.core.records import Domain, domains
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.tracing import differentiated_as, hoist, is_numeric, jit_objects
+from dfpd_jax.core.tracing import differentiated_as, hoist, is_numeric
 from dfpd_jax.loop.differences import by_differences
 from dfpd_jax.loop.protocols import Agent, Environment
-from dfpd_jax.loop.running import FAILED, admit, closed_loop, state_width
+from dfpd_jax.loop.running import FAILED, admit, closed_loop, probe, state_width
 from dfpd_jax.loop.scores import Score, build_score, free_of_nan, time_average
 
 
@@ -26,7 +26,7 @@ def evaluate(key: Array, problem: Environment, agent: Agent | Any, *, runs: int 
 
     `jax.grad` gives the derivative of the expectation, in any leaf of the problem or the agent.
     For a plan it is exact. For other agents it is a difference with shared random numbers, which
-    costs two evaluations for each number that is differentiated.
+    costs two evaluations for each of a few numbers, or for each array if there are more than 8.
 
     Args:
         key: A random key.
@@ -44,8 +44,8 @@ def evaluate(key: Array, problem: Environment, agent: Agent | Any, *, runs: int 
         >>> problem = dfpd.examples.paper()
         >>> plan = dfpd.solve(problem.design_model, problem.ideal, weight=0.4)
         >>> score = dfpd.evaluate(jax.random.key(0), problem, plan, runs=2000)
-        >>> print(f"{score.state_share[2]:.2f} +- {score.error.state_share[2]:.3f}")
-        0.32 +- 0.001
+        >>> print(f"{score.cost:.2f} +- {score.error.cost:.4f}")
+        1.73 +- 0.0006
     """
     score = _evaluate(as_key(key), problem, admit(problem, agent), runs=check_count("runs", runs))
     raise_unless(score.converged, FAILED)
@@ -60,31 +60,27 @@ def _run_means(key: Array, problem: Any, agent: Agent) -> dict[str, Array]:
         return carry, (happened.measures, ~jnp.asarray(happened.decision.converged))
 
     means, failures = time_average(measure, first, problem.steps)
-    return spoil(means, failures == 0)
+    return spoil(means, (failures == 0) & free_of_nan(means))
 
 
-@jit_objects
+@jit_objects(probe)
 def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int) -> Score:
     # Hoisting finds every number that a run depends on, also those inside a user's closures.
     run, numbers, _ = hoist(lambda key: _run_means(key, problem, agent), key)
-    run_many = jax.vmap(batched_well(run, state_width(problem, agent)), (None, 0))
+    leaves = jax.tree.leaves((problem, agent))
+    declared = dict(zip(map(id, leaves), domains((problem, agent)), strict=True))
+    kinds = [declared.get(id(x), Domain.REAL) for x in numbers]
+    exact = _has_expectation(problem, agent)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(runs))
+    sample = by_differences(run, kinds, state_width(problem, agent))
+    samples = sample(jax.lax.stop_gradient(numbers) if exact else numbers, keys)
 
-    def estimate(inputs: list[Array]) -> tuple[Any, Any]:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(inputs[0], jnp.arange(runs))
-        samples = run_many(inputs[1:], keys)
-        means = {name: x.mean(0) for name, x in samples.items()}
-        errors = {name: x.std(0, ddof=1) / np.sqrt(runs).item() for name, x in samples.items()}
-        return spoil(means, free_of_nan(means)), errors
-
-    if _has_expectation(problem, agent):
-        means, errors = estimate([key, *jax.lax.stop_gradient(numbers)])
+    means = {name: x.mean(0) for name, x in samples.items()}
+    spreads = {name: jax.lax.stop_gradient(x).std(0, ddof=1) for name, x in samples.items()}
+    errors = {name: x / math.sqrt(runs) for name, x in spreads.items()}
+    if exact:
         means = differentiated_as(lambda means, *_: means, _with_exact_slope)(means, problem, agent)
-    else:
-        leaves = jax.tree.leaves((problem, agent))
-        declared = dict(zip(map(id, leaves), domains((problem, agent)), strict=True))
-        kinds = [declared.get(id(x), Domain.REAL) for x in (key, *numbers)]
-        means, errors = by_differences(estimate, kinds)([key, *numbers])
-    return build_score(means, errors, True, getattr(problem, "axes", ()))
+    return build_score(means, errors, True, getattr(problem, "axes", ()), runs)
 
 
 def _has_expectation(problem: Any, agent: Agent) -> bool:

@@ -1,6 +1,6 @@
 """Running an agent in a problem."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.batching import batched_well
+from dfpd_jax.core.caching import jit_objects
 from dfpd_jax.core.checks import check_count, raise_unless, spoil
 from dfpd_jax.core.records import record
 from dfpd_jax.core.sampling import as_key, derive
 from dfpd_jax.core.timing import check_durations
-from dfpd_jax.core.tracing import hoist, jit_objects
+from dfpd_jax.core.tracing import hoist, not_differentiable
 from dfpd_jax.loop.protocols import Agent, Decision, Environment, require_methods
 from dfpd_jax.loop.scores import free_of_nan
 
@@ -106,14 +107,17 @@ def closed_loop(key: Array, problem: Any, agent: Agent) -> tuple[Callable[..., A
     return step, (world.reset(derive(reset_key, 0)), agent.init())
 
 
+def probe(key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
+    """One step at a time that is not known, which calls every method, and what is static."""
+    step, carry = closed_loop(key, problem, agent)
+    t = jax.random.key_data(key)[0].astype(jnp.int32)
+    return step(carry, t), (problem.steps, getattr(problem, "axes", ()))
+
+
 def state_width(problem: Any, agent: Agent) -> int:
     """About how many numbers a run keeps at work."""
-
-    def one_step(key: Array) -> Any:
-        step, carry = closed_loop(key, problem, agent)
-        return step(carry, jnp.int32(0))
-
-    return sum(x.size for x in jax.tree.leaves(jax.eval_shape(one_step, jax.random.key(0))))
+    shapes = jax.eval_shape(lambda key: probe(key, problem, agent)[0], jax.random.key(0))
+    return sum(x.size for x in jax.tree.leaves(shapes))
 
 
 def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
@@ -141,20 +145,15 @@ def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
     return run
 
 
-@jit_objects
+@jit_objects(probe)
 def _simulate(key: Array, problem: Any, agent: Agent) -> Run:
     run, numbers, _ = hoist(lambda key: _trajectory(key, problem, agent), key)
-    sampled = jax.custom_jvp(batched_well(run, state_width(problem, agent)))
-
-    @sampled.defjvp
-    def refuse(*_: Any) -> Any:
-        raise ValueError(
-            "simulate cannot be differentiated: a sampled trajectory jumps as parameters move. "
-            "Differentiate dfpd.evaluate, which gives the derivative of the expected score, or "
-            "pass the agent and the problem through jax.lax.stop_gradient."
-        )
-
-    return sampled(numbers, key)
+    refusal = (
+        "simulate cannot be differentiated: a sampled trajectory jumps as parameters move. "
+        "Differentiate dfpd.evaluate, which gives the derivative of the expected score, or pass "
+        "the agent and the problem through jax.lax.stop_gradient."
+    )
+    return not_differentiable(batched_well(run, state_width(problem, agent)), refusal)(numbers, key)
 
 
 def _trajectory(key: Array, problem: Any, agent: Agent) -> Run:

@@ -32,12 +32,14 @@ class Score:
             and differentiation treats them as constants.
         converged: False, with every number NaN, if traced input was invalid or the agent failed.
         axes: The names and labels of the measures' axes.
+        runs: The number of runs, or None for an exact score.
     """
 
     measures: dict[str, Array]
     error: "Score | None"
     converged: Any
     axes: Axes = static()
+    runs: int | None = static()
 
     def __getattr__(self, name: str) -> Array:
         """A measure."""
@@ -56,11 +58,13 @@ def free_of_nan(measures: Any) -> Array:
     return ~jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(measures)], bool).any()
 
 
-def build_score(means: dict[str, Array], errors: dict[str, Array], valid: Any, axes: Axes) -> Score:
+def build_score(
+    means: dict[str, Array], errors: dict[str, Array], valid: Any, axes: Axes, runs: int | None
+) -> Score:
     """A score that is spoilt as a whole unless it is `valid` and free of NaN."""
     valid = valid & free_of_nan(means)
-    error = Score(measures=spoil(errors, valid), error=None, converged=valid, axes=axes)
-    return Score(measures=spoil(means, valid), error=error, converged=valid, axes=axes)
+    error = Score(measures=spoil(errors, valid), error=None, converged=valid, axes=axes, runs=runs)
+    return Score(measures=spoil(means, valid), error=error, converged=valid, axes=axes, runs=runs)
 
 
 def time_average(step: Callable[[Any, Array], tuple[Any, Any]], start: Any, steps: int) -> Any:

@@ -14,8 +14,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
+from dfpd_jax.core.caching import fingerprint
 from dfpd_jax.core.tracing import hoist
 
 _REMEMBERED = 64
@@ -31,7 +31,7 @@ class Batched:
         self._constants = jax.device_put(constants)
         self._example = example
         self.results = jax.eval_shape(self._replay, self._constants, *example)
-        self._identity = _identity(jaxpr), jax.tree.structure((example, self.results))
+        self._identity = fingerprint(jaxpr), jax.tree.structure((example, self.results))
 
     def compile(self, size: int) -> tuple[Callable[..., Any], int]:
         """The function over a first axis of `size`, and the bytes that one call needs."""
@@ -56,6 +56,7 @@ class Batched:
             digest = hashlib.sha256(text.encode()).digest()
             return _remember((digest, self._identity[1], device), build)
 
+        # Lowering a simulator takes as long as a small sweep, so the fingerprint is tried first.
         device = jax.config.values["jax_default_device"]
         executable, needed = _remember((self._identity, size, device), by_text)
         return functools.partial(executable, self._constants), needed
@@ -66,26 +67,6 @@ def _remember(key: Hashable, make: Callable[[], Any]) -> Any:
     while len(_executables) > _REMEMBERED:
         _executables.popitem(last=False)
     return executable
-
-
-def _identity(jaxpr: Any) -> Hashable:
-    """Equal for two traces that call the same compiled functions in the same way.
-
-    Lowering a simulator takes as long as a small sweep, and this spares it in the common case.
-    """
-    numbers: dict[Any, int] = {}
-
-    def name(var: Any) -> Hashable:
-        if isinstance(var, Literal):
-            return var.aval, np.asarray(var.val).tobytes()
-        return var.aval, numbers.setdefault(var, len(numbers))
-
-    inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
-    equations = tuple(
-        (e.primitive, tuple(e.params.items()), tuple(map(name, (*e.invars, *e.outvars))))
-        for e in jaxpr.eqns
-    )
-    return inputs, equations, tuple(map(name, jaxpr.outvars))
 
 
 def worker_count() -> int:

@@ -121,3 +121,8 @@ def spread_starts(
         others = [ranges[name].elsewhere(coordinate, quantile) for quantile in quantiles]
         starts[name] = np.array([coordinate, *others], coordinate.dtype)
     return starts
+
+
+def values_at(ranges: dict[str, Range], point: dict[str, Any]) -> dict[str, Array]:
+    """The parameters at a point's coordinates."""
+    return {name: limits.value(point[name]) for name, limits in ranges.items()}

@@ -23,7 +23,7 @@ def variables(result: Any, prefix: str = "") -> dict[str, tuple[Any, Layout]]:
         for name, x in result.measures.items():
             layout = dict(result.axes).get(name) or _numbered(prefix + name, x)
             found[prefix + name] = x, layout
-            if result.error is not None:
+            if result.error is not None and (result.runs or 1) > 1:
                 found[f"{prefix}{name}_error"] = result.error.measures[name], layout
         return found
     if isinstance(result, Mapping):

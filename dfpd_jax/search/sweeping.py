@@ -197,23 +197,16 @@ def _dataset(
     data = {}
     for name, layout in layouts.items():
         x = arrays[name]
-        if _is_error(name, layouts) and np.isnan(x).all():
-            continue
         coordinates |= {dimension: np.asarray(labels) for dimension, labels in layout}
         data[name] = (*dimensions, *dict(layout)), x.reshape(*shape, *x.shape[1:])
     return xarray.Dataset(data, coordinates, dict(FORMAT))
 
 
-def _is_error(name: str, names: Any) -> bool:
-    return name.endswith("_error") and name.removesuffix("_error") in names
-
-
 def _warn_of_failures(results: "xarray.Dataset", axes: tuple[str, ...]) -> None:
     failed = np.zeros([results.sizes[axis] for axis in axes], bool)
     for name, x in results.data_vars.items():
-        if not _is_error(str(name), results):
-            bad = x.values == 0 if str(name).endswith("converged") else np.isnan(x.values)
-            failed |= bad.reshape(*failed.shape, -1).any(-1)
+        bad = x.values == 0 if str(name).endswith("converged") else np.isnan(x.values)
+        failed |= bad.reshape(*failed.shape, -1).any(-1)
     if not failed.any():
         return
     cells = [

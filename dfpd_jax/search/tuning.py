@@ -1,7 +1,8 @@
 """Minimising an objective by its gradient, from several starts at once."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,14 +16,15 @@ from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import depends, hoist, is_numeric
-from dfpd_jax.search.compiling import Batched, run_all, worker_count
-from dfpd_jax.search.coordinates import Range, read_parameters, spread_starts
+from dfpd_jax.search.coordinates import Range, read_parameters, spread_starts, values_at
+from dfpd_jax.search.descending import WINDOW, Descent, at_rest, on_plateau
 from dfpd_jax.search.labelling import FORMAT
 
 if TYPE_CHECKING:
     import xarray
 
-_STEPS = 100
+_MOST_STEPS = 500
+_COOLING_STEPS = 40
 _SCORING_KEYS = 16
 
 
@@ -57,7 +59,7 @@ def tune(
     start: Mapping[str, Any],
     *,
     bounds: Any = None,
-    steps: int = _STEPS,
+    steps: int | None = None,
     optimizer: optax.GradientTransformation | None = None,
     starts: int = 8,
     progress: bool = True,
@@ -73,9 +75,10 @@ def tune(
         objective: A differentiable function. Negate a score to maximise it.
         start: The first value of each parameter, a scalar or an array.
         bounds: A pair (low, high) for all parameters, or a dict of pairs. None means no bound.
-        steps: The number of steps. The default optimiser stops sooner if there is no noise.
+        steps: The number of steps, though L-BFGS stops once it is at rest. By default tuning goes
+            on until no start is making progress.
         optimizer: Any optax optimiser. By default, L-BFGS if the objective ignores its key, and
-            otherwise Adam with a decaying rate.
+            otherwise Adam, whose rate falls at the end.
         starts: The number of starts, of which the first is `start`.
         progress: Whether to show a progress bar once tuning has taken a second.
 
@@ -89,7 +92,8 @@ def tune(
         >>> print(f"{tuned.parameters['weight']:.3f}")
         0.300
     """
-    key, steps, starts = as_key(key), check_count("steps", steps), check_count("starts", starts)
+    key, starts = as_key(key), check_count("starts", starts)
+    steps = None if steps is None else check_count("steps", steps)
     if is_traced((key, start)):
         raise ValueError("tune cannot run inside jit, vmap or grad. Put the vmap in the objective.")
     ranges, first = read_parameters(start, bounds)
@@ -97,7 +101,7 @@ def tune(
         raise ValueError(f"A parameter cannot be called {clash.pop()!r}, which the history uses.")
 
     def at(key: Array, point: dict[str, Array]) -> Array:
-        value = objective(key, **_values(ranges, point))
+        value = objective(key, **values_at(ranges, point))
         if (
             not is_numeric(value)
             or np.shape(value)
@@ -110,20 +114,30 @@ def tune(
 
     _, _, jaxpr = hoist(at, key, first)
     (noisy,) = depends(jaxpr, [True] + [False] * len(first))
-    settles = optimizer is None and not noisy
-    descent = _Descent(key, at, ranges, first, starts, optimizer or _default(noisy, steps))
-
+    default = _adam(ranges, first) if noisy else optax.lbfgs()
+    descent = Descent(key, at, ranges, first, starts, optimizer or default)
     points = spread_starts(key, ranges, first, starts)
-    states, path, values = descent.init(points), [], []
-    for step in tqdm(range(steps), desc="tune", unit="step", delay=1, disable=not progress):
+    states = descent.init(points)
+    path: list[Any] = []
+    values: list[np.ndarray] = []
+    slopes: list[Any] = []
+
+    def arrived() -> bool:
+        if noisy:
+            return steps is None and len(values) % WINDOW == 0 and on_plateau(path, slopes, values)
+        return (optimizer is None or steps is None) and at_rest(values)
+
+    rates = _rates(steps, arrived, cools=noisy and optimizer is None)
+    for rate in tqdm(rates, "tune", steps, unit="step", delay=1, disable=not progress):
+        step = len(path)
         path.append(points)
-        points, states, value = descent.step(points, states, np.full(starts, step), f"step {step}")
+        points, states, value, slope = descent.step(points, states, step, rate, f"step {step}")
         values.append(value)
-        if settles and step and _at_rest(*values[-2:]):
-            break
+        slopes.append(slope)
+    steps = len(path)
 
     def score(points: Any, numbers: Any) -> np.ndarray:
-        return descent.step(points, states, np.broadcast_to(numbers, starts), "the end")[2]
+        return descent.step(points, states, numbers, 0, "the end")[2]
 
     finals = np.mean([score(points, steps + i) for i in range(_SCORING_KEYS if noisy else 1)], 0)
     winner = int(np.argmin(finals))
@@ -142,80 +156,31 @@ def tune(
     )
 
 
-def _values(ranges: dict[str, Range], point: dict[str, Any]) -> dict[str, Array]:
-    return {name: limits.value(point[name]) for name, limits in ranges.items()}
-
-
-def _default(noisy: bool, steps: int) -> optax.GradientTransformation:
-    if not noisy:
-        return optax.lbfgs()
-    # Slopes in logits shrink fast toward a bound, so the scale must be forgotten quickly too.
-    return optax.adam(
-        optax.cosine_decay_schedule(0.4, steps, alpha=0.01), b1=0.7, b2=0.9, eps=1e-20
+def _adam(ranges: dict[str, Range], first: dict[str, np.ndarray]) -> optax.GradientTransformation:
+    """Adam, whose steps in an unbounded parameter are in proportion to the size of its start."""
+    units = {
+        name: 1.0 if ranges[name].ends else max(float(abs(x).max()) / 4, 1.0)
+        for name, x in first.items()
+    }
+    # Slopes in logits shrink fast toward a bound, so their scale must be forgotten quickly too.
+    return optax.chain(
+        optax.adam(0.4, b1=0.7, b2=0.9, eps=1e-20),
+        optax.stateless(lambda changes, _: {name: units[name] * x for name, x in changes.items()}),
     )
 
 
-def _at_rest(before: np.ndarray, after: np.ndarray) -> bool:
-    return bool(np.all(abs(after - before) <= 4 * np.finfo(after.dtype).eps * abs(after)))
-
-
-class _Descent:
-    """One compiled step of an optimiser, for a batch of points shared out over the cores."""
-
-    def __init__(
-        self,
-        key: Array,
-        objective: Callable[..., Array],
-        ranges: dict[str, Range],
-        example: dict[str, np.ndarray],
-        count: int,
-        optimizer: optax.GradientTransformation,
-    ) -> None:
-        self._ranges, self._count = ranges, count
-        self._optimizer = optax.with_extra_args_support(optimizer)
-
-        def step(point: Any, state: Any, number: Array) -> Any:
-            def function(point: Any) -> Array:
-                return objective(jax.random.fold_in(key, number), point)
-
-            value, slope = jax.value_and_grad(function)(point)
-            extras = {"value": value, "grad": slope, "value_fn": function}
-            change, state = self._optimizer.update(slope, state, point, **extras)
-            point = optax.apply_updates(point, change)
-            return {name: ranges[name].confine(x) for name, x in point.items()}, state, value, slope
-
-        self._size = -(-count // worker_count())
-        state = jax.device_get(self._optimizer.init(example))
-        self._step, _ = Batched(step, example, state, np.int32(0)).compile(self._size)
-
-    def init(self, points: Any) -> Any:
-        return jax.device_get(jax.vmap(self._optimizer.init)(points))
-
-    def step(self, points: Any, states: Any, numbers: np.ndarray, when: str) -> Any:
-        """The moved points and states, and the objective before the move, for keys `numbers`."""
-        inputs = points, states, numbers.astype(np.int32)
-        rows = np.resize(np.arange(self._count), (-(-self._count // self._size), self._size))
-        batches = (jax.tree.map(lambda x, rows=part: x[rows], inputs) for part in rows)
-        parts = list(run_all(self._step, batches))
-        moved, new, values, slopes = jax.tree.map(
-            lambda *x: np.concatenate(x)[: self._count], *parts
-        )
-        checked = {"objective": values, "gradient": slopes, "optimiser's step": moved}
-        for what, tree in checked.items():
-            bad = sum(
-                (~np.isfinite(x)).reshape(self._count, -1).any(1) for x in jax.tree.leaves(tree)
-            )
-            for attempt in np.flatnonzero(bad)[:1]:
-                where = {
-                    name: np.asarray(x[attempt])
-                    for name, x in _values(self._ranges, points).items()
-                }
-                raise ValueError(
-                    f"The {what} is not finite at {when} of attempt {attempt}, where "
-                    f"{', '.join(f'{name}={x}' for name, x in where.items())}. Call the objective "
-                    "directly with those values to see why. Narrower bounds may help."
-                )
-        return moved, jax.tree.map(lambda x, old: x.astype(old.dtype), new, states), values
+def _rates(steps: int | None, arrived: Callable[[], bool], *, cools: bool) -> Iterator[float]:
+    """A factor on each step: 1 until the starts have arrived, then falling to average out noise."""
+    cooling = (steps or 2 * _COOLING_STEPS) // 2 if cools else 0
+    for _ in range(steps - cooling if steps else _MOST_STEPS):
+        yield 1.0
+        if arrived():
+            break
+    else:
+        if steps is None:
+            message = f"tune was still descending after {_MOST_STEPS} steps. Pass more as steps=."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+    yield from np.geomspace(1, 0.02, cooling + 1)[1:]
 
 
 def _paths(ranges: dict[str, Range], points: list[Any], values: list[Any]) -> "xarray.Dataset":
@@ -223,7 +188,7 @@ def _paths(ranges: dict[str, Range], points: list[Any], values: list[Any]) -> "x
 
     data = {"objective": (("attempt", "step"), np.stack(values, 1))}
     stacked = jax.tree.map(lambda *x: np.stack(x, 1), *points)
-    for name, x in _values(ranges, stacked).items():
+    for name, x in values_at(ranges, stacked).items():
         own = (f"{name}_axis_{i}" for i in range(x.ndim - 2))
         data[name] = ("attempt", "step", *own), np.asarray(x)  # type: ignore[assignment]
     return xarray.Dataset(data, {"step": np.arange(len(values))}, dict(FORMAT))

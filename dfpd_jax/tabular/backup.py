@@ -14,6 +14,7 @@ Without an ideal rule, v1 = min_a (c + K). Values here are in units of the tempe
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,15 +24,13 @@ from dfpd_jax.core.kernels import dot, evenly
 from dfpd_jax.core.records import record
 from dfpd_jax.tabular.stages import Stage
 
-_TIE_ULPS = 16
-
 
 @record
 class Backup:
     """The result of a backup, for all states or, without the first axis, for one.
 
     Attributes:
-        value: `[S]`.
+        value: `[S]`, and 0 in dead and terminal states.
         optimal_weight: `[S]`, the probability of pointer 1.
         soft_rule: `[S, A]`, the rule under pointer 1 before any allowance for near ties.
         soft_costs: `[S, A]`, c - ln ri + K.
@@ -48,7 +47,10 @@ class Backup:
 def backup(stage: Stage, value: Array) -> Backup:
     """Goes one step back from the next step's `value`, `[S]`."""
     future = dot(stage.model, value)
-    soft_costs, free_costs = stage.cost + future, stage.barrier + future
+    # These are compared with their own minima. A compiler that works them out twice may round the
+    # two copies differently, as happens on a GPU, and then no entry equals the minimum.
+    soft_costs = jax.lax.optimization_barrier(stage.cost + future)
+    free_costs = jax.lax.optimization_barrier(stage.barrier + future)
     soft, free = soft_costs.min(-1), free_costs.min(-1)
 
     # From here on v1 = soft - ln(mass), and v0 = free.
@@ -83,17 +85,27 @@ def backup(stage: Stage, value: Array) -> Backup:
     )
 
 
-def centre(value: Array, pinned: Array, episodic: bool) -> tuple[Array, Array]:
-    """Splits `value` into a part whose lowest live entry is 0, and the offset.
+def centre(value: Array, dead: Array, pinned: Array) -> tuple[Array, Array]:
+    """Splits `value` into a part whose lowest entry that is not pinned is 0, and the offset.
 
     Rules depend on differences between values, which a growing offset would round away. Centring
     on the lowest also keeps one huge cost from spoiling the precision of the other states.
+    Terminal states move with the rest, and dead ones stay at 0.
     """
-    if episodic:
-        return jnp.where(pinned, 0, value), jnp.zeros((), value.dtype)
     offset = jnp.where(pinned, np.inf, value).min()
     offset = jnp.where(offset == np.inf, 0, offset)
-    return jnp.where(pinned, 0, value - offset), offset
+    return jnp.where(dead, 0, value - offset), offset
+
+
+def hidden_scale(stage: Stage, value: Array) -> Array:
+    """`[S]`, the size of terms whose rounding errors remain however small the backed-up value is.
+
+    They are the argument of a logarithm, and a cost that cancels against a terminal state's value.
+    """
+    scale = ((stage.free_weight > 0) | stage.randomised).astype(value.dtype)
+    if stage.ending is None:
+        return scale
+    return scale + jnp.minimum(abs(value[stage.ending.state]), stage.ending.largest_cost)
 
 
 def mix(optimal_weight: Array, soft_rule: Array, free_rule: Array) -> Array:
@@ -102,16 +114,21 @@ def mix(optimal_weight: Array, soft_rule: Array, free_rule: Array) -> Array:
     return weight * soft_rule + (1 - weight) * free_rule
 
 
-def rules(stage: Stage, value: Array, result: Backup, ties: str) -> tuple[Array, Array]:
-    """The rules under pointers 1 and 0 of `result`, the backup of `value`, with ties settled."""
+def rules(
+    stage: Stage, value: Array, result: Backup, ties: str, ulps: int = 16
+) -> tuple[Array, Array]:
+    """The rules under pointers 1 and 0 of `result`, the backup of `value`, with ties settled.
+
+    Costs tie if they are within `ulps` rounding units.
+    """
     dtype = value.dtype
     best = result.free_costs.min(-1, keepdims=True)
-    nearby = (stage.log_scale + abs(result.value))[..., None] + abs(best)
+    nearby = (hidden_scale(stage, value) + abs(result.value))[..., None] + abs(best)
     scale = jnp.minimum(abs(value).max(), nearby)
 
     def near_lowest(costs: Array, own_rounding: bool) -> Array:
         low = costs.min(-1, keepdims=True)
-        return costs <= low + _TIE_ULPS * jnp.finfo(dtype).eps * (scale + own_rounding * abs(low))
+        return costs <= low + ulps * jnp.finfo(dtype).eps * (scale + own_rounding * abs(low))
 
     def settle(tied: Array) -> Array:
         if ties == "soft":

@@ -32,7 +32,7 @@ def evaluate_exact(problem: Problem, plan: Any) -> Score:
         >>> print(f"{dfpd.evaluate_exact(problem, plan).state_share[2]:.4f}")
         0.3245
     """
-    if not isinstance(problem, Problem):
+    if type(problem) is not Problem:
         raise ValueError(
             f"problem must come from dfpd.problem(), but got a {type(problem).__name__}."
         )
@@ -52,4 +52,6 @@ def _score(problem: Problem, plan: Plan) -> Score:
     states, actions = problem.size
     batched = batched_well(Problem.expectation, states * actions * states)
     means = differentiated_as(batched, Problem.expectation)(problem, plan)
-    return build_score(means, jax.tree.map(jnp.zeros_like, means), plan.converged, problem.axes)
+    return build_score(
+        means, jax.tree.map(jnp.zeros_like, means), plan.converged, problem.axes, None
+    )

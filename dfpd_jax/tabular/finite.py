@@ -40,21 +40,21 @@ def recurse(
     """
     states, _ = model_size("model", model)
     prices_at = over_time(price, model, ideal, options.temperature, options.gamma)
-    episodic = bool(ideal.terminal_states)
+    terminal = ideal.terminal(states)
 
     def step(carry: Any, t: Array) -> tuple[Any, Any]:
         following, dead, offset, lost = carry
         weight = at_time(options.weight, t)
         stage = build_stage(prices_at(t), ideal, weight, options.pointer, dead)
         result = backup(stage, following)
-        value, shift = centre(result.value, stage.pinned, episodic)
+        value, shift = centre(result.value, stage.dead, stage.pinned)
         offset, lost = add_compensated(options.gamma * offset, options.gamma * lost, shift)
+        value = jnp.where(terminal, -offset, value)
         return (value, stage.dead, offset, lost), keep(stage, following, result, value + offset)
 
     final = jnp.zeros(states, options.gamma.dtype) if ideal.final_loss is None else ideal.final_loss
-    terminal = ideal.terminal(states)
     dead = jnp.isposinf(final) & ~terminal
-    final = jnp.where(jnp.isposinf(final), 0, final) / options.temperature
-    value, offset = centre(final, dead | terminal, episodic)
+    final = jnp.where(dead | terminal, 0, final) / options.temperature
+    value, offset = centre(final, dead, dead | terminal)
     carry, kept = jax.lax.scan(step, (value, dead, offset, 0 * offset), times, reverse=True)
     return carry[0], carry[1], kept

@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
-from dfpd_jax.core.kernels import one_hot
+from dfpd_jax.core.kernels import one_hot, pick
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record
+from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.timing import at_time
 from dfpd_jax.tabular.aims import Ideal
 from dfpd_jax.tabular.tables import check_model_shape, model_size, normalise
@@ -108,12 +109,20 @@ class Dirichlet:
         """`[S, A, S]`, the posterior mean."""
         return normalise(belief.counts)
 
+    def sample(self, key: Array, belief: Belief) -> Array:
+        """`[S, A, S]`, a model drawn from the posterior."""
+        counts = belief.counts
+        logs = jax.random.loggamma(
+            as_key(key), jnp.where(counts == 0, 1, counts), dtype=counts.dtype
+        )
+        return jax.nn.softmax(logs, where=counts != 0)
+
     def log_predictive(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Array:
         """The log probability that the belief gives to a transition, before it is counted."""
         _check_transition(belief, state, action, next_state)
-        row = normalise(belief.counts[state, action])
+        row = normalise(pick(pick(belief.counts, state), action))
         seen = _indicator(belief, state, action, next_state)
-        return jnp.log(spoil(row[next_state], seen.any()))
+        return jnp.log(spoil(pick(row, next_state), seen.any()))
 
 
 def _check_transition(belief: Belief, *transition: Any) -> None:

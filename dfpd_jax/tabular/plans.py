@@ -8,7 +8,7 @@ from jax import Array
 
 from dfpd_jax.core.checks import check_index, spoil
 from dfpd_jax.core.kernels import cumulate, pick
-from dfpd_jax.core.records import record, static
+from dfpd_jax.core.records import Domain, leaf, record, static
 from dfpd_jax.core.sampling import as_key, derive, draw, uniform
 from dfpd_jax.core.timing import Varying, at_time, common_duration
 from dfpd_jax.loop.protocols import Decision
@@ -60,9 +60,9 @@ class Plan:
     """
 
     value: Array
-    optimal_weight: Array
-    soft_rule: Array
-    free_rule: Array
+    optimal_weight: Array = leaf(Domain.UNIT)
+    soft_rule: Array = leaf(Domain.ROWS)
+    free_rule: Array = leaf(Domain.ROWS)
     gain: Array | None
     converged: Array
     horizon: int | None = static()

@@ -1,6 +1,7 @@
 """A true system, the ideal that it is judged by, and the length of a run."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -68,13 +69,13 @@ class Problem:
 
     def admit(self, agent: Any) -> Any:
         """Checks that `agent` fits this problem. A bare rule `[S, A]` becomes a plan."""
-        if is_varying(agent) or isinstance(agent, jax.Array | np.ndarray | list):
+        if is_varying(agent) or isinstance(agent, jax.Array | np.ndarray | list | tuple):
             rule = as_numbers("the rule", agent)
             check_shape("the rule", rule, self.size, meaning="[state, action]")
             checks = Checks(traced=True)
             tables.check_rows(checks, "the rule", rule)
             agent = plan_of_rule(
-                tables.normalise(cast(rule, float_dtype((self, rule)))), checks.passed
+                tables.normalise(cast(rule, float_dtype((self.true_model, rule)))), checks.passed
             )
         if isinstance(agent, Plan) and agent.horizon not in (None, self.steps):
             raise ValueError(
@@ -89,30 +90,37 @@ class Problem:
             )
         return agent
 
-    def prepare(self) -> World:
-        """The problem with its tables worked out, which a simulation does once before it starts."""
-        checks, ready = Checks(traced=True), dataclasses.replace(self, design_model=None)
+    def prepare(self) -> "World | Problem":
+        """What a simulation runs: the tables, worked out once. A subclass keeps its own methods."""
+        return self._world() if type(self) is Problem else self
+
+    def _world(self) -> World:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Problem)}
+        checks, ready = (
+            Checks(traced=True),
+            dataclasses.replace(Problem(**fields), design_model=None),
+        )
         ready = unfolded(cast(ready, float_dtype(ready)))
         ready.check(checks)
         return build_world(ready.true_model, ready.ideal, ready.start, self.steps, checks.passed)
 
     def expectation(self, agent: Any) -> dict[str, Array] | None:
         """The exact means of the measures if `agent` is a plan, and otherwise None."""
-        if not isinstance(agent, Plan):
+        if not isinstance(agent, Plan) or type(self) is not Problem:
             return None
-        return self.prepare().expectation(agent.timed(agent.rule))
+        return self._world().expectation(agent.timed(agent.rule))
 
     def reset(self, key: Array) -> Array:
         """Draws a first state."""
-        return self.prepare().reset(key)
+        return self._world().reset(key)
 
     def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
         """Draws the next state, and says whether it is terminal."""
-        return self.prepare().step(key, t, state, action)
+        return self._world().step(key, t, state, action)
 
     def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
         """One step's contribution to each measure of a score."""
-        return self.prepare().measure(t, state, decision, next_state)
+        return self._world().measure(t, state, decision, next_state)
 
 
 def problem(
@@ -177,7 +185,8 @@ def problem(
 def _labels(name: str, labels: Any, count: int) -> tuple[str, ...] | None:
     if labels is None:
         return None
-    texts = () if isinstance(labels, str | set) else tuple(map(str, labels))
+    ordered = isinstance(labels, Iterable) and not isinstance(labels, str | set)
+    texts = tuple(map(str, labels)) if ordered else ()
     if len(texts) != count or len(set(texts)) != count:
         raise ValueError(f"{name} must list {count} different names in order, but got {labels!r}.")
     return texts

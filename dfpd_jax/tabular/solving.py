@@ -18,7 +18,7 @@ from dfpd_jax.tabular.backup import Backup, backup, centre, rules
 from dfpd_jax.tabular.finite import recurse
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.stages import Stage, build_stage, price
-from dfpd_jax.tabular.stationary import NO_FIXED_POINT, fixed_point
+from dfpd_jax.tabular.stationary import NO_FIXED_POINT, earning_rules, fixed_point
 from dfpd_jax.tabular.tables import model_size
 
 
@@ -87,37 +87,42 @@ def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
     states, actions = model_size("model", model)
     if states > 24:
         # Here a batch of values meets the model in a matrix product, which needs no help.
-        return _design(*inputs)
-    return differentiated_as(batched_well(_design, states * actions * states), _design)(*inputs)
+        return design(*inputs)
+    return differentiated_as(batched_well(design, states * actions * states), design)(*inputs)
 
 
-def _design(model: Any, ideal: Ideal, options: Options) -> Plan:
+def design(model: Any, ideal: Ideal, options: Options) -> Plan:
+    """What `solve` computes, for inputs that are arrays of one dtype."""
     checks = Checks(traced=True)
     _check(checks, model, ideal, options)
-
-    def tables(stage: Stage, following: Array, result: Backup, value: Array) -> dict[str, Array]:
-        soft_rule, free_rule = rules(stage, following, result, options.ties)
-        return {
-            "value": value * options.temperature,
-            "dead": stage.dead,
-            "optimal_weight": result.optimal_weight,
-            "soft_rule": soft_rule,
-            "free_rule": free_rule,
-        }
-
-    if options.horizon is None:
-        stage, following, result, value, gain, converged = _stationary(model, ideal, options)
-        fields = tables(stage, following, result, value) | {"gain": gain * options.temperature}
-    else:
-        _, _, fields = recurse(model, ideal, options, jnp.arange(options.horizon), tables)
-        fields, converged = fields | {"gain": None}, jnp.array(True)
-
-    converged &= checks.passed & jnp.isfinite(fields["value"]).all()
-    fields["value"] = jnp.where(fields.pop("dead"), np.inf, fields["value"])
-    return Plan(**spoil(fields, converged), converged=converged, horizon=options.horizon)
+    solver = _stationary if options.horizon is None else _finite
+    (value, dead, weight, soft_rule, free_rule), gain, converged = solver(model, ideal, options)
+    value, gain = jax.tree.map(lambda x: x * options.temperature, (value, gain))
+    converged &= checks.passed & jnp.isfinite(value).all()
+    numbers = {
+        "value": jnp.where(dead, np.inf, value),
+        "optimal_weight": weight,
+        "soft_rule": soft_rule,
+        "free_rule": free_rule,
+        "gain": gain,
+    }
+    return Plan(**spoil(numbers, converged), converged=converged, horizon=options.horizon)
 
 
-def _stationary(model: Array, ideal: Ideal, options: Options) -> tuple[Any, ...]:
+def _finite(model: Any, ideal: Ideal, options: Options) -> tuple[Any, Any, Array]:
+    def tables(stage: Stage, following: Array, result: Backup, value: Array) -> tuple[Array, ...]:
+        return (
+            value,
+            stage.dead,
+            result.optimal_weight,
+            *rules(stage, following, result, options.ties),
+        )
+
+    _, _, kept = recurse(model, ideal, options, jnp.arange(options.horizon), tables)
+    return kept, None, jnp.array(True)
+
+
+def _stationary(model: Array, ideal: Ideal, options: Options) -> tuple[Any, Any, Array]:
     gamma = options.gamma
     prices = price(model, ideal, options.temperature, gamma)
     stage = build_stage(prices, ideal, options.weight, options.pointer)
@@ -125,11 +130,15 @@ def _stationary(model: Array, ideal: Ideal, options: Options) -> tuple[Any, ...]
     patience = jnp.where(gamma < 1, 1 - gamma, 1)
     tolerance = options.tolerance * patience / jnp.maximum(options.temperature, 1)
     relative, converged = fixed_point(stage, jnp.zeros(len(model), model.dtype), tolerance)
-    relative, _ = centre(relative, stage.pinned, stage.episodic)
+    relative, _ = centre(relative, stage.dead, stage.pinned)
     result = backup(stage, relative)
-    if stage.episodic:
-        return stage, relative, result, relative, 0 * gamma, converged
-    lowest = jnp.argmin(jnp.where(stage.dead, np.inf, relative))
-    offset = result.value[lowest] - relative[lowest]
-    level = jnp.where(gamma < 1, offset / patience, -relative[jnp.argmin(stage.dead)])
-    return stage, relative, result, relative + level, jnp.where(gamma < 1, 0, offset), converged
+    soft_rule, free_rule, earned = earning_rules(stage, relative, result, options.ties, gamma)
+    if stage.ending is not None:
+        level, gain = -relative[stage.ending.state], 0 * gamma
+    else:
+        lowest = jnp.argmin(jnp.where(stage.dead, np.inf, relative))
+        offset = result.value[lowest] - relative[lowest]
+        level = jnp.where(gamma < 1, offset / patience, -relative[jnp.argmin(stage.dead)])
+        gain = jnp.where(gamma < 1, 0, offset)
+    tables = relative + level, stage.dead, result.optimal_weight, soft_rule, free_rule
+    return tables, gain, converged & earned

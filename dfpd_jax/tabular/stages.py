@@ -29,6 +29,7 @@ class Prices:
         exists: `[S, A]`, false where the model's row is empty.
         usable: `[S, A]`, true where the action exists and the ideal does not name it as forbidden.
         allowed: `[S, A]`, true where it is usable and leads nowhere forbidden either.
+        gamma: The discount.
     """
 
     model: Array
@@ -36,6 +37,22 @@ class Prices:
     exists: Array
     usable: Array
     allowed: Array
+    gamma: Array
+
+
+@record
+class Ending:
+    """What a stage needs if there are terminal states.
+
+    Attributes:
+        state: A terminal state. Its absolute value is 0, so its centred value is minus the offset.
+        leak: `[S]`, 1 - gamma.
+        largest_cost: `[S]`, the size of the largest finite cost.
+    """
+
+    state: int = static()
+    leak: Array
+    largest_cost: Array
 
 
 @record
@@ -49,9 +66,9 @@ class Stage:
         soft_weight: `[S]`, w, or 0 where pointer 1 has no action to take.
         free_weight: `[S]`, 1 - w.
         dead: `[S]`, true where the value is infinite.
-        pinned: `[S]`, true in dead and terminal states, whose values are held at 0.
+        pinned: `[S]`, true in dead and terminal states, whose values are not backed up.
+        ending: What terminal states add, or None if there are none.
         randomised: Whether there is an ideal rule.
-        episodic: Whether there are terminal states, which make values absolute.
         pointer: "optimal" or "fixed".
     """
 
@@ -62,14 +79,9 @@ class Stage:
     free_weight: Array
     dead: Array
     pinned: Array
+    ending: Ending | None
     randomised: bool = static()
-    episodic: bool = static()
     pointer: str = static()
-
-    @property
-    def log_scale(self) -> Array:
-        """`[S]`, 1 where the backup takes a logarithm, whose rounding error does not shrink."""
-        return ((self.free_weight > 0) | self.randomised).astype(self.cost.dtype)
 
 
 def price(model: Array, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
@@ -82,7 +94,12 @@ def price(model: Array, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
         cost -= log_or_zero(normalise(ideal.rule))
     usable = exists & ~ideal.forbidden_actions((model.shape[0], model.shape[1]))
     return Prices(
-        model=gamma * model, cost=cost, exists=exists, usable=usable, allowed=usable & ~infinite
+        model=gamma * model,
+        cost=cost,
+        exists=exists,
+        usable=usable,
+        allowed=usable & ~infinite,
+        gamma=gamma,
     )
 
 
@@ -131,7 +148,14 @@ def build_stage(
         allowed |= fallback & ~allowed.any(-1, keepdims=True)
         return jnp.where(allowed, 0, np.inf).astype(model.dtype)
 
-    pinned = dead | terminal
+    pinned, ending = dead | terminal, None
+    if ideal.terminal_states:
+        largest = jnp.where(prices.allowed, abs(jax.lax.stop_gradient(prices.cost)), 0).max()
+        ending = Ending(
+            state=ideal.terminal_states[0],
+            leak=jnp.full(states, 1 - prices.gamma),
+            largest_cost=jnp.full(states, largest),
+        )
     return Stage(
         model=prices.model,
         cost=prices.cost + barrier(soft),
@@ -141,6 +165,6 @@ def build_stage(
         dead=dead,
         pinned=pinned,
         randomised=ideal.rule is not None,
-        episodic=bool(ideal.terminal_states),
+        ending=ending,
         pointer=pointer,
     )

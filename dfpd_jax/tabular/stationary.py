@@ -1,7 +1,8 @@
 """The fixed point of the backup T, by Newton's method, with implicit derivatives.
 
 The unknowns are centred values h and an offset g with T(h) = h + g. With gamma = 1 the offset is
-the gain, with gamma < 1 the absolute value is h + g / (1 - gamma), and with terminal states g = 0.
+the gain, and with gamma < 1 the absolute value is h + g / (1 - gamma). A terminal state acts as one
+that is absorbing and free.
 T's Jacobian is the closed loop's transition matrix P, so a Newton step is one of policy iteration.
 """
 
@@ -14,18 +15,19 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.kernels import dot, evenly, solve_linear
-from dfpd_jax.tabular.backup import Backup, backup, centre, mix
+from dfpd_jax.tabular.backup import Backup, backup, centre, hidden_scale, mix, rules
 from dfpd_jax.tabular.stages import Stage
 
 NO_FIXED_POINT = (
-    "Either parts of the model cannot reach each other and differ in long-run cost, or an episode "
-    "cannot end, or no state can avoid what the ideal forbids, or the chain mixes too slowly for "
-    "this precision. Mark absorbing states as terminal_states, set gamma below 1, give a horizon, "
-    "or use float64."
+    "Either parts of the model cannot reach each other and differ in long-run cost, or the best "
+    "rule never ends an episode, or no state can avoid what the ideal forbids, or the chain mixes "
+    "too slowly for this precision. Mark absorbing states as terminal_states, set gamma further "
+    'below 1, give a horizon, use ties="soft", or use float64.'
 )
 
 _ROUNDING_ULPS = 8
 _SINGULAR_ULPS = 256
+_WIDE_TIE_ULPS = 512
 # Beyond this many states a Newton step costs as much as several backups, so these go first.
 _NEWTON_STATES = 8
 _GOOD_CONTRACTION = 0.7
@@ -38,7 +40,7 @@ def _newton_matrix(stage: Stage, result: Backup, diagonal: Any = 1) -> Array:
     rule = mix(result.optimal_weight, result.soft_rule, greedy)
     live = (~stage.pinned).astype(dtype)
     matrix = -(rule[..., None] * stage.model).sum(1)
-    if not stage.episodic:
+    if stage.ending is None:
         matrix += live[None] * (1 / states)
     return diagonal * np.eye(states, dtype=dtype) + live[:, None] * matrix
 
@@ -53,16 +55,28 @@ def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
 
     def overtaken(costs: Array) -> Array:
         leaders = jnp.where(costs == costs.min(-1, keepdims=True), costs + moved, -np.inf)
-        return leaders.max(-1) - (costs + moved).min(-1)
+        return abs(leaders.max(-1) - (costs + moved).min(-1))
 
     error = (moved.max(-1) - moved.min(-1)) ** 2 / 8
     error += jnp.where(stage.free_weight > 0, overtaken(result.free_costs), 0)
     return error if stage.randomised else error + overtaken(result.soft_costs)
 
 
+def _centred(stage: Stage, value: Array) -> Array:
+    return centre(value, stage.dead, stage.pinned)[0]
+
+
+def _residual(stage: Stage, value: Array, result: Backup) -> Array:
+    """`[S]`, T(h) - h - g."""
+    if stage.ending is None:
+        return _centred(stage, result.value) - value
+    gain = -stage.ending.leak * value[stage.ending.state]
+    return jnp.where(stage.pinned, 0, result.value - gain - value)
+
+
 def _excess(stage: Stage, error: Array, scale: Array, tolerance: Any) -> Array:
     """How far the worst `error` is beyond both the tolerance and the rounding of `scale`."""
-    rounding = _ROUNDING_ULPS * jnp.finfo(error.dtype).eps * (scale + stage.log_scale)
+    rounding = _ROUNDING_ULPS * jnp.finfo(error.dtype).eps * scale
     return jnp.where(stage.pinned, 0, error - jnp.maximum(tolerance, rounding)).max()
 
 
@@ -72,11 +86,11 @@ def _sweep(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
     def step(state: Any) -> Any:
         value, before, _, _ = state
         result = backup(stage, value)
-        moved, _ = centre(result.value, stage.pinned, stage.episodic)
-        residual = abs(moved - value)
-        settled = _excess(stage, residual, abs(value) + abs(result.value), tolerance) <= 0
-        size = residual.sum()
-        return moved, size, size < _GOOD_CONTRACTION * before, settled
+        residual = _residual(stage, value, result)
+        scale = abs(value) + abs(result.value) + hidden_scale(stage, value)
+        settled = _excess(stage, abs(residual), scale, tolerance) <= 0
+        size = abs(residual).sum()
+        return _centred(stage, value + residual), size, size < _GOOD_CONTRACTION * before, settled
 
     first = start, jnp.array(np.inf, start.dtype), jnp.array(True), jnp.array(False)
     value, _, _, settled = jax.lax.while_loop(lambda s: s[2] & ~s[3], step, first)
@@ -97,29 +111,31 @@ def fixed_point(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Arra
     # large that rounding hides the residual.
     limit = min(200 + 2 * len(start), int(damping / (32 * eps)))
 
-    def centred(value: Array) -> Array:
-        return centre(value, stage.pinned, stage.episodic)[0]
-
     def step(state: Any) -> Any:
         value, count, singular, _ = state
         result = backup(stage, value)
-        residual = centred(result.value) - value
+        residual = _residual(stage, value, result)
+        size = abs(result.value) + hidden_scale(stage, value)
 
         # A rule on the way may split the chain. Its step is skipped and then retaken as if the
         # future were slightly discounted, which always has a solution.
         shift = jnp.where(singular, damping, 0).astype(value.dtype)
+        # That would magnify mere rounding, which nothing undoes on a cycle without cost.
+        residual = jnp.where(singular & (abs(residual) <= rounding * size), 0, residual)
         change, pivot = solve_linear(_newton_matrix(stage, result, 1 + shift), residual)
         singular = ~(pivot > _SINGULAR_ULPS * eps)
-        value = centred(jnp.where(singular, value, value + change))
+        value = _centred(stage, jnp.where(singular, value, value + change))
 
         left = _linearisation_error(stage, result, change) + (shift + rounding) * abs(change)
-        scale = abs(value) + jnp.minimum(abs(result.value), abs(result.value + change))
+        scale = abs(value) + jnp.minimum(
+            size, abs(result.value + change) + hidden_scale(stage, value)
+        )
         # Costs of opposite signs can cancel, and leave a small value with a large one's rounding.
         excess = _excess(stage, left, jnp.where(count < limit, scale, scale.max()), tolerance)
         count = jnp.where(jnp.isnan(residual.sum()), limit, count) + 1
         return value, count, singular, (excess <= 0) & ~singular
 
-    value, settled = centred(start), jnp.array(False)
+    value, settled = _centred(stage, start), jnp.array(False)
     if len(start) > _NEWTON_STATES:
         value, settled = _sweep(stage, value, tolerance)
     first = value, jnp.int32(0), jnp.array(False), settled
@@ -131,6 +147,40 @@ def fixed_point(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Arra
 def _fixed_point_jvp(primals: Any, tangents: Any) -> Any:
     stage = primals[0]
     value, converged = fixed_point(*primals)
-    result, moved = jax.jvp(lambda stage: backup(stage, value), (stage,), (tangents[0],))
-    change, _ = solve_linear(_newton_matrix(stage, result), moved.value)
+
+    def residual(stage: Stage) -> tuple[Array, Backup]:
+        result = backup(stage, value)
+        return _residual(stage, value, result), result
+
+    _, moved, result = jax.jvp(residual, (stage,), (tangents[0],), has_aux=True)
+    change, _ = solve_linear(_newton_matrix(stage, result), moved)
     return (value, converged), (change, np.zeros((), jax.dtypes.float0))
+
+
+def earning_rules(
+    stage: Stage, value: Array, result: Backup, ties: str, gamma: Array
+) -> tuple[Array, Array, Array]:
+    """The two rules of a fixed point, and whether following them really earns its value.
+
+    In an undiscounted episode, an action that stays on a cycle without cost ties with one that
+    heads for the reward, and a rule that always stays earns nothing. So every state must lead to
+    one of absolute value 0. Where the solver's rounding may hide the way out, ties are widened.
+    """
+    strict = rules(stage, value, result, ties)
+    if stage.ending is None:
+        return *strict, jnp.array(True)
+    size = jnp.where(stage.dead, 0, abs(value - value[stage.ending.state]))
+    ends = (size <= _WIDE_TIE_ULPS * jnp.finfo(value.dtype).eps * size.max()) | (gamma < 1)
+
+    def arriving(soft_rule: Array, free_rule: Array) -> Array:
+        rule = mix(result.optimal_weight, soft_rule, free_rule)
+        moves = (rule[..., None] * stage.model).sum(1) > 0
+
+        def widen(found: Array) -> Array:
+            return found | (moves & found[None]).any(1)
+
+        return jax.lax.while_loop(lambda found: (widen(found) != found).any(), widen, ends)
+
+    fine, wide = arriving(*strict)[:, None], rules(stage, value, result, ties, _WIDE_TIE_ULPS)
+    soft_rule, free_rule = (jnp.where(fine, *pair) for pair in zip(strict, wide, strict=True))
+    return soft_rule, free_rule, arriving(soft_rule, free_rule).all()

@@ -15,7 +15,10 @@ from dfpd_jax.core.timing import at_time, over_time, tabulate
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import time_average
 from dfpd_jax.tabular.aims import Ideal
-from dfpd_jax.tabular.tables import ROW_SLACK, normalise
+from dfpd_jax.tabular.tables import normalise
+
+# Wider than a table's slack, since a gradient moves the entries of a user's rule by up to 5%.
+_RULE_SLACK = 0.06
 
 
 @record
@@ -106,7 +109,9 @@ class World:
         check_shape("decision.rule", rule, (actions,), meaning="a distribution over the actions")
         rule = rule.astype(jnp.promote_types(rule.dtype, costs.stage.dtype))
         taken = one_hot(decision.action, actions)
-        lawful = (abs(rule.sum() - 1) <= ROW_SLACK) & (rule >= 0).all() & (taken & (rule > 0)).any()
+        lawful = (
+            (abs(rule.sum() - 1) <= _RULE_SLACK) & (rule >= 0).all() & (taken & (rule > 0)).any()
+        )
         here = jax.tree.map(lambda table: pick(table, state), costs)
         finite, risks = here.of(spoil(normalise(rule), lawful & self.valid))
         occupancy = one_hot(state, states)[:, None] & taken[None]

@@ -1,6 +1,7 @@
 """Monte Carlo scores and their gradients, against exact expectations."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -149,3 +150,72 @@ def test_nested_batches_match_single_calls():
     keys, weights = jax.random.split(KEY, 5), np.linspace(0, 1, 4)
     table = jax.vmap(jax.vmap(cost, (None, 0)), (0, None))(keys, weights)
     assert_allclose(table, [[cost(key, weight) for weight in weights] for key in keys], rtol=1e-12)
+
+
+def test_the_gradient_in_a_loss_does_not_depend_on_its_zero():
+    @jax.jit
+    @jax.grad
+    def slope(loss):
+        ideal = dfpd.ideal(loss=jnp.broadcast_to(loss, (3, 2, 3)), rule=IDEAL_RULE)
+        agent = dfpd.adaptive_agent(ideal, dfpd.dirichlet(prior=0.3))
+        return dfpd.evaluate(KEY, PROBLEM, agent, runs=1000).cost
+
+    loss = np.array([2.0, 2.5, 1.5])
+    assert abs(slope(loss)).max() > 1e-3
+    assert_allclose(slope(loss + 1000), slope(loss), atol=1e-4)
+
+
+def test_many_parameters_at_once_agree_with_enumeration():
+    """A forgetting factor for each pair and a weight for each state are moved as two arrays."""
+    x = np.array([0.5, 0.6, 0.7, 0.7, 0.8, 0.75, 0.85, 0.65, 0.6])
+
+    def truth(x):
+        settings = {
+            "weight": x[:3],
+            "forgetting": x[3:].reshape(3, 2, 1),
+            "prior": np.full((3, 2, 3), 0.4),
+        }
+        return oracles.enumerate_adaptive(
+            MODEL, IDEAL_MODEL, IDEAL_RULE, **settings, steps=4, horizon=3
+        )[1]
+
+    def estimate(x, key):
+        learner = dfpd.dirichlet(prior=0.4, forgetting=x[3:].reshape(3, 2))
+        agent = dfpd.adaptive_agent(IDEAL, learner, weight=x[:3], horizon=3)
+        return dfpd.evaluate(key, PROBLEM, agent, runs=8000).cost
+
+    slopes = jax.vmap(jax.grad(estimate), (None, 0))(x, jax.random.split(KEY, 25))
+    exact = np.zeros(9)
+    for part in (np.arange(3), np.arange(3, 9)):
+        # The expectation of the documented estimate, over all signs. The steps cross jumps.
+        step = 0.02 * np.sqrt(len(part))
+        for signs in itertools.product((-1, 1), repeat=len(part)):
+            exact[part] += (
+                truth(x + step * (signs @ np.eye(9)[part]))
+                * np.array(signs)
+                / (step * 2 ** len(part))
+            )
+    noise = slopes.std(0, ddof=1) / 5
+    oracles.assert_within_noise(slopes.mean(0), exact, noise)
+    assert abs(exact[0]) > 20 * noise[0]
+
+
+def test_a_weight_for_each_step_has_the_gradient_of_the_equivalent_plan():
+    problem, weights = dataclasses.replace(PROBLEM, steps=12), np.linspace(0.3, 1, 12)
+
+    def exact(weights):
+        rules = jax.vmap(lambda weight: dfpd.solve(MODEL, IDEAL, weight=weight).rule)(weights)
+        return dfpd.evaluate_exact(problem, dfpd.varying(rules)).cost
+
+    def sampled(weights, key):
+        agent = dfpd.adaptive_agent(
+            IDEAL, dfpd.dirichlet(prior=1e9 * MODEL), weight=dfpd.varying(weights)
+        )
+        return dfpd.evaluate(key, problem, agent, runs=4000).cost
+
+    slopes = jax.vmap(jax.grad(sampled), (None, 0))(weights, jax.random.split(KEY, 25))
+    truth, noise = jax.grad(exact)(weights), slopes.std(0, ddof=1) / 5
+    oracles.assert_within_noise(slopes.mean(0), truth, noise + 0.01 * abs(truth))
+    assert abs(truth[0]) > 20 * noise[0]
+    with pytest.raises(ValueError, match="Only first derivatives"):
+        jax.eval_shape(jax.hessian(sampled), weights, KEY)

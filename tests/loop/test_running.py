@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dfpd_jax as dfpd
 from tests import oracles
+from tests.compilations import count_compilations
 
 KEY = jax.random.key(0)
 MODEL, IDEAL_MODEL, IDEAL_RULE = oracles.random_tables(0)
@@ -269,3 +270,56 @@ def test_differentiating_a_trajectory_is_refused():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_changed_global_is_seen_and_nothing_else_is_compiled_twice():
+    notebook = {"rule": np.array([0.9, 0.1])}
+
+    @dfpd.record
+    class Reader(Coin):
+        unused: float
+
+        def act(self, key, memory, t, state):
+            rule = jax.lax.cond(t < 0, lambda: jnp.ones(2), lambda: jax.nn.relu(notebook["rule"]))
+            return dfpd.Decision(action=jax.random.choice(key, 2, p=rule), rule=rule), memory
+
+    def share(key, unused=0.0):
+        return dfpd.evaluate(key, PROBLEM, Reader(unused=unused), runs=100).action_share[1]
+
+    for chance in (0.1, 0.8):
+        notebook["rule"][:] = 1 - chance, chance
+        assert_allclose(share(KEY), chance, atol=0.03)
+        assert_allclose(dfpd.sweep(KEY, share, {}).value, chance, atol=0.03)
+    assert count_compilations(share, KEY, 1.0) == 0
+
+
+def test_a_subclass_of_the_tabular_problem_keeps_its_own_methods():
+    class Stuck(dfpd.Problem):
+        def step(self, key, t, state, action):
+            return jnp.int32(0), False
+
+        def measure(self, t, state, decision, next_state):
+            return super().measure(t, state, decision, next_state) | {"one": 1.0}
+
+    stuck = Stuck(**vars(PROBLEM))
+    score = dfpd.evaluate(KEY, stuck, IDEAL_RULE, runs=2)
+    assert (score.state_share.tolist(), score.one) == ([1, 0, 0], 1)
+    with pytest.raises(ValueError, match="got a Stuck"):
+        dfpd.evaluate_exact(stuck, IDEAL_RULE)
+
+
+def test_an_agent_that_holds_a_table_of_rules_has_its_gradient():
+    @dfpd.record
+    class Table(Coin):
+        rule: jax.Array
+
+        def act(self, key, memory, t, state):
+            rule = self.rule[state]
+            return dfpd.Decision(action=jax.random.choice(key, 2, p=rule), rule=rule), memory
+
+    logits = np.array([[0.0, 1.5], [-1, 0], [0.5, 0]])
+    exact = jax.grad(lambda x: dfpd.evaluate_exact(PROBLEM, jax.nn.softmax(x)).cost)(logits)
+    sampled = jax.grad(
+        lambda x: dfpd.evaluate(KEY, PROBLEM, Table(rule=jax.nn.softmax(x)), runs=4000).cost
+    )(logits)
+    assert_allclose(sampled, exact, atol=0.05 * abs(exact).max())

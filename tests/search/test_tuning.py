@@ -93,3 +93,32 @@ def test_bad_input(arguments, message):
     defaults = {"objective": lambda key, x: x, "start": {"x": 0.5}, "bounds": (0, 1)}
     with pytest.raises(ValueError, match=message):
         dfpd.tune(KEY, **defaults | arguments)
+
+
+def test_tuning_goes_on_while_it_gains_and_stops_when_it_does_not():
+    def objective(key, x):
+        return (x - 300) ** 2 + x * jax.random.normal(key)
+
+    near, far = (dfpd.tune(KEY, objective, {"x": x}, starts=1) for x in (100.0, 10.0))
+    assert_allclose([near.parameters["x"], far.parameters["x"]], 300, atol=1)
+    assert near.history.step.size < 120 < far.history.step.size
+    with pytest.warns(RuntimeWarning, match="still descending"):
+        dfpd.tune(KEY, lambda key, x: x + jax.random.normal(key), {"x": 0.0}, starts=1)
+
+
+def test_tuning_over_a_family_of_problems():
+    def objective(key, weight):
+        def cost(problem):
+            return dfpd.evaluate_exact(
+                problem, dfpd.solve(problem.design_model, problem.ideal, weight=weight)
+            ).cost
+
+        return jax.vmap(lambda key: cost(dfpd.examples.random_problem(key)))(
+            jax.random.split(key, 8)
+        ).mean()
+
+    # On its own model, the undiscounted design minimises the cost.
+    assert (
+        dfpd.tune(KEY, objective, {"weight": 0.5}, bounds=(0, 1), starts=1).parameters["weight"]
+        > 0.99
+    )

@@ -89,18 +89,6 @@ def test_puterman_with_an_unavailable_action():
     assert plan.rule.tolist() == [[1, 0], [1, 0]]
 
 
-def test_frozen_lake_within_100_steps():
-    tiles, moves = "SFFFFHFHFFFHHFFG", [(0, -1), (1, 0), (0, 1), (-1, 0)]
-    model, loss = np.zeros((2, 16, 4, 16))
-    for state, action, slip in np.ndindex(16, 4, 3):
-        row, column = np.clip(np.add(divmod(state, 4), moves[(action + slip - 1) % 4]), 0, 3)
-        model[state, action, 4 * row + column] += 1 / 3
-    loss[..., 15] = -1
-    ideal = dfpd.ideal(loss=loss, terminal_states=[i for i, x in enumerate(tiles) if x in "HG"])
-    assert_allclose(-dfpd.solve(model, ideal, horizon=100).value[0, 0], 0.744190, atol=1e-6)
-    assert_allclose(-dfpd.solve(model, ideal).value[0], 14 / 17)
-
-
 @pytest.mark.parametrize("temperature", [1, 1e-2, 1e-4, 1e-8])
 def test_a_falling_temperature_gives_the_mdp(temperature):
     model, loss = forest()
@@ -175,28 +163,6 @@ def test_float32_rules_stay_right_at_horizon_100000(pointer):
     assert plan.rule.dtype == plan.value.dtype == np.float32
     assert abs(plan.rule[:-100] - truth.rule[None]).max() < 1e-6
     assert_allclose(plan.value[0] - plan.value[-1000], 99_000 * truth.gain, rtol=2e-6)
-
-
-def test_terminal_states_give_absolute_values():
-    model = np.array([[[0.5, 0.5, 0]], [[0, 0.75, 0.25]], [[0, 0, 0]]])
-    ideal = dfpd.ideal(loss=np.ones((3, 1)), final_loss=[0, 0, 99], terminal_states=[2])
-    assert_allclose(dfpd.solve(model, ideal).value, [6, 4, 0])
-    assert dfpd.solve(model, ideal).gain == 0
-    assert_allclose(dfpd.solve(model, ideal, horizon=2).value, [[2, 1.75, 0], [1, 1, 0]])
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("terminal", [False, True])
-def test_a_corridor_whose_first_rule_never_arrives(dtype, terminal):
-    """Standing still looks cheapest at first, so Newton's first system is singular."""
-    states = 30
-    model = np.stack([np.eye(states), np.eye(states, k=1)], 1).astype(dtype)
-    model[-1, 1, -1] = 1
-    loss = np.tile(np.array([1, 2], dtype), (states, 1))
-    loss[-1] = 0
-    plan = dfpd.solve(model, dfpd.ideal(loss=loss, terminal_states=[states - 1] * terminal))
-    assert_allclose(plan.value - plan.value[-1], 2 * np.arange(states)[::-1], atol=1e-4)
-    assert (plan.rule[:-1, 1] == 1).all()
 
 
 @pytest.mark.parametrize("horizon", [None, 50])

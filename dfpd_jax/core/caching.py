@@ -1,0 +1,106 @@
+"""Reusing compiled code without ever reusing a stale trace."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from dfpd_jax.core.records import is_traced
+from dfpd_jax.core.tracing import CALLS, hoist, is_numeric, select_leaves
+
+
+def fingerprint(jaxpr: Any) -> Hashable:
+    """Equal for two traces that compute the same thing from the same constants and arguments.
+
+    A call of a jitted function is compared by the identity of its trace, which keeps this cheap.
+    """
+    numbers: dict[Any, int] = {}
+
+    def name(var: Any) -> Hashable:
+        if isinstance(var, Literal):
+            return var.aval, _contents(var.val)
+        return var.aval, numbers.setdefault(var, len(numbers))
+
+    def setting(x: Any) -> Hashable:
+        if hasattr(x, "eqns"):
+            return fingerprint(getattr(x, "jaxpr", x)), *map(_contents, getattr(x, "consts", ()))
+        return tuple(map(setting, x)) if type(x) is tuple else x
+
+    def operation(equation: Any) -> Hashable:
+        params, call = equation.params, equation.primitive.name
+        if call != "jit":
+            chosen = [CALLS[call]] if call in CALLS else params
+            params = {key: setting(params[key]) for key in chosen}
+        return (
+            equation.primitive,
+            *params.items(),
+            *map(name, (*equation.invars, *equation.outvars)),
+        )
+
+    inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
+    return inputs, tuple(map(operation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
+
+
+def _contents(x: Any) -> bytes:
+    typed_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    return hashlib.sha256(np.asarray(jax.random.key_data(x) if typed_key else x).tobytes()).digest()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A function of arrays, which `jax.jit` takes to be the same as any with the same `key`."""
+
+    key: Hashable
+    function: Callable[[list[Any]], Any] = dataclasses.field(compare=False)
+
+
+@jax.jit(static_argnums=0)
+def _jitted(call: _Call, numbers: list[Any]) -> Any:
+    return call.function(numbers)
+
+
+def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Like `jax.jit` for a `function(*args, **static)` whose arguments may be users' objects.
+
+    Those need not be pytrees, and their methods may read attributes or globals that have changed.
+    So `probe(*args)`, a cheap function that calls the same methods, is traced at every such call,
+    and compiled code is reused only if that trace is the same. It returns arrays, and a hashable
+    summary of whatever else matters.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **static: Any) -> Any:
+            numbers, rebuild = select_leaves(args, is_numeric)
+            structure = jax.tree.structure(args)
+            key: list[Hashable] = [function, structure, *static.items()]
+
+            def arrays(numbers: list[Any]) -> Any:
+                results, summary = probe(*rebuild(numbers))
+                key.extend([jax.tree.structure(results), summary])
+                return results
+
+            if len(numbers) < len(jax.tree.leaves(args)) or _has_foreign_class(structure):
+                _, constants, jaxpr = hoist(arrays, numbers)
+                if is_traced(constants):
+                    return function(*args, **static)
+                key.extend([fingerprint(jaxpr), *map(_contents, constants)])
+            return _jitted(
+                _Call(tuple(key), lambda numbers: function(*rebuild(numbers), **static)), numbers
+            )
+
+        return call
+
+    return decorate
+
+
+@functools.lru_cache(256)
+def _has_foreign_class(structure: Any) -> bool:
+    kind, _ = structure.node_data() or (tuple, None)
+    foreign = kind.__module__.partition(".")[0] not in ("builtins", "dfpd_jax")
+    return foreign or any(map(_has_foreign_class, structure.children()))

@@ -1,0 +1,161 @@
+"""Bayesian averaging over learners, which estimates the forgetting factor on a grid."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
+from dfpd_jax.core.records import Domain, as_numbers, float_dtype, leaf, record
+from dfpd_jax.core.sampling import as_key, derive, draw
+from dfpd_jax.loop.protocols import Learner, require_methods
+
+
+@record
+class MixedBelief:
+    """What a mixture knows.
+
+    Attributes:
+        beliefs: Each learner's belief.
+        probabilities: `[J]`, the probability of each learner.
+        factors: `[J]`, their forgetting factors, or None unless each has one constant scalar.
+    """
+
+    beliefs: tuple[Any, ...]
+    probabilities: Array
+    factors: Array | None
+
+    @property
+    def forgetting(self) -> Array:
+        """The posterior mean of the forgetting factor."""
+        if self.factors is None:
+            raise ValueError(
+                "The learners do not each have one constant, scalar forgetting factor."
+            )
+        return jnp.minimum((self.probabilities * self.factors).sum(-1), self.factors.max(-1))
+
+
+@record
+class Mixture:
+    """A learner that averages others. Build it with `mixture`, which describes the fields."""
+
+    learners: tuple[Any, ...]
+    exchange: Any = leaf(Domain.UNIT)
+
+    @property
+    def size(self) -> Any:
+        """The size of the problems that the learners fit, or None if that is not known."""
+        return next(filter(None, (getattr(x, "size", None) for x in self.learners)), None)
+
+    def check(self, checks: Checks, size: Any) -> None:
+        """Checks the values, and the learners' shapes against `size` if that is known."""
+        check_constant("exchange", self.exchange)
+        check_shape("exchange", self.exchange, (), meaning="a scalar")
+        checks.unit("exchange", self.exchange)
+        for learner in self.learners:
+            if hasattr(learner, "check"):
+                learner.check(checks, size)
+
+    def init(self, ideal: Any = None) -> MixedBelief:
+        """The belief before any data, in which all learners are equally likely."""
+        checks = Checks(traced=True)
+        self.check(checks, self.size)
+        beliefs = tuple(learner.init(ideal) for learner in self.learners)
+        dtype, count = float_dtype(beliefs), len(beliefs)
+        factors: list[Any] = [getattr(learner, "forgetting", None) for learner in self.learners]
+        scalars = all(jnp.isscalar(factor) for factor in factors)
+        return MixedBelief(
+            beliefs=beliefs,
+            probabilities=spoil(jnp.full(count, 1 / count, dtype), checks.passed),
+            factors=jnp.array(factors, dtype) if scalars else None,
+        )
+
+    def update(self, belief: MixedBelief, state: Any, action: Any, next_state: Any) -> MixedBelief:
+        """Weighs each learner by its prediction of the transition, and then lets each learn it."""
+        transition = state, action, next_state
+        joint, _ = self._weigh(belief, transition)
+        # A transition that every learner rules out says nothing about which is best.
+        joint = jnp.where(joint.sum() == 0, belief.probabilities, joint)
+        probabilities = (1 - self.exchange) * joint / joint.sum() + self.exchange / len(joint)
+        pairs = zip(self.learners, belief.beliefs, strict=True)
+        return MixedBelief(
+            beliefs=tuple(learner.update(own, *transition) for learner, own in pairs),
+            probabilities=probabilities.astype(joint.dtype),
+            factors=belief.factors,
+        )
+
+    def model(self, belief: MixedBelief) -> Any:
+        """The learners' models, averaged by their probabilities."""
+        models = [x.model(own) for x, own in zip(self.learners, belief.beliefs, strict=True)]
+        return _average(belief.probabilities, models)
+
+    def sample(self, key: Array, belief: MixedBelief) -> Any:
+        """Draws a learner, and then a model from its posterior."""
+        key = as_key(key)
+        chosen = draw(key, jnp.cumsum(belief.probabilities))
+        pairs = zip(self.learners, belief.beliefs, strict=True)
+        models = [learner.sample(derive(key, 1), own) for learner, own in pairs]
+        return _average(
+            spoil(np.arange(len(models)) == chosen, belief.probabilities.sum() > 0), models
+        )
+
+    def log_predictive(
+        self, belief: MixedBelief, state: Any, action: Any, next_state: Any
+    ) -> Array:
+        """The log probability that the mixture gives to a transition, before it is learnt."""
+        joint, shift = self._weigh(belief, (state, action, next_state))
+        return jnp.log(joint.sum()) + shift
+
+    def _weigh(self, belief: MixedBelief, transition: Any) -> tuple[Array, Array]:
+        """Each learner's probability times its prediction, scaled down by the exp of a shift."""
+        pairs = zip(self.learners, belief.beliefs, strict=True)
+        logs = jnp.stack([learner.log_predictive(own, *transition) for learner, own in pairs])
+        shift = jax.lax.stop_gradient(jnp.where(logs.max() > -np.inf, logs.max(), 0))
+        return belief.probabilities * jnp.exp(logs - shift).astype(
+            belief.probabilities.dtype
+        ), shift
+
+
+def _average(shares: Array, models: list[Any]) -> Any:
+    def average(*tables: Array) -> Array:
+        return sum((shares[j].astype(x.dtype) * x for j, x in enumerate(tables)), 0 * tables[0])
+
+    return jax.tree.map(average, *models)
+
+
+def mixture(learners: Iterable[Learner], *, exchange: Any = 1e-3) -> Mixture:
+    """Builds a learner that averages others by how well each has predicted.
+
+    Over learners that differ in their forgetting factor, it estimates that factor, which is then
+    `belief.forgetting`. Space `1 - forgetting` logarithmically.
+
+    Args:
+        learners: Learners with `log_predictive`.
+        exchange: The share of probability that is spread evenly after each step. At 0 this is
+            exact Bayes, which locks on to one learner for good.
+
+    Raises:
+        ValueError: If there is no learner, or one lacks a method.
+
+    Example:
+        >>> prior = np.ones((2, 1, 2))
+        >>> learner = dfpd.mixture(dfpd.dirichlet(prior=prior, forgetting=x) for x in (0.5, 1.0))
+        >>> belief = learner.init()
+        >>> for _ in range(20):
+        ...     belief = learner.update(belief, 0, 0, 1)
+        >>> print(f"{belief.forgetting:.2f}")
+        1.00
+    """
+    members = tuple(learners) if isinstance(learners, Iterable) else ()
+    if not members:
+        raise ValueError(f"mixture needs a list of one or more learners, but got {learners!r:.80}.")
+    for learner in members:
+        require_methods(
+            "A learner in a mixture", learner, "init", "update", "model", "log_predictive"
+        )
+    result = Mixture(learners=members, exchange=as_numbers("exchange", exchange))
+    result.check(Checks(), result.size)
+    return result

@@ -1,0 +1,95 @@
+"""Times `tune` beside Optuna's TPE and CMA-ES samplers, compilation included.
+
+Run it with `python -m experiments.benchmarks.tuning`. All three get the same noisy objective, the
+third state's share on `switching` from 64 runs, in a new process. Every result is then scored on
+the same 20,000 fresh runs. `tune` runs with its defaults, and the samplers for `--trials` trials.
+"""
+
+import argparse
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optuna
+
+import dfpd_jax as dfpd
+
+CASES = {
+    "2": {"weight": (), "forgetting": ()},
+    "56": {"weight": (50,), "forgetting": (3, 2)},
+    "206": {"weight": (200,), "forgetting": (3, 2)},
+}
+
+
+def objective(key, weight, forgetting, runs=64):
+    """Minus the share. An array of weights holds each for an equal part of the run."""
+    problem = dfpd.examples.switching()
+    if jnp.ndim(weight):
+        weight = dfpd.varying(jnp.repeat(weight, problem.steps // len(weight)))
+    learner = dfpd.dirichlet(prior=0.3, forgetting=forgetting)
+    agent = dfpd.adaptive_agent(problem.ideal, learner, weight=weight)
+    return -dfpd.evaluate(key, problem, agent, runs=runs).state_share[2]
+
+
+def by_gradient(shapes, seed):
+    """The parameters that `tune` finds."""
+    start = {name: np.full(shape, 0.5) for name, shape in shapes.items()}
+    return dfpd.tune(
+        jax.random.key(seed), objective, start, bounds=(0, 1), progress=False
+    ).parameters
+
+
+def by_sampler(sampler, shapes, seed, trials):
+    """The parameters of a sampler's best trial."""
+    compiled = jax.jit(
+        lambda number, x: objective(jax.random.fold_in(jax.random.key(seed), number), **x)
+    )
+
+    def parameters(trial):
+        return {
+            name: np.reshape(
+                [trial.suggest_float(f"{name}{i}", 0, 1) for i in np.ndindex(shape)], shape
+            )
+            for name, shape in shapes.items()
+        }
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(sampler=getattr(optuna.samplers, sampler)(seed=seed))
+    study.optimize(lambda trial: float(compiled(trial.number, parameters(trial))), trials)
+    return parameters(study.best_trial)
+
+
+def measure(method, case, seed, trials):
+    """The seconds that a method takes, and the share that its result gets."""
+    jax.config.update("jax_enable_x64", True)
+    start = time.perf_counter()
+    shapes = CASES[case]
+    found = (
+        by_gradient(shapes, seed) if method == "tune" else by_sampler(method, shapes, seed, trials)
+    )
+    seconds = time.perf_counter() - start
+    return seconds, -float(objective(jax.random.key(12345), **found, runs=20_000))
+
+
+def main():
+    """Prints a Markdown table."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["2", "56"], help=f"from {list(CASES)}")
+    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    print("| Parameters | Method | Seconds | Share |\n" + "|---" * 4 + "|")
+    for case in options.cases:
+        for method in ("tune", "TPESampler", "CmaEsSampler"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                seconds, share = pool.submit(
+                    measure, method, case, options.seed, options.trials
+                ).result()
+            print(f"| {case} | {method} | {seconds:.1f} | {share:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
+from dfpd_jax.core import sampling
 from experiments.benchmarks import numba_sweep
 from tests import oracles
 
@@ -150,19 +151,25 @@ def test_switching_gradients():
     )
 
 
-def test_a_random_problem_agrees_with_the_numba_program():
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_runs_on_a_random_problem_are_those_of_the_numba_program(dtype):
+    """Given the same uniform numbers, the two differ only where rounding decides a draw."""
     model, ideal_model, ideal_rule = oracles.random_tables(0, 4, 3)
     true_model = np.stack([model] * 20 + [model[:, ::-1]] * 20)
-    ideal = dfpd.ideal(model=ideal_model, rule=ideal_rule)
-    problem = dfpd.problem(true_model=dfpd.varying(true_model), ideal=ideal, steps=40)
-    grid, seeds = np.array([0, 0.6, 0.9, 1]), 4000
-    ours = shares(problem, grid, grid, seeds, prior=0.5)
-    theirs = numba_sweep.sweep(
-        true_model, ideal_model, ideal_rule, grid, grid, seeds=seeds, prior=0.5
-    )
-    oracles.assert_within_noise(
-        ours.mean(2), theirs.mean(2), np.sqrt((ours.var(2) + theirs.var(2)) / seeds)
-    )
+    ideal = dfpd.ideal(model=ideal_model.astype(dtype), rule=ideal_rule.astype(dtype))
+    problem = dfpd.problem(true_model=dfpd.varying(true_model.astype(dtype)), ideal=ideal, steps=40)
+    weights, forgettings, seeds = np.array([0, 0.2, 0.7, 1]), np.array([0, 0.8, 0.95, 1]), 200
+
+    def number(seed, t, stream):
+        run = jax.random.fold_in(jax.random.fold_in(KEY, seed), 0)
+        return sampling.uniform(sampling.derive(sampling.derive(run, stream), t), np.float64)
+
+    noise = jax.vmap(number)(*np.indices((seeds, 40, 2)).reshape(3, -1)).reshape(seeds, 40, 2)
+    tables = true_model.cumsum(-1), np.log(ideal_model), ideal_rule, weights, forgettings
+    theirs = numba_sweep._sweep(*tables, np.array(noise), 0.5, 0, 1e-6)
+    ours = shares(problem, weights.astype(dtype), forgettings.astype(dtype), seeds, prior=0.5)
+    assert ours.dtype == dtype
+    assert np.isclose(ours, theirs, atol=1e-6).all(-1).mean() > 0.998
 
 
 def test_generated_problems():

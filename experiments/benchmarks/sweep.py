@@ -59,7 +59,8 @@ def measure(name, precision, seeds, repeats):
         return numba_sweep.sweep(*(np.asarray(x, float) for x in tables), GRID, GRID, seeds=seeds)
 
     (cold, a), (peer_cold, b) = timed(ours, seeds), timed(theirs, seeds)
-    gap = abs(a.mean(2) - b.mean(2)) / np.sqrt((a.var(2, ddof=1) + b.var(2, ddof=1)) / seeds)
+    gap, noise = abs(a.mean(2) - b.mean(2)), np.sqrt((a.var(2, ddof=1) + b.var(2, ddof=1)) / seeds)
+    worst = np.unravel_index((gap / noise).argmax(), gap.shape)
     cells = [name, precision, f"{cold:.1f} / {peer_cold:.1f}"]
     for count in (seeds, max(seeds // 10, 1)):
         ours(count)
@@ -67,7 +68,7 @@ def measure(name, precision, seeds, repeats):
         times = [[timed(function, count)[0] for function in (ours, theirs)] for _ in range(repeats)]
         mine, peer = np.median(times, 0)
         cells += [f"{mine:.3f} / {peer:.3f}", f"{peer / mine:.1f}×"]
-    return [*cells, f"{gap.max():.1f}"]
+    return [*cells, f"{gap[worst]:.3f} ± {noise[worst]:.3f} at λ = {GRID[worst[1]]:.1f}"]
 
 
 def main():
@@ -79,8 +80,10 @@ def main():
     parser.add_argument("--seeds", type=int, default=500)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    print("Seconds for dfpd_jax / Numba. The last column is the largest difference between their")
-    print("mean shares over all cells and states, in standard errors.\n")
+    print(
+        "Seconds for dfpd_jax / Numba. The last column is the most significant difference between"
+    )
+    print("their mean shares, over all cells and states. The two use different random numbers.\n")
     seeds = [f"{options.seeds} seeds", "Ratio", f"{max(options.seeds // 10, 1)} seeds", "Ratio"]
     print("|", " | ".join(["Problem", "Precision", "Cold", *seeds, "Difference"]), "|")
     print("|---" * 8 + "|")

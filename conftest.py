@@ -1,5 +1,7 @@
 """Settings for the tests and the doctests."""
 
+import os
+
 import jax
 import matplotlib
 import numpy as np
@@ -10,6 +12,25 @@ import dfpd_jax as dfpd
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("Agg")
+
+
+def pytest_addoption(parser):
+    """Compilation takes most of the time, so by default XLA optimises less than for users."""
+    parser.addoption("--optimise", action="store_true", help="compile everything as users do")
+
+
+def pytest_configure(config):
+    """Chooses the quicker code generator. Other releases of XLA may abort on these flags."""
+    config.addinivalue_line("markers", "heavy: computes enough to need optimised code")
+    if not config.getoption("--optimise") and jax.__version__.startswith("0.10."):
+        flags = "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"
+        os.environ.setdefault("XLA_FLAGS", flags)
+
+
+@pytest.fixture(autouse=True)
+def _optimisation(request):
+    wanted = request.config.getoption("--optimise") or request.node.get_closest_marker("heavy")
+    jax.config.update("jax_disable_most_optimizations", not wanted)
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,8 @@ from dfpd_jax import report
 from dfpd_jax.cli import app
 from tests import oracles
 
+pytestmark = pytest.mark.heavy
+
 
 def study(*arguments):
     return CliRunner().invoke(app, ["study", *map(str, arguments)])

@@ -5,6 +5,8 @@ from numpy.testing import assert_allclose
 
 from dfpd_jax.core import kernels, sampling
 
+pytestmark = pytest.mark.heavy
+
 
 def test_the_float64_logarithm_is_accurate_everywhere():
     rng = np.random.default_rng(0)

@@ -21,6 +21,7 @@ PROBLEM = dfpd.problem(true_model=MODEL, ideal=IDEAL, steps=4)
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("states", "actions"), [(3, 2), (11, 9)])
+@pytest.mark.heavy
 def test_a_plans_score_agrees_with_the_exact_one(states, actions, dtype):
     model, ideal_model, rule = (x.astype(dtype) for x in oracles.random_tables(2, states, actions))
     ideal = dfpd.ideal(model=ideal_model, rule=rule, terminal_states=[1])
@@ -48,6 +49,7 @@ def test_means_and_errors_are_those_of_the_simulated_runs():
     assert np.isnan(dfpd.evaluate(KEY, PROBLEM, agent, runs=1).error.cost)
 
 
+@pytest.mark.heavy
 def test_the_adaptive_score_and_its_gradient_agree_with_enumeration():
     def truth(x):
         shares, cost = oracles.enumerate_adaptive(
@@ -79,6 +81,7 @@ def test_the_adaptive_score_and_its_gradient_agree_with_enumeration():
 
 
 @pytest.mark.parametrize(("first", "last"), [((0.4, 0.8), (0.4, 1.0)), ((0.1, 0.6), (1.0, 0.6))])
+@pytest.mark.heavy
 def test_the_integrated_gradient_is_the_change_in_the_real_agents_score(first, last):
     problem = dfpd.examples.switching()
 
@@ -106,6 +109,7 @@ def test_the_gradient_for_a_plan_is_exact():
     assert_allclose(slope, jax.grad(cost)(0.4, dfpd.evaluate_exact))
 
 
+@pytest.mark.heavy
 def test_gradients_reach_every_leaf_of_a_problem_and_an_agent():
     """An agent that never learns is a plan, whose exact gradients are known."""
     counts = 1e9 * oracles.random_tables(3)[0]
@@ -152,6 +156,7 @@ def test_nested_batches_match_single_calls():
     assert_allclose(table, [[cost(key, weight) for weight in weights] for key in keys], rtol=1e-12)
 
 
+@pytest.mark.heavy
 def test_the_gradient_in_a_loss_does_not_depend_on_its_zero():
     @jax.jit
     @jax.grad
@@ -165,6 +170,7 @@ def test_the_gradient_in_a_loss_does_not_depend_on_its_zero():
     assert_allclose(slope(loss + 1000), slope(loss), atol=1e-4)
 
 
+@pytest.mark.heavy
 def test_many_parameters_at_once_agree_with_enumeration():
     """A forgetting factor for each pair and a weight for each state are moved as two arrays."""
     x = np.array([0.5, 0.6, 0.7, 0.7, 0.8, 0.75, 0.85, 0.65, 0.6])
@@ -200,6 +206,7 @@ def test_many_parameters_at_once_agree_with_enumeration():
     assert abs(exact[0]) > 20 * noise[0]
 
 
+@pytest.mark.heavy
 def test_a_weight_for_each_step_has_the_gradient_of_the_equivalent_plan():
     problem, weights = dataclasses.replace(PROBLEM, steps=12), np.linspace(0.3, 1, 12)
 

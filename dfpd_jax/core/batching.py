@@ -1,7 +1,8 @@
 """Makes `jax.vmap` fast over many small instances.
 
 Nested `vmap`s are merged into one batch. That is cut into blocks that fit the cache, and each block
-runs with the batch on the last axis.
+runs with the batch on the last axis. The batch is a primitive, so that this is worked out once,
+when it is compiled, and not again for each `vmap` around it.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import batching, mlir
 
 from dfpd_jax.core.lanes import vmap_last
 from dfpd_jax.core.tracing import select_leaves
@@ -20,6 +23,10 @@ _MAX_WIDTH = 12_000
 _CPU_BLOCK_BYTES = 448 << 10
 _ACCELERATOR_BLOCK_BYTES = 256 << 20
 
+# Maps the jaxpr `call` over a first axis of `size`, on the arguments that `flags` marks.
+_batch = Primitive("dfpd_batch")
+_batch.multiple_results = True
+
 
 def batched_well(function: Callable[..., Any], width: int) -> Callable[..., Any]:
     """Returns `function` with a faster `vmap` that gives the same results.
@@ -30,16 +37,87 @@ def batched_well(function: Callable[..., Any], width: int) -> Callable[..., Any]
         function: A function of pytrees that closes over no tracer.
         width: About how many numbers one instance keeps at work.
     """
-    single = jax.custom_batching.custom_vmap(function)
+    traced = jax.jit(function)  # The rule below then reuses the first trace.
+    single = jax.custom_batching.custom_vmap(traced)
 
     @single.def_vmap
     def rule(size: int, in_batched: Any, *args: Any) -> tuple[Any, Any]:
-        return _all_batched(_batch(function, width, size, jax.tree.leaves(in_batched))(*args))
+        def instance(x: Any, batched: bool) -> jax.ShapeDtypeStruct:
+            kind = jax.typeof(x)
+            return jax.ShapeDtypeStruct(kind.shape[batched:], kind.dtype, weak_type=kind.weak_type)
+
+        shapes = jax.tree.map(instance, args, tuple(in_batched))
+        call, results = jax.make_jaxpr(traced, return_shape=True)(*shapes)
+        flags = tuple(jax.tree.leaves(in_batched))
+        arrays = _batch.bind(*jax.tree.leaves(args), call=call, flags=flags, size=size, width=width)
+        structure = jax.tree.structure(results)
+        return structure.unflatten(arrays), structure.unflatten([True] * len(arrays))
 
     return single
 
 
-def map_blocks(block_function: Callable[[Any], Any], xs: Any, size: int, most: int) -> Any:
+def _shapes(*_: Any, call: Any, size: int, **__: Any) -> tuple[list[Any], Any]:
+    shapes = [
+        jax.core.ShapedArray((size, *x.shape), x.dtype, weak_type=x.weak_type)
+        for x in call.out_avals
+    ]
+    return shapes, call.effects
+
+
+def _run(*args: Any, call: Any, flags: Sequence[bool], size: int, width: int) -> list[Any]:
+    xs, rebuild = select_leaves(args, flags)
+
+    def one(*xs: Any) -> Any:
+        return jaxpr_as_fun(call)(*rebuild(xs))
+
+    def block(xs: list[Any]) -> Any:
+        small = len(xs[0]) >= _MIN_LANES and width <= _MAX_WIDTH
+        return vmap_last(one, xs) if small else jax.vmap(one)(*xs)
+
+    return _map_blocks(block, xs, size, _block_length(width))
+
+
+def _merge(
+    args: Sequence[Any],
+    axes: Sequence[int | None],
+    *,
+    flags: Sequence[bool],
+    size: int,
+    **rest: Any,
+) -> tuple[list[Any], list[int]]:
+    """The rule for a `vmap` around a batch."""
+    args = [x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(args, axes, strict=True)]
+    outer_flags = [axis is not None for axis in axes]
+    xs, rebuild = select_leaves(args, outer_flags)
+    outer, marks = len(xs[0]), list(zip(args, outer_flags, flags, strict=True))
+
+    def flatten(x: Any, has_outer: bool, has_inner: bool) -> Any:
+        if not has_outer and not has_inner:
+            return x
+        x = x if has_outer else x[None]
+        x = x if has_inner else x[:, None]
+        return jnp.broadcast_to(x, (outer, size, *x.shape[2:])).reshape(outer * size, *x.shape[2:])
+
+    if any(a != b and x.size > _MAX_WIDTH * len(x) for x, a, b in marks):
+        # Merging would copy a large table for every member of the other batch.
+        results = jax.lax.map(
+            lambda xs: _batch.bind(*rebuild(xs), flags=flags, size=size, **rest), xs
+        )
+    else:
+        flags = tuple(a or b for _, a, b in marks)
+        flat = [flatten(*mark) for mark in marks]
+        results = _batch.bind(*flat, flags=flags, size=outer * size, **rest)
+        results = [x.reshape(outer, size, *x.shape[1:]) for x in results]
+    return results, [0] * len(results)
+
+
+_batch.def_impl(_run)
+_batch.def_effectful_abstract_eval(_shapes)
+mlir.register_lowering(_batch, mlir.lower_fun(_run))
+batching.primitive_batchers[_batch] = _merge
+
+
+def _map_blocks(block_function: Callable[[Any], Any], xs: Any, size: int, most: int) -> Any:
     """Applies a batched function to `size` rows of `xs`, in equal blocks of at most `most` rows."""
     blocks = -(-size // most)
     if blocks <= 1:
@@ -54,54 +132,6 @@ def map_blocks(block_function: Callable[[Any], Any], xs: Any, size: int, most: i
     rows = jnp.minimum(jnp.arange(blocks * length), size - 1).reshape(blocks, length)
     results = jax.lax.map(block, rows)
     return jax.tree.map(lambda x: x.reshape(blocks * length, *x.shape[2:])[:size], results)
-
-
-def _all_batched(results: Any) -> tuple[Any, Any]:
-    return results, jax.tree.map(lambda _: True, results)
-
-
-def _batch(
-    function: Callable[..., Any], width: int, size: int, flags: Sequence[bool]
-) -> Callable[..., Any]:
-    """`function` over a first axis of `size`, on the leaves that `flags` marks."""
-
-    @jax.custom_batching.custom_vmap
-    def run(*args: Any) -> Any:
-        xs, rebuild = select_leaves(args, flags)
-
-        def one(*xs: Any) -> Any:
-            return function(*rebuild(xs))
-
-        def block(xs: list[Any]) -> Any:
-            small = len(xs[0]) >= _MIN_LANES and width <= _MAX_WIDTH
-            return vmap_last(one, xs) if small else jax.vmap(one)(*xs)
-
-        return map_blocks(block, xs, size, _block_length(width))
-
-    @run.def_vmap
-    def merge(outer: int, in_batched: Any, *args: Any) -> tuple[Any, Any]:
-        leaves, structure = jax.tree.flatten(args)
-        outer_flags = jax.tree.leaves(in_batched)
-        marks = list(zip(leaves, outer_flags, flags, strict=True))
-        if any(a != b and x.size > _MAX_WIDTH * len(x) for x, a, b in marks):
-            # Merging would copy a large table for every member of the other batch.
-            xs, rebuild = select_leaves(args, outer_flags)
-            return _all_batched(jax.lax.map(lambda xs: run(*rebuild(xs)), xs))
-
-        def flatten(x: Any, has_outer: bool, has_inner: bool) -> Any:
-            if not has_outer and not has_inner:
-                return x
-            x = x if has_outer else x[None]
-            x = x if has_inner else x[:, None]
-            return jnp.broadcast_to(x, (outer, size, *x.shape[2:])).reshape(
-                outer * size, *x.shape[2:]
-            )
-
-        merged = _batch(function, width, outer * size, [a or b for _, a, b in marks])
-        results = merged(*jax.tree.unflatten(structure, [flatten(*mark) for mark in marks]))
-        return _all_batched(jax.tree.map(lambda x: x.reshape(outer, size, *x.shape[1:]), results))
-
-    return run
 
 
 def _block_length(width: int) -> int:

@@ -17,48 +17,57 @@ import numpy as np
 import dfpd_jax as dfpd
 
 PROBLEM = dfpd.examples.switching()
-DEFAULTS = {"weight": 0.4, "forgetting": 0.93, "prior": 0.3}
+DEFAULTS = {"weight": 0.4, "forgetting": 0.93, "temperature": 1.0}
+# What is moved, its shape, and any settings that differ from the defaults.
 CASES = {
-    "forgetting": ("forgetting", ()),
-    "forgetting per pair": ("forgetting", (3, 2)),
-    "weight per state": ("weight", (3,)),
-    "weight per step": ("weight", (PROBLEM.steps,)),
+    "forgetting": ("forgetting", (), {}),
+    "forgetting per pair": ("forgetting", (3, 2), {}),
+    "weight per state": ("weight", (3,), {}),
+    "weight per step": ("weight", (PROBLEM.steps,), {}),
+    "the same near 1": ("weight", (PROBLEM.steps,), {"temperature": 0.1, "weight": 0.98}),
+    "the same, greedy": ("weight", (PROBLEM.steps,), {"temperature": 0.01}),
+    "the same, greedy with a fixed pointer": (
+        "weight",
+        (PROBLEM.steps,),
+        {"temperature": 0.01, "pointer": "fixed", "forgetting": 0.6},
+    ),
 }
 
 
-def build(name, x):
-    """The agent with one setting replaced by `x`."""
-    settings = DEFAULTS | {name: dfpd.varying(x) if x.shape == (PROBLEM.steps,) else x}
-    learner = dfpd.dirichlet(prior=settings["prior"], forgetting=settings["forgetting"])
-    return dfpd.adaptive_agent(PROBLEM.ideal, learner, weight=settings["weight"])
+def build(case, x):
+    """A case's agent, with `x` for the setting that is moved."""
+    name, shape, changes = CASES[case]
+    settings = DEFAULTS | changes | {name: dfpd.varying(x) if shape == (PROBLEM.steps,) else x}
+    learner = dfpd.dirichlet(prior=0.3, forgetting=settings.pop("forgetting"))
+    return dfpd.adaptive_agent(PROBLEM.ideal, learner, **settings)
 
 
-def share(key, name, x, runs):
+def share(key, case, x, runs):
     """The score."""
-    return dfpd.evaluate(key, PROBLEM, build(name, x), runs=runs).state_share[2]
+    return dfpd.evaluate(key, PROBLEM, build(case, x), runs=runs).state_share[2]
 
 
-def difference(key, name, x, runs, direction):
+def difference(key, case, x, runs, direction):
     """A central difference with shared random numbers."""
-    ends = jax.vmap(lambda step: share(key, name, x + step * direction, runs))(
+    ends = jax.vmap(lambda step: share(key, case, x + step * direction, runs))(
         jnp.array([-0.02, 0.02])
     )
     return (ends[1] - ends[0]) / 0.04
 
 
-def library(key, name, x, runs):
+def library(key, case, x, runs):
     """What `jax.grad` gives."""
-    return jax.grad(share, 2)(key, name, x, runs)
+    return jax.grad(share, 2)(key, case, x, runs)
 
 
-def coordinates(key, name, x, runs):
+def coordinates(key, case, x, runs):
     """Differences in one entry at a time, with the runs shared out over the entries."""
     directions = jnp.eye(x.size).reshape(-1, *x.shape)
-    each = functools.partial(difference, key, name, x, max(runs // x.size, 1))
+    each = functools.partial(difference, key, case, x, max(runs // x.size, 1))
     return jax.vmap(each)(directions).reshape(x.shape)
 
 
-def score_function(key, name, x, runs, *, memory_of_rewards, bandwidth=0.1):
+def score_function(key, case, x, runs, *, memory_of_rewards, bandwidth=0.1):
     """REINFORCE with a baseline, plus a smoothed term for the argmin's jumps.
 
     The real agent acts. Its gap between the two actions is measured against the largest that the
@@ -86,7 +95,7 @@ def score_function(key, name, x, runs, *, memory_of_rewards, bandwidth=0.1):
         return jax.lax.scan(step, (jnp.int32(0), agent.init()), jnp.arange(PROBLEM.steps))[1]
 
     def surrogate(x):
-        ratios, rewards = jax.vmap(run, (None, 0))(build(name, x), jax.random.split(key, runs))
+        ratios, rewards = jax.vmap(run, (None, 0))(build(case, x), jax.random.split(key, runs))
         lag = np.arange(PROBLEM.steps)[:, None] - np.arange(PROBLEM.steps)[None]
         to_go = rewards @ np.where(lag >= 0, memory_of_rewards ** abs(lag), 0)
         advantage = (to_go - to_go.mean(0, keepdims=True)) * runs / (runs - 1)
@@ -106,6 +115,7 @@ ESTIMATORS = {
 def main():
     """Prints a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"from {list(CASES)}")
     parser.add_argument("--runs", type=int, default=400)
     parser.add_argument("--repeats", type=int, default=20)
     options = parser.parse_args()
@@ -115,15 +125,16 @@ def main():
         + "|---" * 5
         + "|"
     )
-    for case, (name, shape) in CASES.items():
-        x = jnp.full(shape, DEFAULTS[name])
+    for case in options.cases:
+        name, shape, changes = CASES[case]
+        x = jnp.full(shape, (DEFAULTS | changes)[name])
         reference = functools.partial(
-            difference, name=name, x=x, runs=5 * options.runs, direction=1
+            difference, case=case, x=x, runs=5 * options.runs, direction=1
         )
         sums = [jax.jit(reference)(key) for key in keys]
         print(f"| {case} ({x.size}) | reference | | | {summary(sums)} |")
         for label, estimator in ESTIMATORS.items():
-            estimate = jax.jit(functools.partial(estimator, name=name, x=x, runs=options.runs))
+            estimate = jax.jit(functools.partial(estimator, case=case, x=x, runs=options.runs))
             estimate(keys[0]).block_until_ready()
             start = time.perf_counter()
             samples = np.array([np.ravel(estimate(key)) for key in keys])

@@ -16,8 +16,9 @@ from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import depends, hoist, is_numeric
+from dfpd_jax.search.compiling import worker_count
 from dfpd_jax.search.coordinates import Range, read_parameters, spread_starts, values_at
-from dfpd_jax.search.descending import WINDOW, Descent, at_rest, on_plateau
+from dfpd_jax.search.descending import LAG, WINDOW, Descent, at_rest, gaining, with_rows
 from dfpd_jax.search.labelling import FORMAT
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _MOST_STEPS = 500
 _COOLING_STEPS = 40
 _SCORING_KEYS = 16
+_MOST_PATIENCE = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,8 @@ class Tuned:
         value: The objective there, averaged over keys that had no part in finding or choosing it.
         error: The standard error of `value`, which is 0 for an objective without noise.
         paths: The parameters and the "objective" along ("attempt", "step"), one attempt for each
-            start. Attempt 0 is from the given start.
+            start. Attempt 0 is from the given start. One that was retired keeps its last
+            parameters, and its objective is NaN from there on.
         winner: The attempt that gave `parameters`.
     """
 
@@ -67,8 +70,8 @@ def tune(
     """Minimises `objective(key, **parameters)`, a scalar, which gets a fresh key at each step.
 
     Bounded parameters move in logit or log coordinates, so they never land on a bound. Scores of
-    the closed loop have local optima, so several starts run side by side, and the winner is chosen
-    on fresh keys.
+    the closed loop have local optima, so several starts run side by side. Under Adam, one that has
+    stopped gaining retires unless it is in the best quarter. The winner is chosen on fresh keys.
 
     Args:
         key: A random key.
@@ -115,38 +118,59 @@ def tune(
     _, _, jaxpr = hoist(at, key, first)
     (noisy,) = depends(jaxpr, [True] + [False] * len(first))
     default = _adam(ranges, first) if noisy else optax.lbfgs()
-    descent = Descent(key, at, ranges, first, starts, optimizer or default)
+    cools = noisy and optimizer is None
+    finalists = min(starts, max(2, starts // 4)) if cools else starts
+    size = -(-finalists // worker_count()) if jax.default_backend() == "cpu" else starts
+    descent = Descent(key, at, ranges, first, size, optimizer or default)
     points = spread_starts(key, ranges, first, starts)
-    states = descent.init(points)
+    states, active = descent.init(points), np.arange(starts)
+    # The more parameters share the runs, the longer a gain takes to show through the noise.
+    quiet, patience = 0, min(sum(x.size for x in first.values()) ** 0.5, _MOST_PATIENCE)
     path: list[Any] = []
     values: list[np.ndarray] = []
     slopes: list[Any] = []
 
     def arrived() -> bool:
-        if noisy:
-            return steps is None and len(values) % WINDOW == 0 and on_plateau(path, slopes, values)
-        return (optimizer is None or steps is None) and at_rest(values)
+        """Whether to stop descending. Also retires the attempts that are behind and not gaining."""
+        nonlocal active, quiet
+        if not noisy:
+            return (optimizer is None or steps is None) and at_rest(values)
+        if len(values) % LAG or len(values) < WINDOW + LAG:
+            return False
+        going = gaining(path, slopes, values)[active]
+        ranks = np.mean(values[-WINDOW:], 0)[active].argsort().argsort()
+        active = active[going | (ranks < finalists)]
+        quiet = 0 if going.any() else quiet + 1
+        return steps is None and quiet >= patience
 
-    rates = _rates(steps, arrived, cools=noisy and optimizer is None)
-    for rate in tqdm(rates, "tune", steps, unit="step", delay=1, disable=not progress):
+    for rate in tqdm(
+        _rates(steps, arrived, cools=cools),
+        "tune",
+        steps,
+        unit="step",
+        delay=1,
+        disable=not progress,
+    ):
         step = len(path)
         path.append(points)
-        points, states, value, slope = descent.step(points, states, step, rate, f"step {step}")
-        values.append(value)
+        unknown = np.full(starts, np.nan), jax.tree.map(np.zeros_like, points)
+        moved = descent.step(points, states, active, step, rate, f"step {step}")
+        points, states, value, slope = with_rows((points, states, *unknown), active, moved)
+        values.append(value.astype(moved[2].dtype))
         slopes.append(slope)
     steps = len(path)
 
-    def score(points: Any, numbers: Any) -> np.ndarray:
-        return descent.step(points, states, numbers, 0, "the end")[2]
+    def score(attempts: np.ndarray, numbers: Any) -> np.ndarray:
+        return descent.step(points, states, attempts, numbers, 0, "the end")[2]
 
-    finals = np.mean([score(points, steps + i) for i in range(_SCORING_KEYS if noisy else 1)], 0)
-    winner = int(np.argmin(finals))
+    scores = [score(active, steps + i) for i in range(_SCORING_KEYS if noisy else 1)]
+    finals = with_rows(np.full_like(values[0], np.nan), active, np.mean(scores, 0))
+    winner = int(np.nanargmin(finals))
     value, error = finals[winner], 0.0
     if noisy:
         # The winner's own average is the lowest of several, and so flatters it.
-        copies = jax.tree.map(lambda x: np.broadcast_to(x[winner], x.shape), points)
-        numbers = range(steps + _SCORING_KEYS, steps + 3 * _SCORING_KEYS, starts)
-        fresh = np.concatenate([score(copies, number + np.arange(starts)) for number in numbers])
+        numbers = steps + np.arange(_SCORING_KEYS, 3 * _SCORING_KEYS)
+        fresh = score(np.full(len(numbers), winner), numbers)
         value, error = fresh.mean(), fresh.std(ddof=1) / np.sqrt(len(fresh))
 
     paths = _paths(ranges, [*path, points], [*values, finals])

@@ -2,7 +2,8 @@
 
 Run it with `python -m experiments.benchmarks.tuning`. All three get the same noisy objective, the
 third state's share on `switching` from 64 runs, in a new process. Every result is then scored on
-the same 20,000 fresh runs. `tune` runs with its defaults, and the samplers for `--trials` trials.
+the same 20,000 fresh runs. `tune` runs with its defaults. A sampler has no end, so it gets a
+budget of time, and its best trial so far is also scored on the way.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optuna
+import xarray  # noqa: F401 (no method is charged for imports)
 
 import dfpd_jax as dfpd
 
@@ -22,6 +24,7 @@ CASES = {
     "56": {"weight": (50,), "forgetting": (3, 2)},
     "206": {"weight": (200,), "forgetting": (3, 2)},
 }
+SECONDS = {"2": (7.5, 15, 30), "56": (15, 50, 150), "206": (15, 50, 150)}
 
 
 def objective(key, weight, forgetting, runs=64):
@@ -34,16 +37,17 @@ def objective(key, weight, forgetting, runs=64):
     return -dfpd.evaluate(key, problem, agent, runs=runs).state_share[2]
 
 
-def by_gradient(shapes, seed):
-    """The parameters that `tune` finds."""
-    start = {name: np.full(shape, 0.5) for name, shape in shapes.items()}
-    return dfpd.tune(
+def by_gradient(case, seed):
+    """Yields the parameters that `tune` finds."""
+    start = {name: np.full(shape, 0.5) for name, shape in CASES[case].items()}
+    yield dfpd.tune(
         jax.random.key(seed), objective, start, bounds=(0, 1), progress=False
     ).parameters
 
 
-def by_sampler(sampler, shapes, seed, trials):
-    """The parameters of a sampler's best trial."""
+def by_sampler(sampler, case, seed):
+    """Yields the parameters of a sampler's best trial, at each of the case's times."""
+    began, shapes = time.perf_counter(), CASES[case]
     compiled = jax.jit(
         lambda number, x: objective(jax.random.fold_in(jax.random.key(seed), number), **x)
     )
@@ -58,37 +62,36 @@ def by_sampler(sampler, shapes, seed, trials):
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=getattr(optuna.samplers, sampler)(seed=seed))
-    study.optimize(lambda trial: float(compiled(trial.number, parameters(trial))), trials)
-    return parameters(study.best_trial)
+    for seconds in SECONDS[case]:
+        study.optimize(
+            lambda trial: float(compiled(trial.number, parameters(trial))),
+            timeout=seconds - (time.perf_counter() - began),
+        )
+        yield parameters(study.best_trial)
 
 
-def measure(method, case, seed, trials):
-    """The seconds that a method takes, and the share that its result gets."""
+def measure(method, case, seed):
+    """The seconds at which a method gives each of its results, and the share that each gets."""
     jax.config.update("jax_enable_x64", True)
-    start = time.perf_counter()
-    shapes = CASES[case]
-    found = (
-        by_gradient(shapes, seed) if method == "tune" else by_sampler(method, shapes, seed, trials)
-    )
-    seconds = time.perf_counter() - start
-    return seconds, -float(objective(jax.random.key(12345), **found, runs=20_000))
+    began = time.perf_counter()
+    results = by_gradient(case, seed) if method == "tune" else by_sampler(method, case, seed)
+    found = [(time.perf_counter() - began, x) for x in results]
+    return [(t, -float(objective(jax.random.key(12345), **x, runs=20_000))) for t, x in found]
 
 
 def main():
     """Prints a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["2", "56"], help=f"from {list(CASES)}")
-    parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    print("| Parameters | Method | Seconds | Share |\n" + "|---" * 4 + "|")
+    print("| Parameters | Method | Share, by time |\n" + "|---" * 3 + "|")
     for case in options.cases:
         for method in ("tune", "TPESampler", "CmaEsSampler"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, share = pool.submit(
-                    measure, method, case, options.seed, options.trials
-                ).result()
-            print(f"| {case} | {method} | {seconds:.1f} | {share:.3f} |", flush=True)
+                results = pool.submit(measure, method, case, options.seed).result()
+            shares = ", ".join(f"{share:.3f} at {seconds:.1f} s" for seconds, share in results)
+            print(f"| {case} | {method} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":

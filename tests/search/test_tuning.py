@@ -47,6 +47,20 @@ def test_several_starts_escape_a_local_optimum():
     )
 
 
+def test_starts_that_are_stuck_behind_retire_and_the_best_goes_on():
+    def objective(key, x):
+        x += 0.01 * jax.random.normal(key)
+        return -jnp.exp(-50 * (x - 0.2) ** 2) - 0.5 * jnp.exp(-50 * (x - 0.9) ** 2)
+
+    tuned = dfpd.tune(KEY, objective, {"x": 0.89}, bounds=(0, 1))
+    assert_allclose(tuned.parameters["x"], 0.2, atol=0.01)
+    last = tuned.paths.isel(step=-1)
+    assert last.objective.notnull().sum() == 2
+    assert np.isnan(last.objective[0])
+    assert_allclose(last.x[0], 0.9, atol=0.05)
+    assert tuned.history.objective.notnull().all()
+
+
 @pytest.mark.parametrize("scale", [1e-8, 1.0, 1e6])
 def test_a_noisy_objective_of_any_scale_and_an_honest_final_score(scale):
     def objective(key, x):

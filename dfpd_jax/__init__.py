@@ -22,6 +22,8 @@ from dfpd_jax.tabular.online import self_tuning
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.solving import solve
+from dfpd_jax.tabular.sparse import sparse_model
+from dfpd_jax.tabular.transitions import SparseModel
 
 __version__ = "0.1.0"
 
@@ -37,6 +39,7 @@ __all__ = [
     "Problem",
     "Run",
     "Score",
+    "SparseModel",
     "Tuned",
     "Varying",
     "adaptive_agent",
@@ -53,6 +56,7 @@ __all__ = [
     "self_tuning",
     "simulate",
     "solve",
+    "sparse_model",
     "sweep",
     "tune",
     "varying",

@@ -4,11 +4,10 @@ import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dfpd_jax.core.records import is_traced
+from dfpd_jax.core.records import is_traced, map_values
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
 
 T = TypeVar("T")
@@ -70,7 +69,7 @@ def spoil(tree: T, valid: Any) -> T:
     def scale(x: Any) -> Any:
         return x * jnp.where(valid, 1, np.nan).astype(jnp.result_type(x, float))
 
-    return jax.tree.map(scale, tree)
+    return map_values(scale, tree)
 
 
 def raise_unless(converged: Any, message: str) -> None:

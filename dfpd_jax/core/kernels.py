@@ -6,6 +6,7 @@ far more than the arithmetic. There they are spelt out element by element, and f
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,16 +15,71 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
-_SMALL = 24
+SMALL = 24
+_UNROLLED = 32
 _SMALL_GATHER = 8
 _LARGE_TABLE = 20_000
 
 
 def dot(table: Array, vector: Array) -> Array:
     """The product of `[..., N]` and `[N]`, at full precision on every device."""
-    if len(vector) > _SMALL:
+    if len(vector) > SMALL:
         return jnp.matmul(table, vector, precision=lax.Precision.HIGHEST)
     return (table * jnp.broadcast_to(vector, table.shape)).sum(-1)
+
+
+def greater(a: Array, b: Array) -> Array:
+    """The maximum, in a spelling that XLA does not send to a library."""
+    return lax.select((a > b) | (a != a), a, b)
+
+
+def stored(x: Array) -> Array:
+    """Makes XLA's CPU back end compute `x` once. Left alone, it repeats it in every consumer.
+
+    In jax 0.10 it drops `optimization_barrier` before it fuses, but it never repeats a reduction,
+    and the greater of two copies of a number is that number.
+    """
+    twice = jnp.broadcast_to(x, (2, *x.shape))
+    if x.dtype == bool:
+        return twice.any(0)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return lax.reduce(twice, x.dtype.type(-np.inf), greater, (0,))
+    least = x.dtype.type(jnp.iinfo(x.dtype).min)
+    return lax.reduce(twice, least, lambda a, b: lax.select(a > b, a, b), (0,))
+
+
+@jax.custom_jvp
+@jax.jit
+def computed_once(x: Array) -> Array:
+    """`x`, for numbers that are costly, or are compared with their own minimum.
+
+    A compiler that works them out twice may round the two copies differently, and then no entry
+    equals the minimum.
+    """
+    return stored(x) if jax.default_backend() == "cpu" else lax.optimization_barrier(x)
+
+
+computed_once.defjvps(lambda tangent, *_: tangent)
+
+
+def take(table: Array, indices: Any) -> Array:
+    """`table[indices]`, for indices in range."""
+    return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def fold(pair: Callable[..., Array], term: Callable[..., Array], *tables: Array) -> Array:
+    """Combines, by `pair`, the `term` of each slice of `tables` along their last axis.
+
+    Written out, the terms fuse into one kernel, and no array holds them all.
+    """
+    length = tables[0].shape[-1]
+
+    def at(k: Any) -> Array:
+        return term(*(lax.dynamic_index_in_dim(x, k, x.ndim - 1, keepdims=False) for x in tables))
+
+    if length > _UNROLLED:
+        return lax.fori_loop(1, length, lambda k, total: pair(total, at(k)), at(0))
+    return functools.reduce(pair, (term(*(x[..., k] for x in tables)) for k in range(length)))
 
 
 def one_hot(index: Any, size: int) -> Array:
@@ -60,7 +116,7 @@ def evenly(chosen: Array, dtype: Any) -> Array:
 def solve_linear(matrix: Array, vector: Array) -> tuple[Array, Array]:
     """Solves a system whose leading minors are positive, and gives its smallest pivot's size."""
     size = len(vector)
-    if size > _SMALL:
+    if size > SMALL:
         factors = jax.scipy.linalg.lu_factor(matrix)
         return jax.scipy.linalg.lu_solve(factors, vector), jnp.abs(jnp.diag(factors[0])).min()
     pivots = []

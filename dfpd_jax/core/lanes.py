@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
+from dfpd_jax.core.kernels import computed_once, greater, stored
 from dfpd_jax.core.tracing import CALLS, depends
 
 _ELEMENTWISE = frozenset(
@@ -32,7 +33,7 @@ _COSTLY = frozenset({"exp", "log", "div"})
 _REDUCTIONS: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
     "reduce_sum": (0, lambda a, b: a - (-b)),
     "reduce_min": (math.inf, lambda a, b: lax.select((a < b) | (a != a), a, b)),
-    "reduce_max": (-math.inf, lambda a, b: lax.select((a > b) | (a != a), a, b)),
+    "reduce_max": (-math.inf, greater),
     "reduce_or": (False, lax.bitwise_or),
     "reduce_and": (True, lax.bitwise_and),
 }
@@ -91,24 +92,10 @@ def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
 
 
 def _stored(value: _Value) -> _Value:
-    """Makes XLA compute a value once. Left alone, it repeats cheap chains in every consumer.
-
-    The CPU back end of jax 0.10 drops `optimization_barrier` before it fuses, but never repeats
-    a reduction, and the greater of two copies of a number is that number.
-    """
     x = value.array
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return value
-    if x.dtype == bool:
-        return _Value(jnp.broadcast_to(x, (2, *x.shape)).any(0), True)
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        least, greater = _REDUCTIONS["reduce_max"]
-    elif jnp.issubdtype(x.dtype, jnp.integer):
-        least, greater = jnp.iinfo(x.dtype).min, lambda a, b: lax.select(a > b, a, b)
-    else:
-        return value
-    twice = jnp.broadcast_to(x, (2, *x.shape))
-    return _Value(lax.reduce(twice, x.dtype.type(least), greater, (0,)), True)
+    return value if jnp.iscomplexobj(x) else _Value(stored(x), True)
 
 
 def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
@@ -121,6 +108,8 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
 
     if not any(x.batched for x in inputs):
         return [_Value(x, False) for x in bind(*(x.array for x in inputs))]
+    if name == "jit" and params["name"] == computed_once.__name__:
+        return [_Value(computed_once(inputs[0].array), True)]
     if name in CALLS:
         return _replay(params[CALLS[name]], inputs, size)
     if name == "scan":

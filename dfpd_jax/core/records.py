@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -19,6 +20,7 @@ class Domain(enum.Enum):
     POSITIVE = enum.auto()
     ROWS = enum.auto()
     SETTING = enum.auto()
+    INDEX = enum.auto()
 
 
 def static(**options: Any) -> Any:
@@ -91,6 +93,17 @@ def float_dtype(tree: Any) -> Any:
     return jnp.promote_types(jnp.result_type(float, *floats), jnp.float32)
 
 
+def map_values(function: Callable[..., Any], tree: T, *others: Any) -> T:
+    """Like `jax.tree.map`, but leaves alone the leaves that are declared as indices."""
+    kinds = jax.tree.unflatten(jax.tree.structure(tree), domains(tree))
+    return jax.tree.map(
+        lambda x, kind, *rest: x if kind is Domain.INDEX else function(x, *rest),
+        tree,
+        kinds,
+        *others,
+    )
+
+
 def cast(tree: T, dtype: Any) -> T:
-    """Converts every leaf of `tree` to an array of `dtype`."""
-    return jax.tree.map(lambda x: jnp.asarray(x, dtype), tree)
+    """Converts every leaf of `tree` but its indices to an array of `dtype`."""
+    return map_values(lambda x: jnp.asarray(x, dtype), tree)

@@ -12,6 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core.kernels import pick, take
+
+# A longer distribution is searched by bisection.
+_LONGEST_SCANNED = 24
+
 
 def as_key(key: Any) -> Array:
     """Requires one random key, of any of JAX's kinds, and returns it as a typed Threefry key."""
@@ -47,11 +52,24 @@ def signs(key: Array, size: int) -> Array:
     return (words >> np.arange(32, dtype=np.uint32)[None] & 1).ravel()[:size] == 1
 
 
-def draw(key: Array, cumulative: Array) -> Array:
-    """Draws an index from the running sums `[N]` of a distribution.
+def draw(key: Array, cumulative: Array, row: Any = None) -> Array:
+    """Draws an index from the running sums `[N]` of a distribution, or from a `row` of `[R, N]`.
 
     Inverting the distribution makes nearby distributions draw the same index from the same key,
     which is what lets shared seeds cancel noise. An entry without mass is never drawn.
     """
-    level = uniform(key, cumulative.dtype) * cumulative[-1]
-    return (cumulative <= level).sum(dtype=jnp.int32)
+    size, chance = cumulative.shape[-1], uniform(key, cumulative.dtype)
+    if size <= _LONGEST_SCANNED:
+        sums = cumulative if row is None else pick(cumulative, row)
+        return (sums <= chance * sums[-1]).sum(dtype=jnp.int32)
+
+    def at(index: Any) -> Array:
+        if row is None:
+            return take(cumulative, index)
+        return take(cumulative, (row, index))
+
+    level, found = chance * at(size - 1), jnp.int32(0)
+    for bit in reversed(range((size - 1).bit_length())):
+        further = jnp.minimum(found + (1 << bit), size)
+        found = jnp.where(at(further - 1) <= level, further, found)
+    return found

@@ -1,5 +1,6 @@
 """Quantities that change with time."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -37,6 +38,8 @@ def varying(values: Any) -> Varying:
     if is_varying(values):
         return values
     values = as_numbers("the argument of varying()", values)
+    if dataclasses.is_dataclass(values):
+        raise ValueError(f"varying() takes an array, such as one of a {type(values).__name__}'s.")
     if np.shape(values)[:1] in ((), (0,)):
         raise ValueError(f"varying() needs a first axis for time, but got {values!r}.")
     return Varying(values=values)

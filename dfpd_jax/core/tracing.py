@@ -95,12 +95,13 @@ def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) ->
     Under differentiation the values come from `twin` too.
     """
     wrapped = jax.custom_jvp(function)
-
-    def rule(primals: Any, tangents: Any) -> Any:
-        flags = [is_moving(tangent) for tangent in jax.tree.leaves(tangents)]
-        moving, rebuild = select_leaves(primals, flags)
-        directions, _ = select_leaves(tangents, flags)
-        return jax.jvp(lambda moving: twin(*rebuild(moving)), (moving,), (directions,))
-
-    wrapped.defjvp(rule, symbolic_zeros=True)
+    wrapped.defjvp(lambda *pair: jvp_of_moving(twin, *pair), symbolic_zeros=True)
     return wrapped
+
+
+def jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """`jax.jvp` for the tangents of a `symbolic_zeros` rule, with no work for those that are 0."""
+    flags = [is_moving(tangent) for tangent in jax.tree.leaves(tangents)]
+    moving, rebuild = select_leaves(primals, flags)
+    directions, _ = select_leaves(tangents, flags)
+    return jax.jvp(lambda moving: function(*rebuild(moving)), (moving,), (directions,))

@@ -9,6 +9,8 @@ The other entries' effects then average out over the runs, and an array costs tw
 whatever its size. Arrays are moved apart, since moving a table can break ties that others rely on.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +20,10 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.batching import batched_well
-from dfpd_jax.core.records import Domain
+from dfpd_jax.core.records import Domain, float_dtype
 from dfpd_jax.core.sampling import derive, signs
 from dfpd_jax.core.tracing import is_moving, not_differentiable, select_leaves
+from dfpd_jax.loop.visits import is_visits
 
 _MOST_SEPARATE = 8
 _RELATIVE_STEP = 0.05
@@ -38,21 +41,26 @@ class _Group(NamedTuple):
 def by_differences(
     run: Callable[[list[Array], Array], Any], domains: Sequence[Domain], width: int
 ) -> Callable[[list[Array], Array], Any]:
-    """Maps `run(numbers, key)` over keys, with tangents whose mean is the expectation's tangent.
+    """Gives the mean of `run(numbers, key)` over keys, and the standard error of that mean.
+
+    The mean has the expectation's derivative, and the error has none.
 
     Args:
         run: One run's measures. It closes over no tracer, and is not itself differentiable.
         domains: The domain of each array in `numbers`.
         width: About how many numbers one run keeps at work.
     """
-    samples = jax.custom_jvp(jax.vmap(batched_well(run, width), (None, 0)))
+
+    @jax.custom_jvp
+    def estimate(numbers: list[Array], keys: Array) -> Any:
+        return _summary(jax.vmap(batched_well(run, width), (None, 0))(numbers, keys))
 
     def rule(primals: Any, tangents: Any) -> Any:
         numbers, keys = primals
         pairs = zip(tangents[0], domains, strict=True)
         flags = [is_moving(t) and t.size > 0 and d is not Domain.SETTING for t, d in pairs]
         if not any(flags):
-            results = samples(numbers, keys)
+            results = estimate(numbers, keys)
             return results, jax.custom_derivatives.zero_from_primal(results, symbolic_zeros=True)
         xs, kinds, directions = (
             select_leaves(x, flags)[0] for x in (numbers, domains, tangents[0])
@@ -69,17 +77,47 @@ def by_differences(
         many = not_differentiable(many, "Only first derivatives of a learning agent's score exist.")
         everything = many(numbers, keys, jnp.arange(2 * len(groups) + 1))
 
-        def tangent(values: Array) -> Array:
+        def tangent(values: Any) -> Array:
             total: Any = 0
             for i, group in enumerate(groups):
-                parts = xs[group.array], kinds[group.array], directions[group.array]
-                total += _tangent(group, *parts, keys, values[0], *values[2 * i + 1 : 2 * i + 3])
-            return jnp.asarray(total, values.dtype)
+                parts = xs[group.array], kinds[group.array], directions[group.array], keys
+                three = (_variant(values, j) for j in (0, 2 * i + 1, 2 * i + 2))
+                total += _mean_tangent(functools.partial(_tangent, group, *parts), *three)
+            return jnp.asarray(total, float_dtype(values))
 
-        return jax.tree.map(lambda x: x[0], everything), jax.tree.map(tangent, everything)
+        means, errors = _summary(_variant(everything, 0))
+        slopes = jax.tree.map(tangent, everything, is_leaf=is_visits)
+        return (means, errors), (slopes, jax.tree.map(jnp.zeros_like, errors))
 
-    samples.defjvp(rule, symbolic_zeros=True)
-    return samples
+    estimate.defjvp(rule, symbolic_zeros=True)
+    return estimate
+
+
+def _variant(tree: Any, number: int) -> Any:
+    return jax.tree.map(lambda x: x[number], tree)
+
+
+def _summary(samples: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The means and the standard errors of measures whose first axis is the run."""
+    means, errors = {}, {}
+    for name, x in samples.items():
+        runs = len(x.amount if is_visits(x) else x)
+        means[name] = x.total(jnp.ones_like(x.amount)) / runs if is_visits(x) else x.mean(0)
+        errors[name] = jnp.sqrt((x.variance() if is_visits(x) else x.var(0, ddof=1)) / runs)
+    return means, errors
+
+
+def _mean_tangent(of_runs: Callable[..., Array], *values: Any) -> Array:
+    """The mean of `of_runs(*values)`, which is linear in each run's values."""
+    if not is_visits(values[0]):
+        return of_runs(*values).mean(0)
+    # A failed run's NaN goes along, so that a one-sided difference can still leave it out.
+    units = (
+        0 * x.amount[:, None] + np.eye(3, dtype=x.amount.dtype)[[i]] for i, x in enumerate(values)
+    )
+    weights = of_runs(*units)
+    whole = (dataclasses.replace(x, amount=values[0].amount) for x in values)
+    return sum(x.total(w) for x, w in zip(whole, weights.T, strict=True)) / len(weights)  # type: ignore[return-value]
 
 
 def _groups(sizes: list[int]) -> list[_Group]:

@@ -1,6 +1,5 @@
 """Monte Carlo scores, and the derivatives of their expectations."""
 
-import math
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ from jax import Array
 
 from dfpd_jax.core.caching import jit_objects
 from dfpd_jax.core.checks import check_count, raise_unless, spoil
+from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.records import Domain, domains
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import differentiated_as, hoist, is_numeric
@@ -66,18 +66,16 @@ def _run_means(key: Array, problem: Any, agent: Agent) -> dict[str, Array]:
 @jit_objects(probe)
 def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int) -> Score:
     # Hoisting finds every number that a run depends on, also those inside a user's closures.
-    run, numbers, _ = hoist(lambda key: _run_means(key, problem, agent), key)
+    run, numbers, jaxpr = hoist(lambda key: _run_means(key, problem, agent), key)
+    needed = runs * bytes_of([x.aval for x in jaxpr.outvars])
+    require_memory(needed, f"The measures of {runs:,} runs", "Average several smaller calls.")
     leaves = jax.tree.leaves((problem, agent))
     declared = dict(zip(map(id, leaves), domains((problem, agent)), strict=True))
     kinds = [declared.get(id(x), Domain.REAL) for x in numbers]
     exact = _has_expectation(problem, agent)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(runs))
-    sample = by_differences(run, kinds, state_width(problem, agent))
-    samples = sample(jax.lax.stop_gradient(numbers) if exact else numbers, keys)
-
-    means = {name: x.mean(0) for name, x in samples.items()}
-    spreads = {name: jax.lax.stop_gradient(x).std(0, ddof=1) for name, x in samples.items()}
-    errors = {name: x / math.sqrt(runs) for name, x in spreads.items()}
+    estimate = by_differences(run, kinds, state_width(problem, agent))
+    means, errors = estimate(jax.lax.stop_gradient(numbers) if exact else numbers, keys)
     if exact:
         means = differentiated_as(lambda means, *_: means, _with_exact_slope)(means, problem, agent)
     return build_score(means, errors, True, getattr(problem, "axes", ()), runs)

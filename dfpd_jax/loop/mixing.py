@@ -1,5 +1,6 @@
 """Bayesian averaging over learners, which estimates the forgetting factor on a grid."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
-from dfpd_jax.core.records import Domain, as_numbers, float_dtype, leaf, record
+from dfpd_jax.core.records import Domain, as_numbers, domains, float_dtype, leaf, map_values, record
 from dfpd_jax.core.sampling import as_key, derive, draw
 from dfpd_jax.loop.protocols import Learner, require_methods
+
+_DIFFERENT_SLOTS = "The learners in a mixture must list the same successors."
 
 
 @record
@@ -123,7 +126,11 @@ def _average(shares: Array, models: list[Any]) -> Any:
     def average(*tables: Array) -> Array:
         return sum((shares[j].astype(x.dtype) * x for j, x in enumerate(tables)), 0 * tables[0])
 
-    return jax.tree.map(average, *models)
+    checks = Checks(traced=True)
+    for kind, first, *others in zip(domains(models[0]), *map(jax.tree.leaves, models), strict=True):
+        for other in others if kind is Domain.INDEX else ():
+            checks.require(operator.eq, lambda _: _DIFFERENT_SLOTS, first, other)
+    return spoil(map_values(average, *models), checks.passed)
 
 
 def mixture(learners: Iterable[Learner], *, exchange: Any = 1e-3) -> Mixture:

@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.caching import jit_objects
 from dfpd_jax.core.checks import check_count, raise_unless, spoil
-from dfpd_jax.core.records import record
+from dfpd_jax.core.memory import bytes_of, require_memory
+from dfpd_jax.core.records import map_values, record
 from dfpd_jax.core.sampling import as_key, derive
 from dfpd_jax.core.timing import check_durations
 from dfpd_jax.core.tracing import hoist, not_differentiable
@@ -147,11 +149,16 @@ def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
 
 @jit_objects(probe)
 def _simulate(key: Array, problem: Any, agent: Agent) -> Run:
-    run, numbers, _ = hoist(lambda key: _trajectory(key, problem, agent), key)
+    run, numbers, jaxpr = hoist(lambda key: _trajectory(key, problem, agent), key)
     refusal = (
         "simulate cannot be differentiated: a sampled trajectory jumps as parameters move. "
         "Differentiate dfpd.evaluate, which gives the derivative of the expected score, or pass "
         "the agent and the problem through jax.lax.stop_gradient."
+    )
+    require_memory(
+        bytes_of([x.aval for x in jaxpr.outvars]),
+        f"A run of {problem.steps:,} steps",
+        "Score it with dfpd.evaluate, which keeps only means.",
     )
     return not_differentiable(batched_well(run, state_width(problem, agent)), refusal)(numbers, key)
 
@@ -169,7 +176,7 @@ def _trajectory(key: Array, problem: Any, agent: Agent) -> Run:
             "done": happened.done,
             "rules": happened.decision.rule,
             "info": happened.decision.info,
-            "measures": {name: x for name, x in happened.measures.items() if jnp.ndim(x) == 0},
+            "measures": {name: x for name, x in happened.measures.items() if np.shape(x) == ()},
             "converged": valid,
         }
 
@@ -185,4 +192,4 @@ def _trajectory(key: Array, problem: Any, agent: Agent) -> Run:
             return jnp.where(converged, x, -1)
         return spoil(x, converged) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
-    return Run(**jax.tree.map(mark, fields), converged=converged)
+    return Run(**map_values(mark, fields), converged=converged)

@@ -10,12 +10,15 @@ from jax import Array
 from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.kernels import add_compensated
 from dfpd_jax.core.records import record, static
+from dfpd_jax.loop.visits import Visits, is_visits
 
 # For each measure that is not a scalar: its name, and the name and labels of each of its axes.
 Axes = tuple[tuple[str, tuple[tuple[str, tuple[Any, ...]], ...]], ...]
 
 # Up to here a plain float32 sum is good to four digits at worst, and typically six.
 _PLAIN_SUM_STEPS = 1024
+# Counting in a table is quicker than sorting a list, up to this many entries for each step.
+_COUNTED = 16
 
 
 @record
@@ -68,19 +71,41 @@ def build_score(
 
 
 def time_average(step: Callable[[Any, Array], tuple[Any, Any]], start: Any, steps: int) -> Any:
-    """The mean over time of what `step(carry, t) -> (carry, terms)` gives, in constant memory."""
+    """The mean over time of what `step(carry, t) -> (carry, terms)` gives.
+
+    Memory does not grow with `steps`, except that visits to a table which is much larger than the
+    run stay a list.
+    """
     step = jax.jit(step)  # It is called twice, and this traces it once.
-    shapes, structure = jax.tree.flatten(jax.eval_shape(step, start, jnp.int32(0))[1])
-    zeros = [jnp.zeros(x.shape, jnp.result_type(x.dtype, float)) for x in shapes]
+    shapes, structure = jax.tree.flatten(jax.eval_shape(step, start, jnp.int32(0))[1], is_visits)
 
-    def add(state: Any, t: Array) -> tuple[Any, None]:
-        carry, sums, lost = state
-        carry, terms = step(carry, t)
-        triples = zip(sums, lost, jax.tree.leaves(terms), strict=True)
+    def empty(x: Any) -> Any:
+        if is_visits(x):
+            return jnp.zeros(x.size, jnp.int32) if x.size <= _COUNTED * steps else None
+        zero = jnp.zeros(x.shape, jnp.result_type(x.dtype, float))
+        return zero, zero
+
+    def add(total: Any, term: Any) -> Any:
+        if is_visits(term):
+            return None if total is None else total.at[term.places].add(1)
         if steps <= _PLAIN_SUM_STEPS:
-            return (carry, [running + term for running, _, term in triples], lost), None
-        pairs = [add_compensated(*triple) for triple in triples]
-        return (carry, [pair[0] for pair in pairs], [pair[1] for pair in pairs]), None
+            return total[0] + term, total[1]
+        return add_compensated(total[0], total[1], term)
 
-    (_, sums, _), _ = jax.lax.scan(add, (start, zeros, zeros), jnp.arange(steps, dtype=jnp.int32))
-    return jax.tree.unflatten(structure, [x / steps for x in sums])
+    def advance(state: Any, t: Array) -> tuple[Any, Any]:
+        carry, terms = step(state[0], t)
+        pairs = list(zip(state[1], structure.flatten_up_to(terms), strict=True))
+        listed = [term.places if total is None else None for total, term in pairs]
+        return (carry, [add(*pair) for pair in pairs]), listed
+
+    def mean(x: Any, total: Any, places: Any) -> Any:
+        if not is_visits(x):
+            return total[0] / steps
+        amount = jnp.asarray(1 / steps, x.amount.dtype)
+        if total is None:
+            return Visits(places=places, amount=amount, shape=x.shape)
+        return (total * amount).reshape(x.shape)
+
+    first = start, list(map(empty, shapes))
+    (_, totals), listed = jax.lax.scan(advance, first, jnp.arange(steps, dtype=jnp.int32))
+    return structure.unflatten(map(mean, shapes, totals, listed))

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,6 +23,8 @@ from dfpd_jax.core.records import (
 from dfpd_jax.core.timing import common_duration, step_shape, tabulate, unwrap
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.replanning import Replanner
+from dfpd_jax.tabular.sparse import as_model
+from dfpd_jax.tabular.transitions import aligned, entries, flood, is_sparse
 
 
 @record
@@ -33,6 +34,7 @@ class Ideal:
     model: Any = leaf(Domain.ROWS)
     rule: Any = leaf(Domain.ROWS)
     loss: Any
+    arrival_loss: Any
     final_loss: Any
     terminal_states: tuple[int, ...] = static()
     forbid: bool = static()
@@ -64,14 +66,16 @@ class Ideal:
             check_shape(
                 "loss", self.loss, size, full, meaning=f"[state, action] or {tables.MODEL_AXES}"
             )
+            check_shape("arrival_loss", self.arrival_loss, (states,), meaning="[state]")
             check_shape("final_loss", self.final_loss, (states,), meaning="[state]")
             if self.terminal_states:
                 check_index("the first terminal state", min(self.terminal_states), states)
                 check_index("the last terminal state", max(self.terminal_states), states)
         tables.check_rows(checks, "the ideal model", self.model, may_be_empty=True)
         tables.check_rows(checks, "the ideal rule", self.rule, may_be_empty=True)
-        for name, loss in (("loss", self.loss), ("final_loss", self.final_loss)):
-            checks.entries(name, loss, lambda a: a > -np.inf, "be a number, or +inf to forbid")
+        for name in ("loss", "arrival_loss", "final_loss"):
+            must = "be a number, or +inf to forbid"
+            checks.entries(name, getattr(self, name), lambda a: a > -np.inf, must)
 
     def check_model(self, checks: Checks, name: str, model: Any) -> None:
         """Checks a model's rows. Those that are never used may be empty."""
@@ -89,66 +93,65 @@ class Ideal:
 
     def terminal(self, states: int) -> np.ndarray:
         """`[S]`, true in the terminal states."""
-        return np.isin(np.arange(states), self.terminal_states)
+        return tables.marked_states(self.terminal_states, states)
 
     def forbidden_actions(self, size: tuple[int, int]) -> Any:
         """`[S, A]`, true for actions forbidden on any model, after a time axis if that varies."""
         marks = [np.zeros(size, bool)]
         for table, forbids in ((self.rule, 0), (self.model, 0), (self.loss, np.inf)):
             if table is not None:
-                array = unwrap(table)
+                array = unwrap(entries(table))
                 marked = (array if is_traced(array) else np.asarray(array)) == forbids
                 marks.append(marked.all(-1) if len(step_shape(table)) == 3 else marked)
         rank = max(mark.ndim for mark in marks)
         return sum(mark[(None,) * (rank - mark.ndim)] for mark in marks) > 0
 
-    def forbidden_transitions(self, size: tuple[int, int]) -> Array:
-        """`[S, A, S]` at one instant, true where the cost is infinite."""
-        forbidden = jnp.zeros((*size, size[0]), bool)
+    def forbidden_transitions(self, model: Any) -> Array:
+        """`[S, A, K]` at one instant, true in the slots of `model` whose cost is infinite."""
+        forbidden = jnp.zeros(entries(model).shape, bool)
         if self.model is not None:
-            forbidden |= self.model == 0
-        if self.loss is not None:
-            forbidden |= jnp.isposinf(self.loss).reshape(*size, -1)
+            forbidden |= aligned(self.model, model) == 0
+        for loss in (self.loss, self.arrival_loss):
+            if loss is not None:
+                forbidden |= jnp.isposinf(
+                    loss[..., None] if loss.ndim == 2 else aligned(loss, model)
+                )
         return forbidden
 
-    def allowed_transitions(self, size: tuple[int, int]) -> Array:
-        """`[S, A, S]`, true where a transition is never forbidden and leads to no dead end."""
-
-        def forbidden(ideal: Ideal) -> Array:
-            return ideal.forbidden_transitions(size)
+    def allowed_transitions(self, model: Any) -> Array:
+        """`[S, A, K]`, true in the slots that are never forbidden and lead to no dead end."""
 
         def ever(marks: Any, rank: int) -> Array:
             return jnp.asarray(marks).reshape(-1, *marks.shape[-rank:]).any(0)
 
-        allowed = ~ever(unwrap(tabulate(forbidden, self)), 3)
+        allowed = ~ever(unwrap(tabulate(lambda x: x.forbidden_transitions(model), self)), 3)
         if not self.forbid:
             return allowed
-        usable = ~ever(self.forbidden_actions(size), 2)[..., None]
+        states, actions, _ = model.shape
+        usable = allowed & ~ever(self.forbidden_actions((states, actions)), 2)[..., None]
 
-        def prune(alive: Array) -> Array:
-            return (allowed & usable & alive[None, None]).any((1, 2)) | self.terminal(size[0])
+        def cornered(dead: Array) -> Array:
+            return ~(usable & ~aligned(dead, model)).any((1, 2)) & ~self.terminal(states)
 
-        everywhere = jnp.ones(size[0], bool)
-        alive = jax.lax.while_loop(lambda alive: (alive != prune(alive)).any(), prune, everywhere)
-        return allowed & alive[None, None]
+        return allowed & ~aligned(flood(cornered, cornered(jnp.zeros(states, bool))), model)
 
-    def stage_cost(self, model: Array) -> tuple[Array, Array]:
+    def stage_cost(self, model: Any) -> tuple[Array, Array]:
         """KL(model || ideal model) + E[loss] at one instant, for a normalised model.
 
         Returns:
             The finite part of the cost, `[S, A]`, and a mask of where the cost is infinite. They
             are kept apart because an infinity in the arithmetic makes every gradient NaN.
         """
-        size = model.shape[0], model.shape[1]
-        cost = jnp.zeros(size, model.dtype)
+        chances = entries(model)
+        cost = jnp.zeros(chances.shape[:2], chances.dtype)
         if self.model is not None:
-            cost = (model * (log_or_zero(model) - log_or_zero(tables.normalise(self.model)))).sum(
-                -1
-            )
-        if self.loss is not None:
-            loss = jnp.where(jnp.isposinf(self.loss), 0, self.loss)
-            cost += loss if loss.ndim == 2 else (model * loss).sum(-1)
-        return cost, (model * self.forbidden_transitions(size).astype(model.dtype)).sum(-1) > 0
+            wanted = aligned(tables.normalise(self.model), model)
+            cost = (chances * (log_or_zero(chances) - log_or_zero(wanted))).sum(-1)
+        for loss in (self.loss, self.arrival_loss):
+            if loss is not None:
+                finite = jnp.where(jnp.isposinf(loss), 0, loss)
+                cost += finite if loss.ndim == 2 else (chances * aligned(finite, model)).sum(-1)
+        return cost, (chances * self.forbidden_transitions(model).astype(cost.dtype)).sum(-1) > 0
 
 
 def ideal(
@@ -156,6 +159,7 @@ def ideal(
     model: Any = None,
     rule: Any = None,
     loss: Any = None,
+    arrival_loss: Any = None,
     final_loss: Any = None,
     terminal_states: Any = (),
     forbid: bool = True,
@@ -163,13 +167,14 @@ def ideal(
     """Builds an ideal. A factor that is left out is left to the fate, and costs nothing.
 
     The stage cost is `KL(model || ideal model) + E[loss]`. A zero in a table or an infinite loss
-    forbids. `model`, `rule` and `loss` may be wrapped in `varying`.
+    forbids. All tables but `final_loss` may be wrapped in `varying`.
 
     Args:
-        model: `[S, A, S]`, the ideal probability of each next state.
+        model: `[S, A, S]`, or sparse, the ideal probability of each next state.
         rule: `[S, A]`, the ideal probability of each action. Without it the design is an MDP, and
             the optimal rule picks the best action.
         loss: `[S, A]` or `[S, A, S]`, paid at each step.
+        arrival_loss: `[S]`, paid on arriving in a state, in addition to `loss`.
         final_loss: `[S]`, paid at the end of a finite horizon unless the state is terminal. It
             has no effect on a stationary plan or on a score.
         terminal_states: Indices of the states that end an episode. Their value is 0.
@@ -190,8 +195,11 @@ def ideal(
     )
     if terminal.size and terminal.dtype.kind not in "iu":
         raise ValueError(f"terminal_states must be indices of states, but got {terminal_states!r}.")
-    given = {"model": model, "rule": rule, "loss": loss, "final_loss": final_loss}
+    if is_sparse(loss):
+        raise ValueError("loss cannot be sparse. Give it as [state, action], or as arrival_loss.")
+    given = {"rule": rule, "loss": loss, "arrival_loss": arrival_loss, "final_loss": final_loss}
     arrays = {name: None if x is None else as_numbers(name, x) for name, x in given.items()}
+    arrays["model"] = None if model is None else as_model("model", model)
     aims = Ideal(**arrays, terminal_states=tuple(np.unique(terminal).tolist()), forbid=bool(forbid))
     aims.check(Checks(), aims.size)
     aims = dataclasses.replace(aims, model=tables.stored(aims.model), rule=tables.stored(aims.rule))

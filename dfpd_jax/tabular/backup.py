@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core import kernels
-from dfpd_jax.core.kernels import dot, evenly
+from dfpd_jax.core.kernels import evenly
 from dfpd_jax.core.records import record
 from dfpd_jax.tabular.stages import Stage
 
@@ -46,11 +46,8 @@ class Backup:
 
 def backup(stage: Stage, value: Array) -> Backup:
     """Goes one step back from the next step's `value`, `[S]`."""
-    future = dot(stage.model, value)
-    # These are compared with their own minima. A compiler that works them out twice may round the
-    # two copies differently, as happens on a GPU, and then no entry equals the minimum.
-    soft_costs = jax.lax.optimization_barrier(stage.cost + future)
-    free_costs = jax.lax.optimization_barrier(stage.barrier + future)
+    future = stage.future(value)
+    soft_costs, free_costs = stage.cost + future, stage.barrier + future
     soft, free = soft_costs.min(-1), free_costs.min(-1)
 
     # From here on v1 = soft - ln(mass), and v0 = free.
@@ -95,6 +92,11 @@ def centre(value: Array, dead: Array, pinned: Array) -> tuple[Array, Array]:
     offset = jnp.where(pinned, np.inf, value).min()
     offset = jnp.where(offset == np.inf, 0, offset)
     return jnp.where(dead, 0, value - offset), offset
+
+
+def reported(value: Array, dead: Array) -> Array:
+    """`value` as a plan gives it: infinite in dead states, and NaN where it has overflowed."""
+    return jnp.where(dead, np.inf, value + 0 * jax.lax.stop_gradient(value))
 
 
 def hidden_scale(stage: Stage, value: Array) -> Array:

@@ -1,16 +1,19 @@
-"""The backward recursion over a finite horizon."""
+"""The backward recursion over a finite horizon, and the rules that follow from its values."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import add_compensated
+from dfpd_jax.core.kernels import SMALL, add_compensated
 from dfpd_jax.core.options import Options
+from dfpd_jax.core.records import cast, record
 from dfpd_jax.core.timing import at_time, over_time
-from dfpd_jax.tabular.backup import Backup, backup, centre
+from dfpd_jax.tabular.backup import backup, centre, reported, rules
+from dfpd_jax.tabular.plans import Rules
 from dfpd_jax.tabular.stages import Stage, build_stage, price
 from dfpd_jax.tabular.tables import model_size
 
@@ -18,43 +21,98 @@ if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
 
 
-def recurse(
-    model: Any,
-    ideal: "Ideal",
-    options: Options,
-    times: Array,
-    keep: Callable[[Stage, Array, Backup, Array], Any] = lambda *_: None,
-) -> tuple[Array, Array, Any]:
-    """Backs up from the final loss through `times`, last first.
+def _stages(model: Any, ideal: "Ideal", options: Options) -> Callable[[Any, Array], Stage]:
+    """The stage as a function of the time and of the next step's dead states."""
+    prices_at = over_time(price, model, ideal, options.temperature, options.gamma)
 
-    Args:
-        model: `[S, A, S]`, possibly varying.
-        ideal: The ideal.
-        options: The options.
-        times: `[T]`, the steps in forward order.
-        keep: What to record at each step, given the stage, the next step's centred value, its
-            backup, and this step's absolute value.
+    def stage_at(t: Any, dead: Array) -> Stage:
+        return build_stage(prices_at(t), ideal, at_time(options.weight, t), options.pointer, dead)
+
+    return stage_at
+
+
+def _light(step: Callable[..., Any], states: int) -> Callable[..., Any]:
+    """Makes a gradient repeat each large step, and not keep tables for every action and slot."""
+    return jax.checkpoint(step, prevent_cse=False) if states > SMALL else step
+
+
+def recurse(
+    model: Any, ideal: "Ideal", options: Options, times: Array, *, with_rules: bool = False
+) -> tuple[Array, Array, tuple[Array, Any]]:
+    """Backs up from the final loss through `times`, `[T]`, last first.
 
     Returns:
-        The centred value before the first step, its dead states, and the stacked records.
+        The centred value before the first step and its dead states. Then for every step, its
+        absolute value, and its rules or else the centred value of the step after it. In those two
+        values, dead states are infinite.
     """
     states, _ = model_size("model", model)
-    prices_at = over_time(price, model, ideal, options.temperature, options.gamma)
-    terminal = ideal.terminal(states)
+    stage_at, terminal = _stages(model, ideal, options), ideal.terminal(states)
 
     def step(carry: Any, t: Array) -> tuple[Any, Any]:
         following, dead, offset, lost = carry
-        weight = at_time(options.weight, t)
-        stage = build_stage(prices_at(t), ideal, weight, options.pointer, dead)
+        stage = stage_at(t, dead)
         result = backup(stage, following)
         value, shift = centre(result.value, stage.dead, stage.pinned)
         offset, lost = add_compensated(options.gamma * offset, options.gamma * lost, shift)
         value = jnp.where(terminal, -offset, value)
-        return (value, stage.dead, offset, lost), keep(stage, following, result, value + offset)
+        absolute = reported((value + offset) * options.temperature, stage.dead)
+        kept: Any = jnp.where(dead, np.inf, following)
+        if with_rules:
+            kept = Rules.of(result, *rules(stage, following, result, options.ties))
+        return (value, stage.dead, offset, lost), (absolute, kept)
 
     final = jnp.zeros(states, options.gamma.dtype) if ideal.final_loss is None else ideal.final_loss
     dead = jnp.isposinf(final) & ~terminal
     final = jnp.where(dead | terminal, 0, final) / options.temperature
     value, offset = centre(final, dead, dead | terminal)
-    carry, kept = jax.lax.scan(step, (value, dead, offset, 0 * offset), times, reverse=True)
+    start = value, dead, offset, 0 * offset
+    carry, kept = jax.lax.scan(_light(step, states), start, times, reverse=True)
     return carry[0], carry[1], kept
+
+
+@record
+class Recipe:
+    """What the rules of a finite-horizon plan follow from, by one backup for each step.
+
+    Attributes:
+        following: `[T, S]`, the centred value after each step, infinite in dead states.
+    """
+
+    model: Any
+    ideal: "Ideal"
+    options: Options
+    following: Array
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The numbers of states and actions."""
+        return model_size("model", self.model)
+
+    @property
+    def actions(self) -> int:
+        """The number of actions, also in a batch of recipes."""
+        return jax.tree.leaves(self.model)[0].shape[-2]
+
+    def rules_at(self, t: Any) -> Rules:
+        """The rules of step `t`."""
+        return self._derivation()(t)
+
+    def all_rules(self, keep: Callable[[Rules], Any]) -> Any:
+        """What `keep` takes from the rules of each step."""
+        steps, states = self.following.shape
+        rules_at = self._derivation()
+        return jax.lax.map(_light(lambda t: keep(rules_at(t)), states), jnp.arange(steps))
+
+    def _derivation(self) -> Callable[[Any], Rules]:
+        ready = cast(self, self.following.dtype)
+        stage_at = _stages(ready.model, ready.ideal, ready.options)
+
+        def rules_at(t: Any) -> Rules:
+            following = jax.lax.dynamic_index_in_dim(ready.following, t, keepdims=False)
+            dead = jnp.isposinf(following)
+            stage, following = stage_at(t, dead), jnp.where(dead, 0, following)
+            result = backup(stage, following)
+            return Rules.of(result, *rules(stage, following, result, self.options.ties))
+
+        return rules_at

@@ -4,6 +4,9 @@ Each row has a Dirichlet posterior with counts nu. After a transition, its count
 every count moves to `forgetting * nu + (1 - forgetting) * prior`. The model is the posterior mean.
 """
 
+import dataclasses
+import functools
+import math
 from typing import Any
 
 import jax
@@ -13,11 +16,17 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
 from dfpd_jax.core.kernels import one_hot, pick
+from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.timing import at_time
+from dfpd_jax.core.timing import at_time, unwrap
 from dfpd_jax.tabular.aims import Ideal
-from dfpd_jax.tabular.tables import check_model_shape, model_size, normalise
+from dfpd_jax.tabular.sparse import SLOT_AXES, as_successors
+from dfpd_jax.tabular.tables import check_model_shape, check_successors, model_size, normalise
+from dfpd_jax.tabular.transitions import SparseModel, first_slots, merged
+
+# The prior, the evidence, the model and a table of work.
+_TABLES_HELD = 4
 
 
 @record
@@ -29,16 +38,24 @@ class Belief:
         evidence: `[S, A, S]`, the counts beyond the prior. Kept apart, they fade to exactly 0, so
             rows that have been forgotten tie exactly.
         step: The number of transitions seen.
+        successors: `[S, A, K]` if the possible transitions are listed, and otherwise None. The
+            counts then have that shape too.
     """
 
     prior: Array
     evidence: Array
     step: Array
+    successors: Array | None = leaf(Domain.INDEX, default=None)
 
     @property
     def counts(self) -> Array:
         """`[S, A, S]`, the parameters of the posterior."""
         return self.prior + self.evidence
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The numbers of states, actions and next states."""
+        return *self.prior.shape[:2], len(self.prior)
 
 
 @record
@@ -48,10 +65,13 @@ class Dirichlet:
     prior: Any = leaf(Domain.POSITIVE)
     forgetting: Any = leaf(Domain.UNIT)
     counts: Any = leaf(Domain.POSITIVE)
+    successors: Any = leaf(Domain.INDEX)
 
     @property
     def size(self) -> tuple[int, int] | None:
         """The numbers of states and actions, or None if the learner has no table to show them."""
+        if self.successors is not None:
+            return self.successors.shape[:2]
         if np.ndim(self.prior):
             return model_size("prior", self.prior)
         return None if self.counts is None else model_size("counts", self.counts)
@@ -64,10 +84,17 @@ class Dirichlet:
             check_shape(
                 "forgetting", self.forgetting, (), size, meaning="a scalar or [state, action]"
             )
-            if np.ndim(self.prior):
-                check_model_shape("prior", self.prior, size)
-            if self.counts is not None:
-                check_model_shape("counts", self.counts, size)
+            if self.successors is not None:
+                slots = (*size, self.successors.shape[-1])
+                check_shape("successors", self.successors, slots, meaning=SLOT_AXES)
+                check_successors(checks, "successors", self.successors)
+                check_shape("prior", self.prior, (), slots, meaning=f"a scalar or {SLOT_AXES}")
+                check_shape("counts", self.counts, slots, meaning=SLOT_AXES)
+            else:
+                if np.ndim(self.prior):
+                    check_model_shape("prior", self.prior, size)
+                if self.counts is not None:
+                    check_model_shape("counts", self.counts, size)
         checks.unit("forgetting", self.forgetting)
         checks.non_negative("counts", self.counts)
         (checks.non_negative if np.ndim(self.prior) else checks.positive)("prior", self.prior)
@@ -92,67 +119,94 @@ class Dirichlet:
         checks = Checks(traced=True)
         self.check(checks, size)
         learner = cast(self, float_dtype((self, ideal)))
-        prior = jnp.broadcast_to(learner.prior, (*size, size[0]))
-        if ideal is not None and not np.ndim(self.prior):
+        successors, scalar = self.successors, not np.ndim(self.prior)
+        if scalar and successors is None and self.counts is None and ideal is not None:
+            successors = getattr(ideal.model, "successors", None)
+        shape = (*size, size[0]) if successors is None else successors.shape
+        require_memory(
+            _TABLES_HELD * math.prod(shape) * learner.prior.dtype.itemsize,
+            f"Learning a table of shape {shape}",
+            "List the possible transitions, with dirichlet(successors=...).",
+        )
+        prior = jnp.broadcast_to(learner.prior, shape)
+        if scalar and ideal is not None:
             # A row with nothing allowed is covered whole, which is what marks it as forbidden.
-            allowed = ideal.allowed_transitions(size)
+            allowed = ideal.allowed_transitions(_table(successors, prior))
             prior = jnp.where(allowed | ~allowed.any(-1, keepdims=True), prior, 0)
-        evidence = jnp.zeros_like(prior) if self.counts is None else learner.counts - prior
-        return Belief(prior=prior, evidence=spoil(evidence, checks.passed), step=jnp.int32(0))
+        counts = learner.counts
+        if successors is not None:
+            prior = prior * first_slots(successors) if scalar else merged(successors, prior)
+            counts = None if counts is None else merged(successors, counts)
+        evidence = spoil(jnp.zeros_like(prior) if counts is None else counts - prior, checks.passed)
+        return Belief(prior=prior, evidence=evidence, step=jnp.int32(0), successors=successors)
 
     def update(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Belief:
         """Counts one transition, and then forgets."""
         _check_transition(belief, state, action, next_state)
         return _update(self, belief, state, action, next_state)
 
-    def model(self, belief: Belief) -> Array:
-        """`[S, A, S]`, the posterior mean."""
-        return normalise(belief.counts)
+    def model(self, belief: Belief) -> Any:
+        """The posterior mean: `[S, A, S]`, or sparse if the possible transitions are listed."""
+        return _table(belief.successors, normalise(belief.counts))
 
-    def sample(self, key: Array, belief: Belief) -> Array:
-        """`[S, A, S]`, a model drawn from the posterior."""
+    def sample(self, key: Array, belief: Belief) -> Any:
+        """A model drawn from the posterior."""
         counts = belief.counts
         logs = jax.random.loggamma(
             as_key(key), jnp.where(counts == 0, 1, counts), dtype=counts.dtype
         )
-        return jax.nn.softmax(logs, where=counts != 0)
+        return _table(belief.successors, jax.nn.softmax(logs, where=counts != 0))
 
     def log_predictive(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Array:
         """The log probability that the belief gives to a transition, before it is counted."""
         _check_transition(belief, state, action, next_state)
         row = normalise(pick(pick(belief.counts, state), action))
-        seen = _indicator(belief, state, action, next_state)
-        return jnp.log(spoil(pick(row, next_state), seen.any()))
+        slot = _slot(belief, state, action, next_state)
+        chance = jnp.where(slot < len(row), pick(row, slot), 0)
+        return jnp.log(spoil(chance, _in_range(belief, state, action, next_state)))
+
+
+def _table(successors: Array | None, numbers: Array) -> Any:
+    if successors is None:
+        return numbers
+    return SparseModel(successors=successors, probabilities=numbers)
 
 
 def _check_transition(belief: Belief, *transition: Any) -> None:
     names = ("state", "action", "next_state")
-    for name, index, size in zip(names, transition, belief.prior.shape, strict=True):
+    for name, index, size in zip(names, transition, belief.shape, strict=True):
         check_index(name, index, size)
 
 
-def _indicator(belief: Belief, *transition: Any) -> Array:
-    state, action, next_state = map(one_hot, transition, belief.prior.shape)
-    return state[:, None, None] & action[None, :, None] & next_state[None, None]
+def _in_range(belief: Belief, *transition: Any) -> Array:
+    pairs = zip(transition, belief.shape, strict=True)
+    return functools.reduce(jnp.logical_and, ((i >= 0) & (i < size) for i, size in pairs))
+
+
+def _slot(belief: Belief, state: Any, action: Any, next_state: Any) -> Any:
+    """Where in its row a transition is counted, or the row's length if it is not listed."""
+    if belief.successors is None:
+        return next_state
+    row = pick(pick(belief.successors, state), action)
+    return jnp.where(row == next_state, np.arange(len(row), dtype=np.int32), len(row)).min()
 
 
 @jax.jit
 def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
-    seen = _indicator(belief, *transition)
+    place = *transition[:2], _slot(belief, *transition)
+    state, action, slot = map(one_hot, place, belief.prior.shape)
+    seen = state[:, None, None] & action[None, :, None] & slot[None, None]
     if np.ndim(learner.prior):
         seen &= belief.prior > 0
     forgetting = jnp.asarray(at_time(learner.forgetting, belief.step), belief.evidence.dtype)
-    for index, size in zip(transition, belief.prior.shape, strict=True):
-        forgetting = spoil(forgetting, (index >= 0) & (index < size))
-    evidence = (
-        forgetting[..., None] * (belief.evidence + seen)
-        if forgetting.ndim
-        else forgetting * (belief.evidence + seen)
-    )
-    return Belief(prior=belief.prior, evidence=evidence, step=belief.step + 1)
+    forgetting = spoil(forgetting, _in_range(belief, *transition))
+    evidence = (forgetting[..., None] if forgetting.ndim else forgetting) * (belief.evidence + seen)
+    return dataclasses.replace(belief, evidence=evidence, step=belief.step + 1)
 
 
-def dirichlet(*, prior: Any = 1.0, forgetting: Any = 1.0, counts: Any = None) -> Dirichlet:
+def dirichlet(
+    *, prior: Any = 1.0, forgetting: Any = 1.0, counts: Any = None, successors: Any = None
+) -> Dirichlet:
     """Builds a learner that counts transitions, and forgets toward its prior.
 
     Args:
@@ -162,6 +216,9 @@ def dirichlet(*, prior: Any = 1.0, forgetting: Any = 1.0, counts: Any = None) ->
         forgetting: A scalar or `[S, A]`, which may be `varying`. 1 keeps everything, and 0 keeps
             only the prior.
         counts: `[S, A, S]`, the counts to start from, the prior included. By default, the prior.
+        successors: `[S, A, K]`, the possible next states, or a sparse model whose transitions
+            those are. `prior` and `counts` then have that shape too, the models learnt are sparse,
+            and other transitions are ignored. By default, those of a sparse ideal model.
 
     Raises:
         ValueError: If a shape or a concrete value is wrong.
@@ -172,7 +229,14 @@ def dirichlet(*, prior: Any = 1.0, forgetting: Any = 1.0, counts: Any = None) ->
         >>> belief.counts[0, 0].tolist()
         [1.0, 1.5]
     """
+    if isinstance(successors, SparseModel):
+        # A slot that is only padding becomes a repeat of one that is not.
+        possible = unwrap(successors.probabilities) > 0
+        possible = possible.reshape(-1, *successors.successors.shape).any(0)
+        first = jnp.take_along_axis(successors.successors, possible.argmax(-1, keepdims=True), -1)
+        successors = jnp.where(possible, successors.successors, first)
     learner = Dirichlet(
+        successors=None if successors is None else as_successors(successors),
         prior=as_numbers("prior", prior),
         forgetting=as_numbers("forgetting", forgetting),
         counts=None if counts is None else as_numbers("counts", counts),

@@ -109,14 +109,15 @@ def _slope(
 ) -> Array:
     """The derivative of the mean cost, over `draws`, of the rule that is designed on `model`."""
     model, draws, ideal, options = cast((model, draws, ideal, options), logit.dtype)
-    start = one_hot(state, len(model)).astype(logit.dtype)
+    start = one_hot(state, model.shape[0]).astype(logit.dtype)
 
     def cost(logit: Array) -> Array:
         plan = design(model, ideal, dataclasses.replace(options, weight=jax.nn.sigmoid(logit)))
-        rule = plan.rule if plan.horizon is None else plan.rule[0]
+        rule = plan.rule_at(0)
 
-        def score(truth: Array) -> Array:
-            return build_world(truth, ideal, start, steps, True).expectation(rule)["cost"]
+        def score(truth: Any) -> Array:
+            world = build_world(truth, ideal, start, steps, True)
+            return world.expectation(lambda _: rule, varies=False)["cost"]
 
         return jax.vmap(score)(draws).mean()
 

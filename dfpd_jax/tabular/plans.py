@@ -1,5 +1,6 @@
 """Rules that are fixed in advance, as agents."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,11 +9,14 @@ from jax import Array
 
 from dfpd_jax.core.checks import check_index, spoil
 from dfpd_jax.core.kernels import cumulate, pick
-from dfpd_jax.core.records import Domain, leaf, record, static
+from dfpd_jax.core.memory import require_memory
+from dfpd_jax.core.records import Domain, is_traced, leaf, record, static
 from dfpd_jax.core.sampling import as_key, derive, draw, uniform
 from dfpd_jax.core.timing import Varying, at_time, common_duration
 from dfpd_jax.loop.protocols import Decision
-from dfpd_jax.tabular.backup import mix
+from dfpd_jax.tabular.backup import Backup, mix
+
+_MOST_READY_BYTES = 256 << 20
 
 
 def decide(key: Array, weight: Array, soft_rule: Array, free_rule: Array, valid: Any) -> Decision:
@@ -43,45 +47,113 @@ def in_range(t: Any, state: Any, states: int, steps: int | None) -> Array:
 
 
 @record
+class Rules:
+    """A plan's tables, at one step or with a first axis for time. `Plan` describes them."""
+
+    optimal_weight: Array = leaf(Domain.UNIT)
+    soft_rule: Array = leaf(Domain.ROWS)
+    free_rule: Array = leaf(Domain.ROWS)
+
+    @classmethod
+    def of(cls, result: Backup, soft_rule: Array, free_rule: Array) -> "Rules":
+        """The tables of one backup, given its rules with their ties settled."""
+        return cls(optimal_weight=result.optimal_weight, soft_rule=soft_rule, free_rule=free_rule)
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """The numbers of states and actions."""
+        return self.soft_rule.shape[-2:]
+
+    @property
+    def rule(self) -> Array:
+        """The rule with the pointer summed out."""
+        return mix(self.optimal_weight, self.soft_rule, self.free_rule)
+
+
+@record
 class Plan:
     """An optimal design, which is also an agent. A stationary plan has no `T` axis.
+
+    Storing every step's rules can cost more than finding them. A plan may hold its model instead,
+    and work them out when they are first asked for.
 
     Attributes:
         value: `[T, S]`, -ln n before each step, infinite where what is forbidden cannot be
             avoided. A stationary value is absolute if `gamma < 1` or there are terminal states.
             Otherwise it is 0 at the first state where it is finite.
-        optimal_weight: `[T, S]`, the probability of pointer 1.
-        soft_rule: `[T, S, A]`, the rule under pointer 1.
-        free_rule: `[T, S, A]`, the rule under pointer 0.
         gain: A stationary plan's cost per step: `backup(value) = value + gain`. It is None for a
             finite horizon.
         converged: False, with every number NaN, if traced input was invalid or the solver failed.
         horizon: `T`, or None.
+        source: The rules, or what they follow from.
     """
 
     value: Array
-    optimal_weight: Array = leaf(Domain.UNIT)
-    soft_rule: Array = leaf(Domain.ROWS)
-    free_rule: Array = leaf(Domain.ROWS)
     gain: Array | None
     converged: Array
     horizon: int | None = static()
+    source: Any = dataclasses.field(repr=False)
 
     @property
     def rule(self) -> Array:
         """`[T, S, A]`, the rule to apply, with the pointer summed out."""
-        return mix(self.optimal_weight, self.soft_rule, self.free_rule)
+        return self._table("rule")
+
+    @property
+    def optimal_weight(self) -> Array:
+        """`[T, S]`, the probability of pointer 1."""
+        return self._table("optimal_weight")
+
+    @property
+    def soft_rule(self) -> Array:
+        """`[T, S, A]`, the rule under pointer 1."""
+        return self._table("soft_rule")
+
+    @property
+    def free_rule(self) -> Array:
+        """`[T, S, A]`, the rule under pointer 0."""
+        return self._table("free_rule")
 
     @property
     def size(self) -> tuple[int, ...]:
         """The numbers of states and actions."""
         if self.converged.ndim:
             raise ValueError("This is a batch of plans. Use it inside jax.vmap, one at a time.")
-        return self.soft_rule.shape[-2:]
+        return self.source.size
 
-    def timed(self, table: Array) -> Any:
-        """One of the plan's tables, wrapped as varying if it has a time axis."""
-        return table if self.horizon is None else Varying(values=table)
+    def rules_at(self, t: Any) -> Rules:
+        """The tables of step `t`."""
+        if not isinstance(self.source, Rules):
+            return spoil(self.source.rules_at(t), self.converged)
+        if self.horizon is None:
+            return self.source
+        return at_time(jax.tree.map(lambda x: Varying(values=x), self.source), t)
+
+    def rule_at(self, t: Any) -> Array:
+        """`[S, A]`, the rule to apply at step `t`, which needs no memory for the other steps."""
+        check_instant(t, 0, 1, self.horizon)
+        return _rule_at(self, t)
+
+    def ready(self) -> "Plan":
+        """The same plan with its rules worked out, unless they are large."""
+        if isinstance(self.source, Rules) or 2 * self._rule_bytes > _MOST_READY_BYTES:
+            return self
+        return dataclasses.replace(self, source=_derive(self, None))
+
+    @property
+    def _rule_bytes(self) -> int:
+        return self.value.nbytes * self.source.actions
+
+    def _table(self, name: str) -> Array:
+        if isinstance(self.source, Rules):
+            return getattr(self.source, name)
+        known = self.__dict__.setdefault("_derived", {})
+        if name in known:
+            return known[name]
+        remedy = "Ask for one step at a time, with plan.rule_at(t)."
+        require_memory(self._rule_bytes * (name != "optimal_weight"), f"plan.{name}", remedy)
+        table = _derive(self, name)
+        return table if is_traced(table) else known.setdefault(name, table)
 
     def init(self) -> None:
         """A plan remembers nothing."""
@@ -96,11 +168,29 @@ class Plan:
 
 
 @jax.jit
+def _rule_at(plan: Plan, t: Array) -> Array:
+    return spoil(plan.rules_at(t).rule, in_range(t, 0, 1, plan.horizon))
+
+
+@jax.jit(static_argnums=1)
+def _derive(plan: Plan, name: str | None) -> Any:
+    """The table called `name`, or all the rules, at every step of a plan or of a batch of plans."""
+
+    def derive(plan: Plan) -> Any:
+        return spoil(
+            plan.source.all_rules(lambda x: getattr(x, name) if name else x), plan.converged
+        )
+
+    for _ in plan.converged.shape:
+        derive = jax.vmap(derive)
+    return derive(plan)
+
+
+@jax.jit
 def _follow(key: Array, plan: Plan, t: Array, state: Array) -> Decision:
-    tables = (plan.timed(table) for table in (plan.optimal_weight, plan.soft_rule, plan.free_rule))
-    weight, soft_rule, free_rule = (pick(at_time(table, t), state) for table in tables)
+    here = jax.tree.map(lambda table: pick(table, state), plan.rules_at(t))
     valid = plan.converged & in_range(t, state, plan.size[0], plan.horizon)
-    return decide(key, weight, soft_rule, free_rule, valid)
+    return decide(key, here.optimal_weight, here.soft_rule, here.free_rule, valid)
 
 
 def plan_of_rule(rule: Any, valid: Any) -> Plan:
@@ -109,9 +199,7 @@ def plan_of_rule(rule: Any, valid: Any) -> Plan:
     ones = jnp.ones(table.shape[:-1], table.dtype)
     return Plan(
         value=ones * jnp.nan,
-        optimal_weight=ones,
-        soft_rule=table,
-        free_rule=table,
+        source=Rules(optimal_weight=ones, soft_rule=table, free_rule=table),
         gain=None,
         converged=jnp.asarray(valid),
         horizon=common_duration(rule=rule),

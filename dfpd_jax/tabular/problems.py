@@ -15,9 +15,11 @@ from dfpd_jax.core.timing import check_durations, is_varying
 from dfpd_jax.core.tracing import unfolded
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import Axes
+from dfpd_jax.loop.visits import is_visits
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 from dfpd_jax.tabular.plans import Plan, plan_of_rule
+from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.worlds import World, build_world
 
 
@@ -88,13 +90,14 @@ class Problem:
                 f"The agent is for {size[0]} states and {size[1]} actions, but the problem has "
                 f"{self.size[0]} and {self.size[1]}."
             )
-        return agent
+        return agent.ready() if isinstance(agent, Plan) else agent
 
     def prepare(self) -> "World | Problem":
         """What a simulation runs: the tables, worked out once. A subclass keeps its own methods."""
-        return self._world() if type(self) is Problem else self
+        return self.world() if type(self) is Problem else self
 
-    def _world(self) -> World:
+    def world(self) -> World:
+        """The tables, checked and ready to run."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Problem)}
         checks, ready = (
             Checks(traced=True),
@@ -108,19 +111,20 @@ class Problem:
         """The exact means of the measures if `agent` is a plan, and otherwise None."""
         if not isinstance(agent, Plan) or type(self) is not Problem:
             return None
-        return self._world().expectation(agent.timed(agent.rule))
+        return self.world().expectation(agent.rule_at, varies=agent.horizon is not None)
 
     def reset(self, key: Array) -> Array:
         """Draws a first state."""
-        return self._world().reset(key)
+        return self.world().reset(key)
 
     def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
         """Draws the next state, and says whether it is terminal."""
-        return self._world().step(key, t, state, action)
+        return self.world().step(key, t, state, action)
 
     def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
         """One step's contribution to each measure of a score."""
-        return self._world().measure(t, state, decision, next_state)
+        measures = self.world().measure(t, state, decision, next_state)
+        return {name: x.table() if is_visits(x) else x for name, x in measures.items()}
 
 
 def problem(
@@ -136,11 +140,11 @@ def problem(
     """Builds a problem for agents to act in.
 
     Args:
-        true_model: `[S, A, S]`, how the system really moves. It may be `varying`.
+        true_model: `[S, A, S]` or sparse, how the system really moves. It may be `varying`.
         ideal: The yardstick of every score, at temperature 1 and undiscounted.
         steps: The length of a run. A run that reaches a terminal state starts again.
         start: The first state, by number or by name, or a distribution `[S]`.
-        design_model: `[S, A, S]`, what a designer believes. By default, the true model.
+        design_model: What a designer believes, in either form. By default, the true model.
         state_names: Labels for the states, which results and figures keep in this order.
         action_names: Labels for the actions.
 
@@ -155,7 +159,7 @@ def problem(
         0.5
     """
     require_ideal(ideal)
-    true_model = as_numbers("true_model", true_model)
+    true_model = as_model("true_model", true_model)
     states, actions = size = tables.model_size("true_model", true_model)
     names = _labels("state_names", state_names, states)
     result = Problem(
@@ -169,7 +173,7 @@ def problem(
     )
     result.check(Checks())
     if design_model is not None:
-        design_model = as_numbers("design_model", design_model)
+        design_model = as_model("design_model", design_model)
         tables.check_model_shape("design_model", design_model, size)
         check_durations(result.steps, "number of steps", design_model=design_model)
         ideal.check_model(Checks(), "design_model", design_model)

@@ -1,5 +1,7 @@
 """Designing the optimal rule for a known model."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,15 +11,18 @@ from jax import Array
 
 from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.checks import Checks, raise_unless, spoil
+from dfpd_jax.core.kernels import SMALL
+from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.options import Options, option_fields
-from dfpd_jax.core.records import as_numbers, cast, float_dtype
+from dfpd_jax.core.records import cast, float_dtype, is_traced
 from dfpd_jax.core.timing import check_durations
 from dfpd_jax.core.tracing import differentiated_as, unfolded
 from dfpd_jax.tabular.aims import Ideal, require_ideal
-from dfpd_jax.tabular.backup import Backup, backup, centre, rules
-from dfpd_jax.tabular.finite import recurse
-from dfpd_jax.tabular.plans import Plan
-from dfpd_jax.tabular.stages import Stage, build_stage, price
+from dfpd_jax.tabular.backup import backup, centre, reported
+from dfpd_jax.tabular.finite import Recipe, recurse
+from dfpd_jax.tabular.plans import Plan, Rules
+from dfpd_jax.tabular.sparse import as_model
+from dfpd_jax.tabular.stages import build_stage, price
 from dfpd_jax.tabular.stationary import NO_FIXED_POINT, earning_rules, fixed_point
 from dfpd_jax.tabular.tables import model_size
 
@@ -37,7 +42,8 @@ def solve(
     """Finds the decision rule whose closed loop is nearest to the ideal.
 
     Args:
-        model: `[S, A, S]`, the probability of each next state. It may be `varying`.
+        model: `[S, A, S]`, the probability of each next state, which may be `varying`. Or a
+            sparse model, or what `sparse_model` takes from SciPy.
         ideal: The aims, from `ideal`.
         weight: The ideal probability that a step counts, a scalar or `[S]`. It may be `varying`.
             1 is standard FPD.
@@ -48,8 +54,8 @@ def solve(
         gamma: Classical geometric discounting.
         ties: How to choose among equally good actions. "soft" shares them out in proportion to
             the rule under pointer 1, and "first" and "last" go by their numbers.
-        tolerance: The residual at which the stationary solver may stop. By default it goes on
-            until only rounding error is left.
+        tolerance: The error that a stationary value may have if `gamma < 1`. By default, and
+            always if `gamma` is 1, the solver goes on until only rounding error is left.
 
     Returns:
         The plan. Under tracing, invalid values or a failure make it NaN and not `converged`.
@@ -64,15 +70,25 @@ def solve(
         0.06785 (3, 2)
     """
     require_ideal(ideal)
-    model = as_numbers("model", model)
+    model = as_model("model", model)
     numbers = {"weight": weight, "temperature": temperature, "gamma": gamma, "tolerance": tolerance}
     options = Options(**option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers))
-    _check(Checks(), model, ideal, options)
     plan = _solve(model, ideal, options)
-    overflow = "The values overflowed. Scale the losses down, or raise the temperature."
-    no_solution = f"The stationary solver did not converge. {NO_FIXED_POINT}"
-    raise_unless(plan.converged, overflow if horizon else no_solution)
-    return plan
+    if is_traced(plan.converged) or not plan.converged:
+        # The compiled code makes the same checks much faster, but cannot say what is wrong.
+        _check(Checks(), model, ideal, options)
+        overflow = "The values overflowed. Scale the losses down, or raise the temperature."
+        no_solution = f"The stationary solver did not converge. {NO_FIXED_POINT}"
+        raise_unless(plan.converged, overflow if horizon else no_solution)
+    if isinstance(plan.source, Rules):
+        return plan
+    # The inputs are attached here since compiled code would copy them. A caller may yet change a
+    # NumPy array, so those are copied.
+    model, options = jax.tree.map(
+        lambda x: x.copy() if type(x) is np.ndarray else x, (model, options)
+    )
+    recipe = Recipe(model=model, ideal=ideal, options=options, following=plan.source)
+    return dataclasses.replace(plan, source=recipe)
 
 
 def _check(checks: Checks, model: Any, ideal: Ideal, options: Options) -> None:
@@ -83,53 +99,50 @@ def _check(checks: Checks, model: Any, ideal: Ideal, options: Options) -> None:
 
 @jax.jit
 def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
-    inputs = unfolded(cast((model, ideal, options), float_dtype((model, ideal, options))))
+    """A plan whose source is its rules or, if that is smaller, what a `Recipe` needs added."""
+    _check(Checks(), model, ideal, options)
+    dtype = float_dtype((model, ideal, options))
+    inputs = unfolded(cast((model, ideal, options), dtype))
     states, actions = model_size("model", model)
-    if states > 24:
+    column = (options.horizon or 1) * states * dtype.itemsize
+    with_rules = options.horizon is None or 2 * actions * column <= bytes_of(inputs)
+    require_memory(
+        bytes_of(inputs) + column * (2 + 2 * actions * with_rules),
+        f"A plan for {states:,} states and a horizon of {options.horizon}",
+        "Shorten the horizon, or leave it out for a stationary plan.",
+    )
+    solver = functools.partial(design, with_rules=with_rules)
+    if states > SMALL:
         # Here a batch of values meets the model in a matrix product, which needs no help.
-        return design(*inputs)
-    return differentiated_as(batched_well(design, states * actions * states), design)(*inputs)
+        return solver(*inputs)
+    return differentiated_as(batched_well(solver, states * actions * states), solver)(*inputs)
 
 
-def design(model: Any, ideal: Ideal, options: Options) -> Plan:
+def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = True) -> Plan:
     """What `solve` computes, for inputs that are arrays of one dtype."""
     checks = Checks(traced=True)
     _check(checks, model, ideal, options)
-    solver = _stationary if options.horizon is None else _finite
-    (value, dead, weight, soft_rule, free_rule), gain, converged = solver(model, ideal, options)
-    value, gain = jax.tree.map(lambda x: x * options.temperature, (value, gain))
-    converged &= checks.passed & jnp.isfinite(value).all()
-    numbers = {
-        "value": jnp.where(dead, np.inf, value),
-        "optimal_weight": weight,
-        "soft_rule": soft_rule,
-        "free_rule": free_rule,
-        "gain": gain,
-    }
-    return Plan(**spoil(numbers, converged), converged=converged, horizon=options.horizon)
+    # This spoils every result and its gradients, and stops a solver at once.
+    options = dataclasses.replace(options, temperature=spoil(options.temperature, checks.passed))
+    if options.horizon is None:
+        value, gain, source, converged = _stationary(model, ideal, options)
+    else:
+        times = jnp.arange(options.horizon)
+        _, _, (value, source) = recurse(model, ideal, options, times, with_rules=with_rules)
+        gain, converged = None, jnp.array(True)
+    converged &= checks.passed & ~jnp.isnan(value).any()
+    value, gain, source = spoil((value, gain, source), converged)
+    return Plan(value=value, gain=gain, source=source, converged=converged, horizon=options.horizon)
 
 
-def _finite(model: Any, ideal: Ideal, options: Options) -> tuple[Any, Any, Array]:
-    def tables(stage: Stage, following: Array, result: Backup, value: Array) -> tuple[Array, ...]:
-        return (
-            value,
-            stage.dead,
-            result.optimal_weight,
-            *rules(stage, following, result, options.ties),
-        )
-
-    _, _, kept = recurse(model, ideal, options, jnp.arange(options.horizon), tables)
-    return kept, None, jnp.array(True)
-
-
-def _stationary(model: Array, ideal: Ideal, options: Options) -> tuple[Any, Any, Array]:
-    gamma = options.gamma
-    prices = price(model, ideal, options.temperature, gamma)
-    stage = build_stage(prices, ideal, options.weight, options.pointer)
-    # A discounted value's error can be 1 / (1 - gamma) times the residual.
-    patience = jnp.where(gamma < 1, 1 - gamma, 1)
-    tolerance = options.tolerance * patience / jnp.maximum(options.temperature, 1)
-    relative, converged = fixed_point(stage, jnp.zeros(len(model), model.dtype), tolerance)
+def _stationary(model: Any, ideal: Ideal, options: Options) -> tuple[Array, Array, Rules, Array]:
+    gamma, temperature = options.gamma, options.temperature
+    stage = build_stage(
+        price(model, ideal, temperature, gamma), ideal, options.weight, options.pointer
+    )
+    # A value's error can be 1 / (1 - gamma) times the residual.
+    tolerance = options.tolerance * (1 - gamma) / jnp.maximum(temperature, 1) / 2
+    relative, converged = fixed_point(stage, jnp.zeros(len(stage.dead), gamma.dtype), tolerance)
     relative, _ = centre(relative, stage.dead, stage.pinned)
     result = backup(stage, relative)
     soft_rule, free_rule, earned = earning_rules(stage, relative, result, options.ties, gamma)
@@ -138,7 +151,8 @@ def _stationary(model: Array, ideal: Ideal, options: Options) -> tuple[Any, Any,
     else:
         lowest = jnp.argmin(jnp.where(stage.dead, np.inf, relative))
         offset = result.value[lowest] - relative[lowest]
-        level = jnp.where(gamma < 1, offset / patience, -relative[jnp.argmin(stage.dead)])
+        absolute = offset / jnp.where(gamma < 1, 1 - gamma, 1)
+        level = jnp.where(gamma < 1, absolute, -relative[jnp.argmin(stage.dead)])
         gain = jnp.where(gamma < 1, 0, offset)
-    tables = relative + level, stage.dead, result.optimal_weight, soft_rule, free_rule
-    return tables, gain, converged & earned
+    value = reported((relative + level) * temperature, stage.dead)
+    return value, gain * temperature, Rules.of(result, soft_rule, free_rule), converged & earned

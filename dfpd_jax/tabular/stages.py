@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import dot, log_or_zero
+from dfpd_jax.core.kernels import computed_once, log_or_zero, take
 from dfpd_jax.core.records import record, static
 from dfpd_jax.tabular.tables import normalise
+from dfpd_jax.tabular.transitions import chain_of, entries, expect, with_entries
 
 if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
@@ -24,7 +25,8 @@ class Prices:
     """What each action costs at one instant, whatever the weight and the future.
 
     Attributes:
-        model: `[S, A, S]`, normalised and times gamma.
+        model: The model as it was given. A normalised copy of a large one would be slow to make.
+        scale: `[S, A]`, gamma over the sum of each of its rows.
         cost: `[S, A]`, the finite part of c / temperature - ln ri.
         exists: `[S, A]`, false where the model's row is empty.
         usable: `[S, A]`, true where the action exists and the ideal does not name it as forbidden.
@@ -32,7 +34,8 @@ class Prices:
         gamma: The discount.
     """
 
-    model: Array
+    model: Any
+    scale: Array
     cost: Array
     exists: Array
     usable: Array
@@ -60,7 +63,8 @@ class Stage:
     """What one backup needs to know of each state. Every array's first axis is the state.
 
     Attributes:
-        model: `[S, A, S]`, times gamma.
+        model: The model as it was given.
+        scale: `[S, A]`, gamma over the sum of each of its rows.
         cost: `[S, A]`, c - ln ri, and infinite for an action that pointer 1 cannot take.
         barrier: `[S, A]`, infinite for an action that pointer 0 cannot take, otherwise 0.
         soft_weight: `[S]`, w, or 0 where pointer 1 has no action to take.
@@ -72,7 +76,8 @@ class Stage:
         pointer: "optimal" or "fixed".
     """
 
-    model: Array
+    model: Any
+    scale: Array
     cost: Array
     barrier: Array
     soft_weight: Array
@@ -83,19 +88,34 @@ class Stage:
     randomised: bool = static()
     pointer: str = static()
 
+    def future(self, value: Array) -> Array:
+        """`[S, A]`, gamma times the expected `value` of the next state."""
+        return computed_once(self.scale * expect(self.model, value))
 
-def price(model: Array, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
-    """Prices the actions of `model`, `[S, A, S]`, by the ideal of the same instant."""
-    exists = model.sum(-1) > 0
-    model = normalise(model)
-    cost, infinite = ideal.stage_cost(model)
+    def chain(self, rule: Array) -> Any:
+        """Gamma times the transitions from state to state under `rule`."""
+        return chain_of(self.model, rule * self.scale)
+
+    def chain_of_actions(self, actions: Array) -> Any:
+        """The same for one action in each state, `[S]`. A sparse chain then has fewer slots."""
+        chosen = np.arange(len(actions), dtype=np.int32), actions
+        rows = jax.tree.map(lambda table: take(table, chosen), self.model)
+        return with_entries(rows, entries(rows) * take(self.scale, chosen)[:, None])
+
+
+def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
+    """Prices the actions of `model` by the ideal of the same instant."""
+    sums = entries(model).sum(-1)
+    exists = sums > 0
+    cost, infinite = ideal.stage_cost(normalise(model))
     cost = cost * (1 / temperature)
     if ideal.rule is not None:
         cost -= log_or_zero(normalise(ideal.rule))
     usable = exists & ~ideal.forbidden_actions((model.shape[0], model.shape[1]))
     return Prices(
-        model=gamma * model,
-        cost=cost,
+        model=model,
+        scale=gamma * (1 / (sums + (sums == 0))),
+        cost=computed_once(cost),
         exists=exists,
         usable=usable,
         allowed=usable & ~infinite,
@@ -120,7 +140,7 @@ def build_stage(
     terminal = ideal.terminal(states)
     weight = jnp.broadcast_to(weight, (states,))
     needs_soft = weight > 0 if pointer == "fixed" else weight == 1
-    model = jax.lax.stop_gradient(prices.model)
+    model, dtype = jax.lax.stop_gradient(prices.model), prices.cost.dtype
 
     def choices(doomed: Array) -> tuple[Array, Array, Array]:
         soft = prices.allowed & ~doomed
@@ -134,7 +154,7 @@ def build_stage(
 
     def avoid(known: tuple[Array, Array]) -> tuple[Array, Array]:
         dead = to_avoid(known[1])
-        return dead, dot(model, dead.astype(model.dtype)) > 0
+        return dead, expect(model, dead.astype(dtype)) > 0
 
     # Most problems have no dead state, and then this loop does not run at all.
     nothing = jnp.zeros(states, bool), jnp.zeros(prices.cost.shape, bool)
@@ -146,7 +166,7 @@ def build_stage(
 
     def barrier(allowed: Array) -> Array:
         allowed |= fallback & ~allowed.any(-1, keepdims=True)
-        return jnp.where(allowed, 0, np.inf).astype(model.dtype)
+        return jnp.where(allowed, 0, np.inf).astype(dtype)
 
     pinned, ending = dead | terminal, None
     if ideal.terminal_states:
@@ -158,6 +178,7 @@ def build_stage(
         )
     return Stage(
         model=prices.model,
+        scale=prices.scale,
         cost=prices.cost + barrier(soft),
         barrier=barrier(free),
         soft_weight=weight if ideal.forbid else jnp.where(soft.any(-1) | pinned, weight, 0),

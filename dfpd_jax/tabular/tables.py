@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.core.checks import Checks, check_shape
-from dfpd_jax.core.records import is_traced
+from dfpd_jax.core.records import is_traced, map_values
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
+from dfpd_jax.tabular.transitions import is_sparse
 
 # Published tables are rounded to two or three places.
 ROW_SLACK = 0.0101
@@ -40,10 +41,20 @@ def check_model_shape(name: str, model: Any, size: tuple[int, int]) -> None:
     check_shape(name, model, (*size, size[0]), meaning=MODEL_AXES)
 
 
+def check_successors(checks: Checks, name: str, successors: Any) -> None:
+    """Requires the entries of `[S, A, K]` to be states."""
+    states = len(successors)
+    must = f"lie between 0 and {states - 1}, since the first axis is the state, numbered from 0"
+    checks.entries(name, successors, lambda a: (a >= 0) & (a < states), must)
+
+
 def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = False) -> None:
     """Requires each row to be a distribution, or all zeros where `may_be_empty`."""
     if table is None:
         return
+    if is_sparse(table):
+        check_successors(checks, f"{name}'s successors", table.successors)
+        table = table.probabilities
     checks.entries(name, table, lambda a: a >= 0, "be a probability")
     array = unwrap(table)
 
@@ -75,6 +86,13 @@ def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = Fal
     checks.require(test, complain, array, may_be_empty)
 
 
+def marked_states(indices: tuple[int, ...], states: int) -> np.ndarray:
+    """`[S]`, true at `indices`."""
+    marks = np.zeros(states, bool)
+    marks[list(indices)] = True
+    return marks
+
+
 def normalise(table: Any) -> Any:
     """Scales each row to sum to 1, and leaves empty rows empty. `table` may be varying or None."""
 
@@ -82,11 +100,11 @@ def normalise(table: Any) -> Any:
         sums = rows.sum(-1, keepdims=True)
         return rows * (1 / (sums + (sums == 0)))
 
-    return jax.tree.map(scale, table)
+    return map_values(scale, table)
 
 
 def stored(table: Any) -> Any:
     """A checked table as records keep it. A traced one is checked and normalised when used."""
-    if is_traced(table):
+    if is_traced(table) or is_sparse(table):
         return table
     return jax.tree.map(jnp.asarray, normalise(jax.tree.map(np.asarray, table)))

@@ -1,5 +1,6 @@
 """A tabular problem in motion: drawing its steps, measuring them, and their exact expectation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,17 +9,21 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import check_index, check_shape, spoil
-from dfpd_jax.core.kernels import cumulate, dot, log_or_zero, one_hot, pick
+from dfpd_jax.core.kernels import cumulate, log_or_zero, one_hot, pick, take
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, draw
-from dfpd_jax.core.timing import at_time, over_time, tabulate
+from dfpd_jax.core.timing import Varying, at_time, over_time, tabulate
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import time_average
+from dfpd_jax.loop.visits import Visits
 from dfpd_jax.tabular.aims import Ideal
-from dfpd_jax.tabular.tables import normalise
+from dfpd_jax.tabular.tables import marked_states, normalise
+from dfpd_jax.tabular.transitions import chain_of, entries, is_sparse, push
 
 # Wider than a table's slack, since a gradient moves the entries of a user's rule by up to 5%.
 _RULE_SLACK = 0.06
+# Up to this many entries, adding up whole tables is quicker than counting visits.
+_LARGEST_TABLE = 64
 
 
 @record
@@ -48,17 +53,43 @@ class Costs:
         return finite, risks
 
 
-def _measures(occupancy: Array, arrivals: Array, finite: Any, risks: Any) -> dict[str, Array]:
+def _measures(finite: Any, risks: Any, **shares: Any) -> dict[str, Any]:
     costs = {
         name: x + jnp.where(risks[name] > 0, np.inf, 0).astype(x.dtype)
         for name, x in finite.items()
     }
-    return costs | {
-        "cost": costs["stage_cost"] + costs["rule_cost"],
-        "state_share": arrivals,
-        "action_share": occupancy.sum(0),
-        "occupancy": occupancy,
-    }
+    return costs | {"cost": costs["stage_cost"] + costs["rule_cost"]} | shares
+
+
+def _visit(place: Any, shape: tuple[int, ...], dtype: Any) -> Visits | Array:
+    visit = Visits(places=jnp.asarray(place, jnp.int32), amount=jnp.ones((), dtype), shape=shape)
+    return visit if visit.size > _LARGEST_TABLE else visit.table()
+
+
+@record
+class Loop:
+    """A rule and a world at one instant, joined.
+
+    Attributes:
+        rule: `[S, A]`.
+        chain: The transitions from state to state.
+        staying: `[S]`, the probability of an action whose row is empty.
+        costs: What `Costs.of` gives for the rule in each state.
+    """
+
+    rule: Array
+    chain: Any
+    staying: Array
+    costs: Any
+
+    def arrivals(self, here: Array) -> Array:
+        """`[S]`, the distribution of the state reached from the distribution `here`."""
+        return push(self.chain, here) + self.staying * here
+
+    def terms(self, here: Array, arrivals: Array) -> tuple[Any, ...]:
+        """What one step adds to the measures, in the form that `World.measures` takes."""
+        expected = jax.tree.map(lambda cost: (here * cost).sum(), self.costs)
+        return here[:, None] * self.rule, arrivals, *expected
 
 
 @record
@@ -66,8 +97,8 @@ class World:
     """A problem's tables, normalised and ready to run. All but `start` may be varying.
 
     Attributes:
-        model: `[S, A, S]`. An action with an empty row leaves the state as it is.
-        cumulative: `[S, A, S]`, running sums of the model's rows.
+        model: The model. An action with an empty row leaves the state as it is.
+        cumulative: `[S, A, K]`, running sums of the model's rows.
         costs: What each action costs.
         start: `[S]`.
         valid: Whether the problem passed its checks.
@@ -95,13 +126,18 @@ class World:
         for (name, limit), index in zip(limits.items(), (t, state, action), strict=True):
             check_index(name, index, limit)
             valid &= (index >= 0) & (index < limit)
-        row = pick(table.reshape(-1, len(table)), state * table.shape[1] + action)
-        next_state = jnp.where(valid, draw(as_key(key), row), -1)
+        pair = state * table.shape[1] + action
+        rows = table.reshape(-1, table.shape[-1])
+        next_state = slot = draw(as_key(key), rows, pair)
+        if is_sparse(self.model):
+            next_state = take(self.model.successors.reshape(rows.shape), (pair, slot))
+        # Only an empty row draws a slot beyond its end.
+        next_state = jnp.where(valid, jnp.where(slot < rows.shape[1], next_state, state), -1)
         if not self.terminal_states:
             return next_state, False
         return next_state, pick(jnp.asarray(self._terminal), next_state)
 
-    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
+    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Any]:
         """One step's measures. The costs are averaged over the rule, which lowers their noise."""
         costs = at_time(self.costs, t)
         states, actions = costs.stage.shape
@@ -114,54 +150,63 @@ class World:
         )
         here = jax.tree.map(lambda table: pick(table, state), costs)
         finite, risks = here.of(spoil(normalise(rule), lawful & self.valid))
-        occupancy = one_hot(state, states)[:, None] & taken[None]
-        arrivals = one_hot(next_state, states)
-        return _measures(occupancy.astype(rule.dtype), arrivals.astype(rule.dtype), finite, risks)
+        return _measures(
+            finite,
+            risks,
+            state_share=_visit(next_state, (states,), rule.dtype),
+            action_share=taken.astype(rule.dtype),
+            occupancy=_visit(state * actions + decision.action, (states, actions), rule.dtype),
+        )
 
-    def expectation(self, rule: Any) -> dict[str, Array]:
-        """The exact means of the measures under `rule`, `[S, A]` and possibly varying."""
+    def close_loop(self, rule: Array) -> Loop:
+        """Joins `rule` to a world in which nothing varies."""
+        staying = (rule * (self.cumulative[..., -1] == 0)).sum(-1)
+        chain = chain_of(self.model, rule)
+        return Loop(rule=rule, chain=chain, staying=staying, costs=self.costs.of(rule))
 
-        def close_loop(model: Array, costs: Costs, rule: Array) -> tuple[Any, ...]:
-            return rule, (rule[..., None] * model).sum(1).T, costs.of(rule)
+    def restarted(self, arrivals: Array) -> Array:
+        """`[S]`, the distribution of the state to act in, once ended episodes start again."""
+        if not self.terminal_states:
+            return arrivals
+        ended = jnp.where(self._terminal, arrivals, 0)
+        return arrivals - ended + ended.sum() * self.start
 
-        loop_at = over_time(close_loop, self.model, self.costs, rule)
+    def measures(self, occupancy: Array, arrivals: Array, *costs: Any) -> dict[str, Array]:
+        """The measures of a score, from the means of `Loop.terms`."""
+        shares = {"state_share": arrivals, "action_share": occupancy.sum(0), "occupancy": occupancy}
+        return spoil(_measures(*costs, **shares), self.valid)
+
+    def expectation(self, rule_at: Callable[[Any], Array], *, varies: bool) -> dict[str, Array]:
+        """The exact means of the measures under the rule `rule_at(t)`, `[S, A]`."""
+        clock = Varying(values=jnp.arange(self.steps)) if varies else 0
+        loop_at = over_time(lambda world, t: world.close_loop(rule_at(t)), self, clock)
 
         def step(here: Array, t: Array) -> tuple[Array, Any]:
-            rule, backward, costs = loop_at(t)
+            loop = loop_at(t)
             # Rounding would otherwise let the total probability drift over a long run.
-            arrivals = normalise(dot(backward, here))
-            expected = jax.tree.map(lambda cost: (here * cost).sum(), costs)
-            ended = jnp.where(self._terminal, arrivals, 0)
-            return arrivals - ended + ended.sum() * self.start, (
-                here[:, None] * rule,
-                arrivals,
-                *expected,
-            )
+            arrivals = normalise(loop.arrivals(here))
+            return self.restarted(arrivals), loop.terms(here, arrivals)
 
-        start = self.start.astype(jnp.result_type(self.start, *jax.tree.leaves(rule)))
-        return spoil(_measures(*time_average(step, start, self.steps)), self.valid)
+        start = self.start.astype(jnp.result_type(self.start, jax.eval_shape(rule_at, 0)))
+        return self.measures(*time_average(step, start, self.steps))
 
     @property
     def _terminal(self) -> np.ndarray:
-        return np.isin(np.arange(len(self.start)), self.terminal_states)
+        return marked_states(self.terminal_states, len(self.start))
 
 
 def build_world(model: Any, ideal: Ideal, start: Array, steps: int, valid: Any) -> World:
     """Works out a problem's tables."""
 
-    def fill(model: Array) -> Array:
-        stay = np.eye(len(model), dtype=model.dtype)[:, None]
-        return jnp.where(model.sum(-1, keepdims=True) == 0, stay, normalise(model))
-
-    def costs(model: Array, ideal: Ideal) -> Costs:
-        stage, infinite = ideal.stage_cost(normalise(model))
-        infinite |= model.sum(-1) == 0
+    def costs(model: Any, ideal: Ideal) -> Costs:
+        stage, infinite = ideal.stage_cost(model)
+        infinite |= entries(model).sum(-1) == 0
         return Costs(stage=stage, infinite=infinite, ideal_rule=normalise(ideal.rule))
 
-    filled = tabulate(fill, model)
+    model = normalise(model)
     return World(
-        model=filled,
-        cumulative=jax.tree.map(cumulate, filled),
+        model=model,
+        cumulative=jax.tree.map(cumulate, entries(model)),
         costs=tabulate(costs, model, ideal),
         start=normalise(start),
         valid=valid,

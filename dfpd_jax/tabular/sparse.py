@@ -1,0 +1,105 @@
+"""Building sparse models, from lists of successors or from SciPy's matrices."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dfpd_jax.core.checks import Checks, check_constant, check_shape
+from dfpd_jax.core.memory import require_memory
+from dfpd_jax.core.records import as_numbers, cast, float_dtype, is_traced
+from dfpd_jax.core.timing import tabulate
+from dfpd_jax.tabular import tables
+from dfpd_jax.tabular.transitions import SparseModel, merged
+
+SLOT_AXES = "[state, action, successor]"
+
+
+def sparse_model(successors: Any, probabilities: Any = None) -> SparseModel:
+    """Builds a model that lists only the possible next states. It serves wherever a dense one does.
+
+    Args:
+        successors: `[S, A, K]`, the numbers of the next states. Repeats are merged, so pad a short
+            row with any state at probability 0. Or, as the only argument, SciPy sparse data: one
+            matrix `[S * A, S]` whose row `s * A + a` is that pair's, or a list of `A` matrices
+            `[S, S]`, or one array `[S, A, S]`.
+        probabilities: `[S, A, K]`, which may be `varying`.
+
+    Raises:
+        ValueError: If a shape or a concrete value is wrong.
+
+    Example:
+        >>> model = dfpd.sparse_model([[[1, 1]], [[0, 1]]], [[[0.5, 0.5]], [[0.25, 0.75]]])
+        >>> model.shape, model.probabilities[0, 0].tolist()
+        ((2, 1, 2), [1.0, 0.0])
+    """
+    from_scipy = _is_scipy(successors) and probabilities is None
+    if from_scipy:
+        successors, probabilities = _slots(successors)
+    elif probabilities is None or _is_scipy(successors):
+        raise ValueError("Give successors and probabilities, or SciPy sparse matrices alone.")
+    successors = as_successors(successors)
+    probabilities = as_numbers("probabilities", probabilities)
+    check_shape("probabilities", probabilities, successors.shape, meaning=SLOT_AXES)
+    tables.check_rows(Checks(), "probabilities", probabilities, may_be_empty=True)
+    numbers = cast(tables.stored(probabilities), float_dtype(probabilities))
+    if not from_scipy:
+        numbers = tabulate(lambda x: merged(successors, x), numbers)
+    return SparseModel(successors=successors, probabilities=numbers)
+
+
+def as_successors(successors: Any) -> jax.Array:
+    """Checks a table of next states, `[S, A, K]`."""
+    check_constant("successors", successors)
+    array = as_numbers("successors", successors)
+    if np.ndim(array) != 3 or 0 in np.shape(array):
+        raise ValueError(f"successors has shape {np.shape(array)}, but must be {SLOT_AXES}.")
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"successors must be whole numbers, but has the type {array.dtype}.")
+    tables.check_successors(Checks(), "successors", array)
+    return array.astype(np.int32) if is_traced(array) else jnp.array(array, np.int32)
+
+
+def as_model(name: str, model: Any) -> Any:
+    """A caller's model as an array or a sparse model."""
+    return sparse_model(model) if _is_scipy(model) else as_numbers(name, model)
+
+
+def _is_scipy(x: Any) -> bool:
+    return hasattr(x[0] if isinstance(x, list | tuple) and x else x, "tocsr")
+
+
+def _slots(matrices: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The successors and probabilities of SciPy's data, padded to the longest row."""
+    import scipy.sparse
+
+    if isinstance(matrices, list | tuple):
+        shapes = {np.shape(matrix) for matrix in matrices}
+        if shapes != {np.shape(matrices[0])[:1] * 2}:
+            raise ValueError(f"Each action's matrix must be [state, next_state], but got {shapes}.")
+        matrices = scipy.sparse.hstack(matrices)
+        states = matrices.shape[0]
+    else:
+        states, rows = matrices.shape[-1], matrices.shape[0]
+        if not states or not rows or rows % states or (matrices.ndim != 2 and rows != states):
+            raise ValueError(
+                f"The sparse matrix has shape {matrices.shape}, but must be [state * action, "
+                f"next_state] or {tables.MODEL_AXES}."
+            )
+    matrix = matrices.tocoo().reshape((-1, states)).tocsr()
+    matrix.eliminate_zeros()
+    lengths = np.diff(matrix.indptr)
+    longest = max(int(lengths.max()), 1)
+    require_memory(
+        len(lengths) * longest * 32,
+        f"Padding every row to the {longest:,} successors of row {lengths.argmax()}",
+        "Spread such a row over extra states, or drop its negligible entries.",
+    )
+    filled = np.arange(longest)[None] < lengths[:, None]
+    successors, probabilities = (
+        np.zeros(filled.shape, np.int32),
+        np.zeros_like(filled, matrix.dtype),
+    )
+    successors[filled], probabilities[filled] = matrix.indices, matrix.data
+    return successors.reshape(states, -1, longest), probabilities.reshape(states, -1, longest)

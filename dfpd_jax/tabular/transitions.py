@@ -1,0 +1,127 @@
+"""The few operations on a transition table that differ between dense and sparse ones.
+
+A table has *slots* along its last axis. In a dense table slot k is state k, and in a sparse one it
+is the state that `successors` names. All other code works on the entries of the slots.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.kernels import dot, fold, take
+from dfpd_jax.core.records import Domain, leaf, record
+
+
+@record
+class SparseModel:
+    """A model that lists up to `K` next states in each row. Build it with `sparse_model`.
+
+    Attributes:
+        successors: `[S, A, K]`, the next states.
+        probabilities: `[S, A, K]`, possibly varying. A repeat of an earlier successor has 0.
+    """
+
+    successors: Array = leaf(Domain.INDEX)
+    probabilities: Any = leaf(Domain.ROWS)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the dense table that it stands for, at one instant."""
+        return *self.successors.shape[:-1], len(self.successors)
+
+
+def is_sparse(table: Any) -> bool:
+    """Whether `table` lists its successors."""
+    return isinstance(table, SparseModel)
+
+
+def entries(table: Any) -> Any:
+    """`[..., K]`, the number in each slot."""
+    return table.probabilities if is_sparse(table) else table
+
+
+def with_entries(table: Any, numbers: Any) -> Any:
+    """A table with the slots of `table`, and other numbers in them."""
+    return dataclasses.replace(table, probabilities=numbers) if is_sparse(table) else numbers
+
+
+def expect(table: Any, vector: Array) -> Array:
+    """`[...]`, the product of each row with `vector`, `[S]`."""
+    if not is_sparse(table):
+        return dot(table, vector)
+    return fold(jnp.add, lambda p, i: p * take(vector, i), table.probabilities, table.successors)
+
+
+def chain_of(model: Any, rule: Array) -> Any:
+    """The transitions from state to state under `rule`, `[S, A]`: a table with no action axis."""
+    weighted = rule[..., None] * entries(model)
+    if not is_sparse(model):
+        return weighted.sum(1)
+    return jax.tree.map(lambda x: x.reshape(len(x), -1), with_entries(model, weighted))
+
+
+def push(chain: Any, distribution: Array) -> Array:
+    """`[S]`, where one step of a chain takes `distribution`."""
+    if not is_sparse(chain):
+        return dot(chain.T, distribution)
+    flows = distribution[:, None] * chain.probabilities
+    return jnp.zeros(len(flows), flows.dtype).at[chain.successors].add(flows)
+
+
+def dense(table: Any) -> Array:
+    """`[..., S]`, the table with a slot for every state."""
+    if not is_sparse(table):
+        return table
+    *rows, _ = np.indices(table.successors.shape, sparse=True)
+    zeros = jnp.zeros(table.shape, table.probabilities.dtype)
+    return zeros.at[*rows, table.successors].add(table.probabilities)
+
+
+def aligned(table: Any, model: Any) -> Array:
+    """`[S, A, K]`, what `table` holds for each slot of `model`. `[S]` stands for every row."""
+    if not is_sparse(table) and table.ndim == 1:
+        if is_sparse(model):
+            return take(table, model.successors)
+        return jnp.broadcast_to(table, model.shape)
+    if not is_sparse(model):
+        return dense(table)
+    if not is_sparse(table):
+        return jnp.take_along_axis(table, model.successors, -1, mode="clip")
+
+    def matching(p: Array, i: Array) -> Array:
+        return jnp.where(model.successors == i[..., None], p[..., None], 0)
+
+    return fold(jnp.add, matching, table.probabilities, table.successors)
+
+
+@jax.jit
+def first_slots(successors: Array) -> Array:
+    """`[..., K]`, false where a slot repeats an earlier successor."""
+    slots = jnp.broadcast_to(jnp.arange(successors.shape[-1]), successors.shape)
+
+    def repeats(i: Array, slot: Array) -> Array:
+        return (successors == i[..., None]) & (slots > slot[..., None])
+
+    return ~fold(jnp.logical_or, repeats, successors, slots)
+
+
+@jax.jit
+def merged(successors: Array, numbers: Array) -> Array:
+    """`numbers`, `[S, A, K]`, with all that a successor has in its first slot."""
+    table = SparseModel(successors=successors, probabilities=numbers)
+    return jnp.where(first_slots(successors), aligned(table, table), 0)
+
+
+def flood(spread: Callable[[Array], Array], seeds: Array) -> Array:
+    """`[S]`, the states that repeating `spread(found)` adds to `seeds`."""
+
+    def widen(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        return pair[0] | spread(pair[0]), pair[0]
+
+    start = seeds, jnp.zeros_like(seeds)
+    return jax.lax.while_loop(lambda pair: (pair[0] != pair[1]).any(), widen, start)[0]

@@ -12,14 +12,20 @@ from dfpd_jax.loop.mixing import mixture
 from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
 from dfpd_jax.loop.running import Run, simulate
 from dfpd_jax.loop.scores import Score
+from dfpd_jax.readers.axes import from_axes
+from dfpd_jax.readers.environments import from_gymnasium
+from dfpd_jax.readers.files import read_problem
+from dfpd_jax.readers.live import LiveRun, run_gymnasium
 from dfpd_jax.search.comparing import compare, compare_best
 from dfpd_jax.search.sweeping import sweep
 from dfpd_jax.search.tuning import Tuned, tune
 from dfpd_jax.tabular.aims import Ideal, ideal
 from dfpd_jax.tabular.exact import evaluate_exact
+from dfpd_jax.tabular.exporting import Export, normalised_ideal
 from dfpd_jax.tabular.learning import Dirichlet, dirichlet
 from dfpd_jax.tabular.online import self_tuning
 from dfpd_jax.tabular.plans import Plan
+from dfpd_jax.tabular.preferring import preferences
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.solving import solve
 from dfpd_jax.tabular.sparse import sparse_model
@@ -33,8 +39,10 @@ __all__ = [
     "Decision",
     "Dirichlet",
     "Environment",
+    "Export",
     "Ideal",
     "Learner",
+    "LiveRun",
     "Plan",
     "Problem",
     "Run",
@@ -49,10 +57,16 @@ __all__ = [
     "evaluate",
     "evaluate_exact",
     "examples",
+    "from_axes",
+    "from_gymnasium",
     "ideal",
     "mixture",
+    "normalised_ideal",
+    "preferences",
     "problem",
+    "read_problem",
     "record",
+    "run_gymnasium",
     "self_tuning",
     "simulate",
     "solve",

@@ -1,0 +1,254 @@
+"""Problems from the transition tables of Gymnasium environments.
+
+An environment's `P[state][action]` lists outcomes `(probability, next_state, reward, terminated)`.
+There an outcome ends an episode, whereas here a state does.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dfpd_jax.core.checks import Checks, check_index, check_shape
+from dfpd_jax.core.memory import require_memory
+from dfpd_jax.core.records import as_numbers
+from dfpd_jax.readers import DEFAULT_STEPS
+from dfpd_jax.tabular.aims import ideal
+from dfpd_jax.tabular.problems import Problem, problem
+from dfpd_jax.tabular.sparse import sparse_model
+
+_MOST_DENSE_STATES = 1024
+
+_ACTION_NAMES = {
+    "CliffWalkingEnv": ("up", "right", "down", "left"),
+    "FrozenLakeEnv": ("left", "down", "right", "up"),
+    "TaxiEnv": ("south", "north", "east", "west", "pick up", "drop off"),
+}
+
+# Any other wrapper may change what `step` returns, unknown to the table.
+_PASSIVE_WRAPPERS = {
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "RenderCollection",
+    "TimeLimit",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outcomes:
+    """Every outcome that can happen. Each field is `[N]`, and numbering starts at 0."""
+
+    state: np.ndarray
+    action: np.ndarray
+    probability: np.ndarray
+    next_state: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+
+
+def from_gymnasium(
+    env: Any, *, steps: int | None = None, sparse: bool | None = None, start: Any = None
+) -> Problem:
+    """Reads a Gymnasium environment that has a table `P`, such as FrozenLake, CliffWalking or Taxi.
+
+    States and actions keep their order, the loss is minus the reward, and the ideal rule is
+    uniform. If episodes can both pass through a state and end in it, one more state is added
+    after the others. It is called "terminated", and every episode ends there.
+
+    Args:
+        env: An environment with discrete spaces, or its id.
+        steps: The length of a run. By default the environment's time limit, or 200 without one.
+        sparse: Whether the model is sparse, with a loss `[S, A]`, or dense, with a loss
+            `[S, A, S]`. By default it is dense up to 1024 states.
+        start: The first state, counted from 0, or a distribution `[S]`. By default the
+            environment's `initial_state_distrib`.
+
+    Raises:
+        ValueError: If the environment has no table, or one that does not describe its steps.
+
+    Example:
+        >>> lake = dfpd.from_gymnasium("FrozenLake-v1")
+        >>> lake.size, lake.steps, lake.ideal.terminal_states
+        ((16, 4), 100, (5, 7, 11, 12, 15))
+    """
+    with opened(env) as made:
+        wrappers, core = _unwrap(made)
+        observations, moves = discrete_spaces(core)
+        outcomes = _read_table(core, observations, moves)
+        first = _start(core, start, len(observations))
+    terminal = _terminal_states(outcomes, first)
+    state_names = tuple(map(str, observations)) if observations.start else None
+    if not terminal[outcomes.next_state[outcomes.terminated]].all():
+        redirected = np.where(outcomes.terminated, len(observations), outcomes.next_state)
+        outcomes = dataclasses.replace(outcomes, next_state=redirected)
+        first, terminal = np.append(first, 0), np.append(terminal, True)
+        state_names = (*map(str, observations), "terminated")
+
+    size = len(first), len(moves)
+    sparse = size[0] > _MOST_DENSE_STATES if sparse is None else sparse
+    model, loss = (_sparse_tables if sparse else _dense_tables)(outcomes, *size)
+    aims = ideal(loss=loss, rule=np.full(size, 1 / size[1]), terminal_states=terminal.nonzero()[0])
+    limits = [vars(x)["_max_episode_steps"] for x in wrappers if type(x).__name__ == "TimeLimit"]
+    return problem(
+        true_model=model,
+        ideal=aims,
+        steps=min(limits, default=DEFAULT_STEPS) if steps is None else steps,
+        start=first,
+        state_names=state_names,
+        action_names=action_names(core),
+    )
+
+
+@contextlib.contextmanager
+def opened(env: Any) -> Iterator[Any]:
+    """The environment itself, or one that is made from its id and closed afterwards."""
+    import gymnasium
+
+    if isinstance(env, gymnasium.Env):
+        yield env
+        return
+    if not isinstance(env, str):
+        raise ValueError(f"env must be one Gymnasium environment or its id, but got {env!r:.80}.")
+    try:
+        made = gymnasium.make(env)
+    except gymnasium.error.Error as error:
+        raise ValueError(f"Gymnasium cannot make {env!r}: {error}") from None
+    with made:
+        yield made
+
+
+def discrete_spaces(env: Any) -> tuple[range, range]:
+    """The environment's own numbers for its states and for its actions."""
+    from gymnasium.spaces import Discrete
+
+    def numbers(name: str) -> range:
+        space = getattr(env, name)
+        if not isinstance(space, Discrete):
+            raise ValueError(f"The environment's {name} must be Discrete, but is {space!r:.80}.")
+        return range(int(space.start), int(space.start) + int(space.n))
+
+    return numbers("observation_space"), numbers("action_space")
+
+
+def action_names(env: Any) -> tuple[str, ...] | None:
+    """The actions' names where they are known, or their numbers if those do not start at 0."""
+    import gymnasium
+
+    wrappers, core = _layers(env)
+    _, moves = discrete_spaces(env)
+    altered = any(isinstance(wrapper, gymnasium.ActionWrapper) for wrapper in wrappers)
+    if type(core).__module__.startswith("gymnasium.envs.toy_text") and not altered:
+        return _ACTION_NAMES.get(type(core).__name__)
+    return tuple(map(str, moves)) if moves.start else None
+
+
+def _layers(env: Any) -> tuple[list[Any], Any]:
+    wrappers = []
+    while env is not env.unwrapped:
+        wrappers.append(env)
+        env = env.env
+    return wrappers, env
+
+
+def _unwrap(env: Any) -> tuple[list[Any], Any]:
+    """The wrappers and what they wrap, provided that its table is the whole truth."""
+    wrappers, core = _layers(env)
+    if not hasattr(core, "P"):
+        raise ValueError(
+            f"{type(core).__name__} has no transition table P. If its spaces are discrete, an "
+            "agent can learn it in dfpd.run_gymnasium()."
+        )
+    for name in (type(wrapper).__name__ for wrapper in wrappers):
+        if name not in _PASSIVE_WRAPPERS:
+            raise ValueError(
+                f"The wrapper {name} may change steps in ways that the table P does not show. "
+                "Pass env.unwrapped to read the table without it."
+            )
+    if getattr(core, "fickle_passenger", False):
+        raise ValueError("Taxi's table P leaves out the fickle passenger, so it would be wrong.")
+    return wrappers, core
+
+
+def _read_table(env: Any, observations: range, moves: range) -> _Outcomes:
+    rows = []
+    for state, observation in enumerate(observations):
+        for action, move in enumerate(moves):
+            try:
+                rows += [
+                    (state, action, float(p), observations.index(int(to)), float(reward), bool(end))
+                    for p, to, reward, end in env.P[observation][move]
+                    if p != 0
+                ]
+            except (LookupError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"P[{observation}][{move}] must list outcomes (probability, next_state, "
+                    f"reward, terminated) within the observation space, but gave {error!r}."
+                ) from None
+    if not rows:
+        raise ValueError("The table P lists no outcome.")
+    outcomes = _Outcomes(*map(np.array, zip(*rows, strict=True)))
+
+    def complain(index: tuple[int, ...]) -> str:
+        place = f"P[{observations[outcomes.state[index]]}][{moves[outcomes.action[index]]}]"
+        return f"{place} has a probability that is negative or NaN."
+
+    Checks().require(lambda probability: probability > 0, complain, outcomes.probability)
+    return outcomes
+
+
+def _start(env: Any, start: Any, states: int) -> np.ndarray:
+    start = getattr(env, "initial_state_distrib", None) if start is None else start
+    if start is None:
+        raise ValueError(f"{type(env).__name__} has no initial_state_distrib, so give start=.")
+    if np.ndim(as_numbers("start", start)) == 0:
+        check_index("start", start, states)
+        return 1.0 * (np.arange(states) == start)
+    check_shape("start", start, (states,), meaning="a state, or a distribution [state]")
+    return np.asarray(start, float)
+
+
+def _terminal_states(outcomes: _Outcomes, start: np.ndarray) -> np.ndarray:
+    """`[S]`, true in the states that an episode can end in but cannot pass through.
+
+    States that lead to those without ending, as Taxi's do once the passenger has arrived, are
+    beyond any episode's reach. They are terminal too, or their values would count a false ending.
+    """
+    going_on = ~outcomes.terminated
+    tails, heads = outcomes.state[going_on], outcomes.next_state[going_on]
+    endings = np.isin(np.arange(len(start)), outcomes.next_state[outcomes.terminated])
+    return _reachable(endings & ~_reachable(start > 0, tails, heads), heads, tails)
+
+
+def _reachable(sources: np.ndarray, tails: np.ndarray, heads: np.ndarray) -> np.ndarray:
+    """`[S]`, true where some path of edges leads from the `sources`, `[S]`."""
+    from scipy.sparse import csgraph, csr_matrix
+
+    graph = csr_matrix((np.ones(len(tails)), (tails, heads)), shape=2 * sources.shape)
+    return csgraph.dijkstra(graph, indices=sources.nonzero()[0], min_only=True) < np.inf
+
+
+def _dense_tables(outcomes: _Outcomes, states: int, actions: int) -> tuple[Any, np.ndarray]:
+    shape = states, actions, states
+    # The model and the loss, each in NumPy, normalised and on the device.
+    require_memory(6 * 8 * math.prod(shape), "A dense table of this size", "Pass sparse=True.")
+    model, loss = np.zeros(shape), np.zeros(shape)
+    places = outcomes.state, outcomes.action, outcomes.next_state
+    np.add.at(model, places, outcomes.probability)
+    np.add.at(loss, places, -outcomes.reward * (outcomes.probability / model[places]))
+    return model, loss
+
+
+def _sparse_tables(outcomes: _Outcomes, states: int, actions: int) -> tuple[Any, np.ndarray]:
+    from scipy.sparse import csr_matrix
+
+    rows, pairs = outcomes.state * actions + outcomes.action, states * actions
+    matrix = csr_matrix((outcomes.probability, (rows, outcomes.next_state)), shape=(pairs, states))
+    shares = outcomes.probability / np.bincount(rows, outcomes.probability)[rows]
+    loss = np.bincount(rows, -outcomes.reward * shares, pairs)
+    return sparse_model(matrix), loss.reshape(states, actions)

@@ -1,0 +1,174 @@
+"""Problems from NumPy and MATLAB files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from dfpd_jax.core.timing import common_duration
+from dfpd_jax.readers import DEFAULT_STEPS
+from dfpd_jax.readers.layouts import Layout, find_layout, real
+from dfpd_jax.readers.variables import load_variables
+from dfpd_jax.tabular.aims import Ideal, ideal
+from dfpd_jax.tabular.naming import Labels
+from dfpd_jax.tabular.problems import Problem, problem
+from dfpd_jax.tabular.sparse import sparse_model
+from dfpd_jax.tabular.tables import model_size
+
+_AIMS = "loss", "reward", "ideal_model", "ideal_rule", "arrival_loss", "final_loss"
+
+
+def read_problem(
+    path: str | os.PathLike[str], *, axes: Any = None, steps: int | None = None
+) -> Problem:
+    """Reads a problem from a `.npz` file, or a `.mat` file up to MATLAB's version 7.
+
+    The file holds a `model`, and one or more of `loss`, `reward`, `ideal_model`, `ideal_rule`,
+    `arrival_loss` and `final_loss`. It may hold `design_model`, `start`, `terminal_states`,
+    `steps`, `state_names`, `action_names` and `axes`. The papers' `m`, `mi` and `ri` and the MDP
+    toolbox's `P` and `R` are understood, all in any letter case. A `.mat` file numbers its states
+    from 1. Nothing is unpickled.
+
+    Args:
+        path: The file.
+        axes: The order of the model's axes, such as "next_state action state". It overrides the
+            file's. Without either, the order must be the only one in which the rows sum to 1.
+            The order of the tables by state and action may follow a semicolon.
+        steps: The length of a run. By default the file's, or 200 if it has none.
+
+    Raises:
+        ValueError: If the file is damaged or ambiguous, or does not describe a problem.
+
+    Example:
+        >>> machine = dfpd.read_problem("examples/machine.mat")
+        >>> machine.state_names, machine.action_names
+        (('good', 'worn', 'failing', 'broken'), ('run', 'service', 'replace'))
+    """
+    path = Path(path)
+    origin = int(path.suffix.lower() == ".mat")
+    try:
+        return _assemble(load_variables(path), axes, steps, origin)
+    except ValueError as error:
+        numbered = origin and any(x in str(error) for x in ("at state", "at step", "] is"))
+        note = " Positions in this message count from 0." if numbered else ""
+        raise ValueError(f"{path}: {error}{note}") from None
+
+
+def _assemble(file: dict[str, Any], axes: Any, steps: int | None, origin: int) -> Problem:
+    """Builds the problem from a file's variables, whose states are numbered from `origin`."""
+    if axes is None and "axes" in file:
+        axes = " ".join(_texts("axes", file["axes"]))
+    layout, model = _read_model(file, axes, origin)
+    size = model_size("model", model)
+    names = {x: _texts(x, file[x]) for x in ("state_names", "action_names") if x in file}
+    if len(names.get("state_names", range(size[0]))) != size[0]:
+        raise ValueError(f"The model has {size[0]} states, but the names {names['state_names']}.")
+    states = Labels("state", names.get("state_names", size[0]))
+
+    terminal = _states("terminal_states", file.get("terminal_states", []), states, origin)
+    aims = _read_ideal(file, layout, size, terminal)
+    design = layout.model("design_model", file["design_model"]) if "design_model" in file else None
+    if steps is None and "steps" in file:
+        steps = _whole("steps", file["steps"]).squeeze().tolist()
+    if steps is None:
+        steps = common_duration(model=model, ideal=aims) or DEFAULT_STEPS
+    return problem(
+        true_model=model,
+        design_model=design,
+        ideal=aims,
+        steps=steps,
+        start=_start(file["start"], states, origin) if "start" in file else 0,
+        **names,
+    )
+
+
+def _read_model(file: dict[str, Any], axes: Any, origin: int) -> tuple[Layout, Any]:
+    given = sorted(file.keys() & {"model", "successors", "probabilities"})
+    if given == ["model"]:
+        layout = find_layout(file["model"], axes)
+        return layout, layout.model("model", file["model"])
+    if given != ["probabilities", "successors"]:
+        raise ValueError(
+            f"Give either model, or both successors and probabilities, but not {given}."
+        )
+    layout = find_layout(None, axes or "state action next_state")
+    if layout.order != ("state", "action", "next_state"):
+        raise ValueError("successors and probabilities must be in the order [state, action, k].")
+    successors = _whole("successors", file["successors"]) - origin
+    return layout, sparse_model(successors, real("probabilities", file["probabilities"]))
+
+
+def _read_ideal(
+    file: dict[str, Any], layout: Layout, size: tuple[int, int], terminal: list[int]
+) -> Ideal:
+    if not file.keys() & _AIMS:
+        raise ValueError(f"The file states no aims. Add one or more of {', '.join(_AIMS)}.")
+    if "loss" in file and "reward" in file:
+        raise ValueError("The file holds both a loss and a reward. Keep one.")
+    tables = {x: _vector(x, file[x]) for x in ("arrival_loss", "final_loss") if x in file}
+    if "loss" in file:
+        tables["loss"] = layout.loss("loss", file["loss"], file.get("model"), size)
+    if "reward" in file:
+        reward = layout.loss("reward", file["reward"], file.get("model"), size)
+        tables["loss"] = jax.tree.map(lambda x: 0 - x, reward)
+    if "ideal_model" in file:
+        tables["model"] = layout.model("ideal_model", file["ideal_model"])
+    if "ideal_rule" in file:
+        tables["rule"] = layout.pairs("ideal_rule", file["ideal_rule"], size)
+    return ideal(**tables, terminal_states=terminal)
+
+
+def _start(x: Any, states: Labels, origin: int) -> Any:
+    if _items("start", x).size == 1:
+        return _states("start", x, states, origin)[0]
+    return _vector("start", x)
+
+
+def _states(name: str, x: Any, states: Labels, origin: int) -> list[int]:
+    """The states that a variable gives by their names, by their numbers or as a logical mask."""
+    items = _items(name, x)
+    if items.dtype.kind in "US":
+        return states.find(name, _texts(name, x))
+    if items.dtype == bool and len(items) == len(states):
+        return items.nonzero()[0].tolist()
+    numbers = _whole(name, items)
+    last = len(states) - 1 + origin
+    if items.dtype == bool or len(np.intersect1d(numbers, range(origin, last + 1))) < len(numbers):
+        raise ValueError(
+            f"{name} is {items.tolist()!r:.80}, but must hold different numbers from {origin} to "
+            f"{last}, names, or a logical mask of all the states."
+        )
+    return (numbers - origin).tolist()
+
+
+def _items(name: str, x: Any) -> np.ndarray:
+    """`[N]`, from a scalar, a row, a column or a cell array."""
+    if not isinstance(x, list):
+        return np.ravel(x) if x.dtype.kind in "USb" else _vector(name, x)
+    if any(cell.size != 1 for cell in x):
+        raise ValueError(f"Each cell of {name} must hold one name or one number.")
+    return np.ravel(x)
+
+
+def _vector(name: str, x: Any) -> np.ndarray:
+    array = real(name, x)
+    if array.size and array.squeeze().ndim > 1:
+        raise ValueError(f"{name} must be one row or column, but has shape {array.shape}.")
+    return array.ravel()
+
+
+def _whole(name: str, x: Any) -> np.ndarray:
+    array = real(name, x)
+    if not (np.isfinite(array) & (array == array.round())).all():
+        raise ValueError(f"{name} must hold whole numbers, but is {array.squeeze()!s:.80}.")
+    return array.astype(int)
+
+
+def _texts(name: str, x: Any) -> list[str]:
+    """MATLAB pads the rows of a character matrix with spaces, which are dropped."""
+    items = _items(name, x)
+    if items.dtype.kind == "f":
+        return [np.format_float_positional(item, trim="-") for item in items]
+    return [item.strip() for item in items.astype(str).tolist()]

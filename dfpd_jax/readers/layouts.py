@@ -1,0 +1,173 @@
+"""The order of the axes of a file's tables: named, or else the only one that the numbers allow."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import numpy as np
+
+from dfpd_jax.core.checks import Checks
+from dfpd_jax.core.records import as_numbers
+from dfpd_jax.core.timing import step_shape
+from dfpd_jax.readers.axes import AXES, Order, fits, from_axes, parse_order
+from dfpd_jax.tabular.sparse import sparse_model
+from dfpd_jax.tabular.tables import ROW_SLACK, check_rows
+
+_TRANSITION = AXES[1:]
+_PAIRS = ("state", "action"), ("action", "state")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How one file's tables are laid out. A list of matrices has one for each action.
+
+    Attributes:
+        order: The axes of the model, which every table by transition shares.
+        pair: The axes of the tables by state and action, if they were named.
+    """
+
+    order: Order
+    pair: Order | None = None
+
+    def transitions(self, name: str, table: Any) -> Any:
+        """A table by transition as `[S, A, S]`, which is varying if it has an axis for time."""
+        timeless = tuple(axis for axis in self.order if axis != "time")
+        if isinstance(table, list):
+            return np.stack([_dense(x) for x in self.matrices(name, table)], axis=1)
+        table = real(name, table)
+        order = timeless if table.ndim == 3 else self.order
+        if not fits(table.shape, order):
+            raise ValueError(f"{name} has shape {table.shape}, which is not '{' '.join(order)}'.")
+        return from_axes(table, order)
+
+    def model(self, name: str, table: Any) -> Any:
+        """Like `transitions`, but a list of sparse matrices stays sparse."""
+        if is_sparse(table):
+            return sparse_model(self.matrices(name, table))
+        return self.transitions(name, table)
+
+    def matrices(self, name: str, table: Any) -> list[Any]:
+        """A table by transition as one matrix `[S, S]` for each action."""
+        if not isinstance(table, list):
+            return list(np.moveaxis(self.transitions(name, table), 1, 0))
+        forward = self.order.index("state") < self.order.index("next_state")
+        return [x if forward else x.T for x in _cells(name, table)]
+
+    def pairs(self, name: str, table: Any, size: tuple[int, int]) -> np.ndarray:
+        """A table by state and action as `[S, A]`, for `size` = (S, A)."""
+        table = real(name, table)
+        orders = [self.pair] if self.pair else list(_PAIRS)
+        readings = [from_axes(table, order) for order in orders] if table.ndim == 2 else []
+        readings = [x for x in readings if x.shape == size]
+        if not readings:
+            raise ValueError(
+                f"{name} has shape {table.shape}, but the model has {size[0]} states and "
+                f"{size[1]} actions, so it cannot be '{' '.join(orders[0])}'."
+            )
+        # Where the model has the action first, some conventions give the table the state first.
+        conventional = self.order.index("state") < self.order.index("action")
+        if not conventional and not np.array_equal(readings[0], readings[-1], equal_nan=True):
+            raise ValueError(
+                f"{name} is square, so its axis order is ambiguous. Name it after the model's: "
+                + " or ".join(f"axes='{' '.join(self.order)}; {' '.join(x)}'" for x in _PAIRS)
+                + "."
+            )
+        return readings[0]
+
+    def loss(self, name: str, table: Any, model: Any, size: tuple[int, int]) -> Any:
+        """A loss or a reward. One by transition is averaged over the file's `model` if sparse."""
+        if not isinstance(table, list) and table.ndim <= 2:
+            return self.pairs(name, table, size)
+        if not is_sparse(model):
+            losses = self.transitions(name, table)
+            _require_size(name, step_shape(losses), size)
+            return losses
+        matrices = self.matrices(name, table)
+        _require_size(name, (matrices[0].shape[0], len(matrices)), size)
+        return np.stack(list(map(_row_means, self.matrices("model", model), matrices)), axis=1)
+
+
+def find_layout(model: Any, axes: Any) -> Layout:
+    """The layout that `axes` names, or without them the only one in which `model` is a model."""
+    if axes is None:
+        return Layout(_deduce(model))
+    first, *rest = map(parse_order, axes.split(";") if isinstance(axes, str) else [axes])
+    if not set(first) >= set(_TRANSITION) or rest not in ([], *([pair] for pair in _PAIRS)):
+        raise ValueError(
+            f"axes is {axes!r}, but must put state, action and next_state in the model's order. "
+            "After a semicolon it may give the order of the tables by state and action."
+        )
+    return Layout(first, *rest)
+
+
+def real(name: str, x: Any) -> np.ndarray:
+    """A variable as a dense array of floats, which can be negated without wrapping round."""
+    array = as_numbers(name, _dense(x))
+    return array if array.dtype.kind == "f" else array.astype(float)
+
+
+def is_sparse(table: Any) -> bool:
+    """Whether `table` is a list that holds sparse matrices."""
+    return isinstance(table, list) and any(hasattr(x, "toarray") for x in table)
+
+
+def _deduce(model: Any) -> Order:
+    if isinstance(model, list):
+        cells = _cells("model", model)
+        sums = {
+            order: np.column_stack([x.sum(order.index("next_state")) for x in cells])
+            for order in (("state", "next_state", "action"), ("next_state", "state", "action"))
+        }
+    else:
+        model = real("model", model)
+        orders = [x for x in itertools.permutations(_TRANSITION) if fits(model.shape, x)]
+        sums = {order: from_axes(model, order).sum(-1) for order in orders}
+    if not sums:
+        raise ValueError(
+            f"model has shape {model.shape}, but needs two axes for states and one for actions. "
+            "If it also has one for time, name them all in axes."
+        )
+    faults = {order: (~(abs(x - 1) <= ROW_SLACK) & (x != 0)).sum() for order, x in sums.items()}
+    possible = [f"'{' '.join(order)}'" for order, count in faults.items() if count == 0]
+    if len(possible) > 1:
+        raise ValueError(
+            f"The model's axis order is ambiguous: it could be {' or '.join(possible)}. Name it "
+            "in axes, as an argument or as a variable of the file."
+        )
+    best = min(faults, key=faults.__getitem__)
+    name = f"In no axis order is model a table of probabilities. As '{' '.join(best)}', its row"
+    check_rows(Checks(), name, np.asarray(sums[best])[..., None], may_be_empty=True)
+    return best
+
+
+def _cells(name: str, cells: list[Any]) -> list[Any]:
+    from scipy.sparse import csr_array
+
+    shapes = {x.shape for x in cells}
+    if len(shapes) != 1 or not fits(cells[0].shape, ("state", "next_state")):
+        raise ValueError(
+            f"{name} must hold one square matrix for each action, but its cells have shapes "
+            f"{sorted(shapes)}."
+        )
+    if is_sparse(cells):
+        return [1.0 * csr_array(x) for x in cells]
+    return [real(name, x) for x in cells]
+
+
+def _dense(x: Any) -> Any:
+    return x.toarray() if hasattr(x, "toarray") else x
+
+
+def _require_size(name: str, shape: tuple[int, ...], size: tuple[int, int]) -> None:
+    if shape[:2] != size:
+        raise ValueError(
+            f"{name} is for {shape[0]} states and {shape[1]} actions, but the model has "
+            f"{size[0]} and {size[1]}."
+        )
+
+
+def _row_means(chances: Any, values: Any) -> np.ndarray:
+    """`[S]`, the mean of each row of `values` under a sparse matrix of `chances`."""
+    rows, columns = chances.nonzero()
+    shares = chances[rows, columns] / chances.sum(1)[rows]
+    return np.bincount(rows, shares * values[rows, columns], chances.shape[0])

@@ -1,0 +1,227 @@
+"""Running an agent in a Gymnasium environment, through `reset` and `step` alone."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.caching import _Call, fingerprint
+from dfpd_jax.core.checks import Checks, check_count, check_shape
+from dfpd_jax.core.records import as_numbers, cast, float_dtype, is_traced
+from dfpd_jax.core.sampling import as_key, derive
+from dfpd_jax.core.timing import check_durations, is_varying
+from dfpd_jax.core.tracing import hoist, is_numeric, select_leaves
+from dfpd_jax.loop.protocols import Agent, require_methods
+from dfpd_jax.loop.running import FAILED
+from dfpd_jax.readers.environments import action_names, discrete_spaces, opened
+from dfpd_jax.tabular.plans import Plan, plan_of_rule
+from dfpd_jax.tabular.tables import check_rows, normalise
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class LiveRun:
+    """What happened in a live run of `T` steps, in which `E` episodes ended.
+
+    Attributes:
+        history: Along "step", `[T]`: `states`, `actions` and `next_states`, counted from 0,
+            `rewards`, `terminated`, `truncated`, `rules` `[T, A]`, and the agent's `decision.info`
+            under names that start with "info_". Along "episode", `[E]`: `returns` and `lengths`.
+            The coordinates "state" and "action" hold the labels.
+        memory: The agent's memory at the end.
+    """
+
+    history: "xarray.Dataset"
+    memory: Any
+
+    @property
+    def returns(self) -> np.ndarray:
+        """`[E]`, the sum of the rewards in each episode that ended."""
+        return self.history["returns"].values
+
+
+def run_gymnasium(
+    key: Array,
+    env: Any,
+    agent: Agent | Any,
+    *,
+    steps: int | None = None,
+    episodes: int | None = None,
+) -> LiveRun:
+    """Runs an agent in a Gymnasium environment with discrete spaces. It needs no table `P`.
+
+    The environment is reset whenever an episode is terminated or truncated, and the agent keeps
+    its memory. Only termination reaches the agent as `done`. A plan with a horizon starts again
+    with each episode. For any other agent `t` counts the steps of the whole run.
+
+    Args:
+        key: A random key, which also seeds the environment.
+        env: An environment, or its id.
+        agent: A plan, an adaptive agent, a bare rule or your own agent. One with a state more
+            than the environment is told that episodes terminate there, as in `from_gymnasium`.
+        steps: Stop after this many steps.
+        episodes: Stop after this many episodes, if that comes first.
+
+    Raises:
+        ValueError: If the agent does not fit the environment, or fails.
+
+    Example:
+        >>> cliff = dfpd.from_gymnasium("CliffWalking-v1")
+        >>> plan = dfpd.solve(cliff.true_model, cliff.ideal, horizon=100, temperature=0.01)
+        >>> dfpd.run_gymnasium(jax.random.key(0), "CliffWalking-v1", plan, episodes=3).returns
+        array([-13., -13., -13.])
+    """
+    key = as_key(key)
+    if is_traced((key, agent)):
+        raise ValueError(
+            "run_gymnasium calls Python at each step, so it cannot be used under jit, vmap, grad "
+            "or sweep. Use dfpd.evaluate on the problem from dfpd.from_gymnasium."
+        )
+    if steps is None and episodes is None:
+        raise ValueError("Say how long to run: give steps, episodes or both.")
+    steps = None if steps is None else check_count("steps", steps)
+    episodes = None if episodes is None else check_count("episodes", episodes)
+    with opened(env) as made:
+        observations, moves = discrete_spaces(made)
+        driver = _Driver(derive(key, 0), _admit(agent, len(observations), len(moves), steps))
+        seed = int(jax.random.key_data(derive(key, 1))[0])
+        events = list(itertools.islice(_play(made, driver, seed, episodes), steps))
+        labels = {
+            "state": list(observations),
+            "action": list(action_names(made) or range(len(moves))),
+        }
+    return LiveRun(history=_history(events, labels), memory=driver.memory)
+
+
+def _admit(agent: Any, states: int, actions: int, steps: int | None) -> Any:
+    sizes = (states, actions), (states + 1, actions)
+    if is_varying(agent) or isinstance(agent, jax.Array | np.ndarray | list | tuple):
+        rule = as_numbers("the rule", agent)
+        check_shape("the rule", rule, *sizes, meaning="[state, action]")
+        check_rows(Checks(), "the rule", rule)
+        return plan_of_rule(normalise(cast(rule, float_dtype(rule))), True)
+    require_methods("An agent", agent, "init", "act", "update")
+    check_durations(steps, "number of steps", agent=agent)
+    size = getattr(agent, "size", None)
+    if isinstance(size, tuple) and size not in sizes:
+        raise ValueError(
+            f"The agent is for {size[0]} states and {size[1]} actions, but the environment has "
+            f"{states} and {actions}."
+        )
+    return agent
+
+
+class _Driver:
+    """An agent with its memory, and with its methods compiled for calls from Python."""
+
+    def __init__(self, key: Array, agent: Any) -> None:
+        numbers, rebuild = select_leaves(agent, is_numeric)
+
+        def act(fixed: Any, memory: Any, instant: Array) -> tuple[dict[str, Any], Any]:
+            (key, numbers), (step, t, state) = fixed, instant
+            decision, memory = rebuild(numbers).act(derive(key, step), memory, t, state)
+            require_methods("The decision that act returns", decision, "action", "rule")
+            action = jnp.where(getattr(decision, "converged", True), decision.action, -1)
+            info = {f"info_{name}": x for name, x in getattr(decision, "info", {}).items()}
+            return {"actions": action, "rules": jnp.asarray(decision.rule), **info}, memory
+
+        def update(fixed: Any, memory: Any, transition: Array) -> Any:
+            state, action, next_state, done = transition
+            return rebuild(fixed[1]).update(memory, state, action, next_state, done == 1)
+
+        self.agent, self.memory = agent, agent.init()
+        fixed = jax.device_put((key, numbers))
+        self._act = _compile(act, fixed, self.memory, np.zeros(3, np.int32))
+        self._update = _compile(update, fixed, self.memory, np.zeros(4, np.int32))
+
+    def act(self, step: int, t: int, state: int) -> dict[str, Any]:
+        """What to record of the decision. Its action is -1 if the agent failed."""
+        report, self.memory = self._act(self.memory, np.array([step, t, state], np.int32))
+        return {name: np.array(x) for name, x in report.items()}
+
+    def update(self, state: int, action: int, next_state: int, done: bool) -> None:
+        """Tells the agent of a transition."""
+        transition = np.array([state, action, next_state, done], np.int32)
+        self.memory = self._update(self.memory, transition)
+
+
+def _compile(function: Callable[..., Any], fixed: Any, *examples: Any) -> Callable[..., Any]:
+    """Jits `function` with its first argument bound. Runs with the same trace share the code."""
+    replay, constants, jaxpr = hoist(function, fixed, *examples)
+    structure = jax.tree.structure(jax.eval_shape(replay, constants, fixed, *examples))
+    jitted = _shared(_Call((fingerprint(jaxpr), structure), replay))
+    return functools.partial(jitted, jax.device_put(constants), jax.tree.leaves(fixed))
+
+
+@functools.lru_cache(32)
+def _shared(call: _Call) -> Callable[..., Any]:
+    return jax.jit(call.function)
+
+
+def _play(env: Any, driver: _Driver, seed: int, episodes: int | None) -> Iterator[dict[str, Any]]:
+    """Plays episodes, and yields each step once the agent has learnt from it."""
+    observations, moves = discrete_spaces(env)
+    horizon = driver.agent.horizon if isinstance(driver.agent, Plan) else None
+    has_end_state = getattr(driver.agent, "size", None) == (len(observations) + 1, len(moves))
+    clock = itertools.count()
+    for episode in itertools.islice(itertools.count(), episodes):
+        state = _state(env.reset(seed=None if episode else seed)[0], observations)
+        for age, step in enumerate(clock):
+            if age == horizon:
+                raise ValueError(
+                    f"An episode has outlasted the plan's horizon of {horizon}. Plan further "
+                    f"ahead, or make the environment with max_episode_steps={horizon}."
+                )
+            decision = driver.act(step, step if horizon is None else age, state)
+            action = _action(decision["actions"], decision["rules"], len(moves), step)
+            observation, reward, terminated, truncated, _ = env.step(moves[action])
+            next_state = _state(observation, observations)
+            told = len(observations) if terminated and has_end_state else next_state
+            driver.update(state, action, told, bool(terminated))
+            yield decision | {
+                "states": state,
+                "next_states": next_state,
+                "rewards": float(reward),
+                "terminated": bool(terminated),
+                "truncated": bool(truncated),
+            }
+            if terminated or truncated:
+                break
+            state = next_state
+
+
+def _state(observation: Any, observations: range) -> int:
+    if int(observation) not in observations:
+        raise ValueError(f"The environment returned {observation!r}, which is outside its space.")
+    return int(observation) - observations.start
+
+
+def _action(action: np.ndarray, rule: np.ndarray, actions: int, step: int) -> int:
+    fits = action.shape == () and action.dtype.kind in "iu" and rule.shape == (actions,)
+    if not (fits and 0 <= action < actions and rule[action] > 0):
+        raise ValueError(f"At step {step}: {FAILED}")
+    return int(action)
+
+
+def _history(events: list[dict[str, Any]], labels: dict[str, list[Any]]) -> "xarray.Dataset":
+    import xarray
+
+    columns = {name: np.array([event[name] for event in events]) for name in events[0]}
+    ended = columns["terminated"] | columns["truncated"]
+    episode, finished = ended.cumsum() - ended, ended.sum()
+    variables: dict[str, Any] = {
+        name: (("step", *(f"{name}_axis_{i}" for i in range(x.ndim - 1))), x)
+        for name, x in columns.items()
+    }
+    variables["rules"] = ("step", "action"), columns["rules"]
+    variables["returns"] = "episode", np.bincount(episode, columns["rewards"])[:finished]
+    variables["lengths"] = "episode", np.bincount(episode)[:finished]
+    return xarray.Dataset(variables, coords=labels)

@@ -1,0 +1,94 @@
+"""Finding states and actions by their names or their numbers."""
+
+import difflib
+import functools
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from dfpd_jax.core.checks import check_count
+from dfpd_jax.core.records import is_traced
+
+
+class Labels:
+    """The states or the actions of a problem.
+
+    Attributes:
+        kind: "state" or "action".
+        names: Their names in order, or their numbers if they have no names.
+    """
+
+    def __init__(self, kind: str, given: Any) -> None:
+        """Takes a count, or a list of names."""
+        self.kind = kind
+        self.names: range | tuple[str, ...]
+        if not _is_collection(given):
+            self.names = range(check_count(f"{kind}s, if not a list of names,", given))
+            return
+        self.names = tuple(map(str, given))
+        if isinstance(given, set) or not 0 < len(self._places) == len(self.names):
+            raise ValueError(f"{kind}s must list different names in order, but got {given!r:.200}.")
+
+    def __len__(self) -> int:
+        """How many there are."""
+        return len(self.names)
+
+    def describe(self, index: Any) -> str:
+        """Words one of them for a message."""
+        return f"{self.kind} {self.names[index]!r}"
+
+    def find(self, argument: str, items: Any) -> list[int]:
+        """The numbers of one or many `items`, which the caller gave as `argument`."""
+        if is_traced([items]):
+            raise ValueError(f"{argument} cannot be traced: give names or Python integers.")
+        items = np.asarray(items).tolist() if hasattr(items, "dtype") else items
+        many = items if _is_collection(items) else [items]
+        return [self._find_one(argument, item) for item in many]
+
+    def mask(self, argument: str, items: Any) -> np.ndarray:
+        """`[N]`, true at `items`."""
+        chosen = np.zeros(len(self), bool)
+        chosen[self.find(argument, items)] = True
+        return chosen
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {str(name): index for index, name in enumerate(self.names)}
+
+    def _find_one(self, argument: str, item: Any) -> int:
+        if isinstance(item, str):
+            if item not in self._places:
+                raise ValueError(
+                    f"{argument} names {item!r}, but there is no such {self.kind}. "
+                    + suggest(item, self._places)
+                )
+            return self._places[item]
+        if isinstance(item, bool) or not isinstance(item, numbers.Integral):
+            raise ValueError(
+                f"{argument} must hold names or numbers of {self.kind}s, but got {item!r:.80}."
+            )
+        index = int(item)
+        if not isinstance(self.names, range) and self._places.get(str(index), index) != index:
+            raise ValueError(
+                f"{argument} holds {index}, which could be a position or the name '{index}'. "
+                "Give the name, as text."
+            )
+        if not 0 <= index < len(self):
+            raise ValueError(
+                f"{argument} holds {index}, but the {self.kind}s are numbered from 0 to "
+                f"{len(self) - 1}."
+            )
+        return index
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the `choices` nearest to a misspelt `word`."""
+    folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.casefold(), folded, n=3, cutoff=0)
+    return f"The nearest are {', '.join(repr(folded[name]) for name in nearest)}."
+
+
+def _is_collection(x: Any) -> bool:
+    return isinstance(x, Iterable) and not isinstance(x, str) and getattr(x, "ndim", 1) > 0

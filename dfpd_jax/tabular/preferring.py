@@ -1,0 +1,167 @@
+"""Ideals from preferences.
+
+Each state and each action has a grade: preferred, neutral, avoided or forbidden. Each grade is
+`exp(-strength)` times as desirable as the one before, and what is forbidden has desirability 0.
+Arriving in a state costs minus the log of its desirability, and the ideal rule is proportional to
+the actions' desirabilities. The best grade in use has desirability 1, so no preference costs 0.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
+from dfpd_jax.core.records import as_numbers, float_dtype
+from dfpd_jax.tabular.aims import Ideal, ideal
+from dfpd_jax.tabular.naming import Labels
+from dfpd_jax.tabular.tables import normalise
+
+_PREFERRED, _NEUTRAL, _AVOIDED, _FORBIDDEN = range(4)
+_VERBS = {_PREFERRED: "prefer", _AVOIDED: "avoid", _FORBIDDEN: "forbid"}
+
+
+def preferences(
+    states: Any,
+    actions: Any,
+    *,
+    prefer: Any = (),
+    avoid: Any = (),
+    forbid: Any = (),
+    prefer_actions: Any = (),
+    avoid_actions: Any = (),
+    forbid_actions: Any = (),
+    strength: Any = 1.0,
+    terminal_states: Any = (),
+) -> Ideal:
+    """Builds an ideal from the states and actions that are wanted and unwanted.
+
+    Each preference is a name, a number, or a list of them. One for actions may also be a mapping
+    from states to actions. In those states it overrides what is preferred or avoided everywhere.
+
+    Args:
+        states: The number of states, or their names in order.
+        actions: The number of actions, or their names in order.
+        prefer: States that cost `strength` less to arrive in than neutral ones.
+        avoid: States that cost `strength` more.
+        forbid: States that must never be reached.
+        prefer_actions: Actions that the ideal rule takes `exp(strength)` times as often as
+            neutral ones.
+        avoid_actions: Actions that it takes `exp(-strength)` times as often.
+        forbid_actions: Actions that must never be taken.
+        strength: A scalar that is not negative. It may be traced and differentiated.
+        terminal_states: The states that end an episode.
+
+    Returns:
+        An ideal with an `arrival_loss` `[S]` and a `rule` `[S, A]`.
+
+    Raises:
+        ValueError: If a label is unknown, or two preferences contradict each other.
+
+    Example:
+        >>> ideal = dfpd.preferences(
+        ...     ["good", "worn", "broken"],
+        ...     ["run", "repair"],
+        ...     prefer="good",
+        ...     avoid="broken",
+        ...     forbid_actions={"broken": "run"},
+        ...     strength=2.0,
+        ... )
+        >>> print(ideal.arrival_loss, ideal.rule[2])
+        [0. 2. 4.] [0. 1.]
+    """
+    states, actions = Labels("state", states), Labels("action", actions)
+    terminal = states.find("terminal_states", terminal_states)
+    wishes = dict(zip(_VERBS, (prefer, avoid, forbid), strict=True))
+    state_grades = _grade(states, wishes)
+    wishes = dict(zip(_VERBS, (prefer_actions, avoid_actions, forbid_actions), strict=True))
+    action_grades = _grade_actions(states, actions, wishes)
+    for argument, grades in (("forbid", state_grades), ("forbid_actions", action_grades)):
+        if (grades == _FORBIDDEN).all():
+            raise ValueError(f"{argument} leaves nothing that is allowed.")
+    _warn_of_lures(states, state_grades, terminal)
+
+    state_ranks, action_ranks = _ranks(state_grades), _ranks(action_grades)
+    strength = _checked(strength, action_ranks)
+    desirability = jnp.exp(-strength * action_ranks) * (action_grades != _FORBIDDEN)
+    return ideal(
+        arrival_loss=jnp.where(state_grades == _FORBIDDEN, np.inf, strength * state_ranks),
+        rule=normalise(desirability),
+        terminal_states=terminal,
+    )
+
+
+def _merge(masks: dict[int, np.ndarray], suffix: str, describe: Callable[..., str]) -> np.ndarray:
+    """One array of grades from a mask for each, no two of which may overlap."""
+    grades = np.full(next(iter(masks.values())).shape, _NEUTRAL, np.int8)
+    for grade, mask in masks.items():
+        clashes = np.argwhere(mask & (grades != _NEUTRAL))
+        if len(clashes):
+            place = tuple(clashes[0])
+            raise ValueError(
+                f"{_VERBS[grades[place]]}{suffix} and {_VERBS[grade]}{suffix} contradict each "
+                f"other: both hold {describe(*place)}."
+            )
+        grades[mask] = grade
+    return grades
+
+
+def _grade(states: Labels, wishes: dict[int, Any]) -> np.ndarray:
+    """`[S]`."""
+    for grade, items in wishes.items():
+        if isinstance(items, Mapping):
+            raise ValueError(f"{_VERBS[grade]} must list states, but got a mapping.")
+    masks = {grade: states.mask(_VERBS[grade], items) for grade, items in wishes.items()}
+    return _merge(masks, "", states.describe)
+
+
+def _grade_actions(states: Labels, actions: Labels, wishes: dict[int, Any]) -> np.ndarray:
+    """`[S, A]`."""
+    general, local = {}, {}
+    for grade, items in wishes.items():
+        argument, by_state = f"{_VERBS[grade]}_actions", isinstance(items, Mapping)
+        general[grade] = actions.mask(argument, () if by_state else items)
+        local[grade] = np.zeros((len(states), len(actions)), bool)
+        for where, what in items.items() if by_state else ():
+            local[grade][states.find(argument, where)] |= actions.mask(argument, what)
+    local[_FORBIDDEN] |= general[_FORBIDDEN]
+
+    def describe(state: int, action: int) -> str:
+        return f"{actions.describe(action)} in {states.describe(state)}"
+
+    everywhere = _merge(general, "_actions", actions.describe)
+    grades = _merge(local, "_actions", describe)
+    return np.where(grades == _NEUTRAL, everywhere, grades)
+
+
+def _ranks(grades: np.ndarray) -> np.ndarray:
+    """How many grades each entry lies below the best in its row, or 0 if it is forbidden."""
+    return (grades - grades.min(-1, keepdims=True)) * (grades != _FORBIDDEN)
+
+
+def _checked(strength: Any, action_ranks: np.ndarray) -> Any:
+    check_constant("strength", strength)
+    strength = as_numbers("strength", strength)
+    check_shape("strength", strength, (), meaning="a scalar")
+    checks, dtype = Checks(traced=True), float_dtype(strength)
+    checks.non_negative("strength", strength)
+    if action_ranks.any():
+        limit = np.floor(
+            -np.log(jnp.finfo(dtype).tiny * action_ranks.shape[1]) / action_ranks.max()
+        )
+        must = f"be at most {limit:g}, or an action's ideal probability rounds to 0 and forbids it"
+        checks.entries("strength", strength, lambda x: x <= limit, must)
+    return spoil(jnp.asarray(strength, dtype), checks.passed)
+
+
+def _warn_of_lures(states: Labels, grades: np.ndarray, terminal: list[int]) -> None:
+    lures = [state for state in terminal if grades[state] == _AVOIDED]
+    if lures and (grades == _PREFERRED).any():
+        warnings.warn(
+            f"The avoided {states.describe(lures[0])} is terminal. Ending there costs as much as "
+            "two steps among neutral states, so a plan may seek it. Forbid it, or give it a "
+            "larger cost with dfpd.ideal(arrival_loss=...).",
+            stacklevel=3,
+        )

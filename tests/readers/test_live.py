@@ -1,0 +1,120 @@
+"""Running agents through Gymnasium's reset and step."""
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.wrappers import TimeLimit
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dfpd_jax as dfpd
+from tests.compilations import count_compilations
+from tests.readers.corridor import Corridor
+
+KEY = jax.random.key(0)
+EVEN = np.full((4, 2), 0.5)
+
+
+class Witness:
+    """Takes one action, counts the episodes that it is told have ended, and reports its clock."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def init(self):
+        return jnp.int32(0)
+
+    def act(self, key, ends, t, state):
+        rule = 1.0 * (jnp.arange(2) == self.action)
+        return dfpd.Decision(action=self.action, rule=rule, info={"t": t}), ends
+
+    def update(self, ends, state, action, next_state, done):
+        return ends + done
+
+
+def test_returns_on_frozen_lake_agree_with_the_exact_value():
+    lake = dfpd.from_gymnasium("FrozenLake-v1")
+    plan = dfpd.solve(lake.true_model, lake.ideal, horizon=100, temperature=1e-6)
+    run = dfpd.run_gymnasium(KEY, "FrozenLake-v1", plan, episodes=300)
+    assert run.returns.shape == (300,)
+    assert abs(run.returns.mean() - 0.744190) < 3 * np.sqrt(0.744 * 0.256 / 300)
+    assert run.history.lengths.max() == 100
+    assert run.history.action.values.tolist() == ["left", "down", "right", "up"]
+
+
+def test_a_live_run_agrees_with_exact_evaluation():
+    exact = dfpd.evaluate_exact(dfpd.from_gymnasium(Corridor(), steps=5000), EVEN)
+    history = dfpd.run_gymnasium(KEY, Corridor(), EVEN, steps=5000).history
+    visits = np.bincount(2 * history.states + history.actions, minlength=8).reshape(4, 2)
+    assert_allclose(visits / 5000, exact.occupancy, atol=0.025)
+    assert_allclose(-history.rewards.mean(), exact.stage_cost, atol=0.08)
+    assert history.state.values.tolist() == [10, 11, 12]
+
+
+def test_truncation_resets_the_environment_but_is_not_termination():
+    run = dfpd.run_gymnasium(KEY, TimeLimit(Corridor(), 3), Witness(1), steps=8)
+    assert_array_equal(run.history.truncated, [0, 0, 1, 0, 0, 1, 0, 0])
+    assert_array_equal(run.returns, [-3, -3])
+    assert_array_equal(run.history.lengths, [3, 3])
+    assert_array_equal(run.history.info_t, range(8))
+    assert run.memory == 0
+
+    run = dfpd.run_gymnasium(KEY, TimeLimit(Corridor(), 3), Witness(0), steps=100)
+    assert 0 < run.memory == run.history.terminated.sum().item() < len(run.returns)
+
+
+def test_a_plan_with_a_horizon_starts_again_with_each_episode():
+    wait_then_go = dfpd.varying(np.eye(2)[np.tile([[1], [1], [0]], 3)])
+    run = dfpd.run_gymnasium(KEY, TimeLimit(Corridor(), 3), wait_then_go, steps=100, episodes=2)
+    assert_array_equal(run.history.actions, [1, 1, 0, 1, 1, 0])
+    with pytest.raises(ValueError, match="outlasted the plan's horizon of 3"):
+        dfpd.run_gymnasium(KEY, Corridor(), wait_then_go, episodes=20)
+
+
+def test_a_learner_counts_every_step_and_no_reset():
+    ideal, env = dfpd.from_gymnasium(Corridor()).ideal, TimeLimit(Corridor(), 2)
+
+    def run(key, weight):
+        agent = dfpd.adaptive_agent(ideal, dfpd.dirichlet(), weight=weight, horizon=2)
+        return dfpd.run_gymnasium(key, env, agent, steps=200)
+
+    first = run(KEY, 0.9)
+    history, counts = first.history, np.zeros((4, 2, 4))
+    arrivals = np.where(history.terminated, 3, history.next_states)
+    np.add.at(counts, (history.states, history.actions, arrivals), 1)
+    assert_array_equal(first.memory.belief.evidence, counts)
+    assert history.identical(run(KEY, 0.9).history)
+    assert not history.identical(run(jax.random.key(1), 0.9).history)
+    assert count_compilations(run, KEY, 0.5) == 0
+
+
+@pytest.mark.parametrize(
+    ("env", "agent", "options", "message"),
+    [
+        (Corridor(), EVEN, {}, "give steps, episodes or both"),
+        (Corridor(), EVEN, {"steps": 0}, "steps must be a positive whole number"),
+        (Corridor(), EVEN.T, {"steps": 1}, r"rule has shape \(2, 4\)"),
+        (Corridor(), 3 * EVEN, {"steps": 1}, "sums to 3"),
+        (Corridor(), Witness(2), {"steps": 1}, "At step 0: The run is invalid"),
+        (Corridor(), "greedy", {"steps": 1}, "An agent must have init"),
+        ("CartPole-v1", EVEN, {"steps": 1}, "observation_space must be Discrete"),
+        (
+            gymnasium.wrappers.TransformObservation(Corridor(), lambda x: x - 10, None),
+            EVEN,
+            {"steps": 1},
+            "returned 0, which is outside its space",
+        ),
+    ],
+)
+def test_what_cannot_run_is_refused(env, agent, options, message):
+    with pytest.raises(ValueError, match=message):
+        dfpd.run_gymnasium(KEY, env, agent, **options)
+
+
+def test_an_agent_of_another_size_and_tracing_are_refused():
+    agent = dfpd.adaptive_agent(dfpd.ideal(rule=EVEN), dfpd.dirichlet())
+    with pytest.raises(ValueError, match="4 states and 2 actions, but the environment has 16"):
+        dfpd.run_gymnasium(KEY, "FrozenLake-v1", agent, steps=1)
+    with pytest.raises(ValueError, match="cannot be used under jit"):
+        jax.jit(lambda key: dfpd.run_gymnasium(key, Corridor(), EVEN, steps=1))(KEY)

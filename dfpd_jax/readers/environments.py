@@ -143,6 +143,7 @@ def action_names(env: Any) -> tuple[str, ...] | None:
     wrappers, core = _layers(env)
     _, moves = discrete_spaces(env)
     altered = any(isinstance(wrapper, gymnasium.ActionWrapper) for wrapper in wrappers)
+    altered |= env.action_space != core.action_space
     if type(core).__module__.startswith("gymnasium.envs.toy_text") and not altered:
         return _ACTION_NAMES.get(type(core).__name__)
     return tuple(map(str, moves)) if moves.start else None

@@ -1,6 +1,7 @@
 """Problems from NumPy and MATLAB files."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from dfpd_jax.tabular.sparse import sparse_model
 from dfpd_jax.tabular.tables import model_size
 
 _AIMS = "loss", "reward", "ideal_model", "ideal_rule", "arrival_loss", "final_loss"
+
+# How the library's checks point into a table, which a MATLAB user would count from 1.
+_POSITION = re.compile(r"(state|step) \d|\d\] is")
 
 
 def read_problem(
@@ -51,7 +55,7 @@ def read_problem(
     try:
         return _assemble(load_variables(path), axes, steps, origin)
     except ValueError as error:
-        numbered = origin and any(x in str(error) for x in ("at state", "at step", "] is"))
+        numbered = origin and _POSITION.search(str(error))
         note = " Positions in this message count from 0." if numbered else ""
         raise ValueError(f"{path}: {error}{note}") from None
 
@@ -96,8 +100,10 @@ def _read_model(file: dict[str, Any], axes: Any, origin: int) -> tuple[Layout, A
     layout = find_layout(None, axes or "state action next_state")
     if layout.order != ("state", "action", "next_state"):
         raise ValueError("successors and probabilities must be in the order [state, action, k].")
-    successors = _whole("successors", file["successors"]) - origin
-    return layout, sparse_model(successors, real("probabilities", file["probabilities"]))
+    # MATLAB drops a last axis of length 1.
+    successors = np.atleast_3d(_whole("successors", file["successors"])) - origin
+    probabilities = np.atleast_3d(real("probabilities", file["probabilities"]))
+    return layout, sparse_model(successors, probabilities)
 
 
 def _read_ideal(
@@ -107,12 +113,12 @@ def _read_ideal(
         raise ValueError(f"The file states no aims. Add one or more of {', '.join(_AIMS)}.")
     if "loss" in file and "reward" in file:
         raise ValueError("The file holds both a loss and a reward. Keep one.")
-    tables = {x: _vector(x, file[x]) for x in ("arrival_loss", "final_loss") if x in file}
-    if "loss" in file:
-        tables["loss"] = layout.loss("loss", file["loss"], file.get("model"), size)
-    if "reward" in file:
-        reward = layout.loss("reward", file["reward"], file.get("model"), size)
-        tables["loss"] = jax.tree.map(lambda x: 0 - x, reward)
+    tables: dict[str, Any] = {}
+    for name in file.keys() & {"arrival_loss", "final_loss"}:
+        tables[name] = _vector(name, file[name])
+    for name in file.keys() & {"loss", "reward"}:
+        table = layout.loss(name, file[name], file.get("model"), size)
+        tables["loss"] = table if name == "loss" else jax.tree.map(lambda x: 0 - x, table)
     if "ideal_model" in file:
         tables["model"] = layout.model("ideal_model", file["ideal_model"])
     if "ideal_rule" in file:
@@ -147,8 +153,9 @@ def _items(name: str, x: Any) -> np.ndarray:
     """`[N]`, from a scalar, a row, a column or a cell array."""
     if not isinstance(x, list):
         return np.ravel(x) if x.dtype.kind in "USb" else _vector(name, x)
-    if any(cell.size != 1 for cell in x):
-        raise ValueError(f"Each cell of {name} must hold one name or one number.")
+    texts = {cell.dtype.kind == "U" for cell in x}
+    if len(texts) > 1 or any(cell.size != 1 or cell.dtype == object for cell in x):
+        raise ValueError(f"The cells of {name} must each hold one name, or each one number.")
     return np.ravel(x)
 
 

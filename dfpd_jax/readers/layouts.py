@@ -75,8 +75,11 @@ class Layout:
         return readings[0]
 
     def loss(self, name: str, table: Any, model: Any, size: tuple[int, int]) -> Any:
-        """A loss or a reward. One by transition is averaged over the file's `model` if sparse."""
-        if not isinstance(table, list) and table.ndim <= 2:
+        """A loss or a reward.
+
+        One by transition needs the file's variable `model`, and is averaged over a sparse one.
+        """
+        if model is None or (not isinstance(table, list) and table.ndim <= 2):
             return self.pairs(name, table, size)
         if not is_sparse(model):
             losses = self.transitions(name, table)
@@ -112,6 +115,7 @@ def is_sparse(table: Any) -> bool:
 
 
 def _deduce(model: Any) -> Order:
+    sums: dict[Order, Any]
     if isinstance(model, list):
         cells = _cells("model", model)
         sums = {

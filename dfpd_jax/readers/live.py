@@ -94,10 +94,7 @@ def run_gymnasium(
         driver = _Driver(derive(key, 0), _admit(agent, len(observations), len(moves), steps))
         seed = int(jax.random.key_data(derive(key, 1))[0])
         events = list(itertools.islice(_play(made, driver, seed, episodes), steps))
-        labels = {
-            "state": list(observations),
-            "action": list(action_names(made) or range(len(moves))),
-        }
+        labels = {"state": observations, "action": action_names(made) or range(len(moves))}
     return LiveRun(history=_history(events, labels), memory=driver.memory)
 
 
@@ -126,8 +123,9 @@ class _Driver:
         numbers, rebuild = select_leaves(agent, is_numeric)
 
         def act(fixed: Any, memory: Any, instant: Array) -> tuple[dict[str, Any], Any]:
-            (key, numbers), (step, t, state) = fixed, instant
-            decision, memory = rebuild(numbers).act(derive(key, step), memory, t, state)
+            (bits, numbers), (step, t, state) = fixed, instant
+            key = derive(jax.random.wrap_key_data(bits, impl="threefry2x32"), step)
+            decision, memory = rebuild(numbers).act(key, memory, t, state)
             require_methods("The decision that act returns", decision, "action", "rule")
             action = jnp.where(getattr(decision, "converged", True), decision.action, -1)
             info = {f"info_{name}": x for name, x in getattr(decision, "info", {}).items()}
@@ -137,8 +135,10 @@ class _Driver:
             state, action, next_state, done = transition
             return rebuild(fixed[1]).update(memory, state, action, next_state, done == 1)
 
-        self.agent, self.memory = agent, agent.init()
-        fixed = jax.device_put((key, numbers))
+        # A typed key takes longer to pass to compiled code than its data does.
+        fixed = jax.device_put((jax.random.key_data(key), numbers))
+        self.agent = agent
+        self.memory = _compile(lambda fixed: rebuild(fixed[1]).init(), fixed)()
         self._act = _compile(act, fixed, self.memory, np.zeros(3, np.int32))
         self._update = _compile(update, fixed, self.memory, np.zeros(4, np.int32))
 
@@ -149,8 +149,9 @@ class _Driver:
 
     def update(self, state: int, action: int, next_state: int, done: bool) -> None:
         """Tells the agent of a transition."""
-        transition = np.array([state, action, next_state, done], np.int32)
-        self.memory = self._update(self.memory, transition)
+        if self.memory is not None:
+            transition = np.array([state, action, next_state, done], np.int32)
+            self.memory = self._update(self.memory, transition)
 
 
 def _compile(function: Callable[..., Any], fixed: Any, *examples: Any) -> Callable[..., Any]:
@@ -211,7 +212,7 @@ def _action(action: np.ndarray, rule: np.ndarray, actions: int, step: int) -> in
     return int(action)
 
 
-def _history(events: list[dict[str, Any]], labels: dict[str, list[Any]]) -> "xarray.Dataset":
+def _history(events: list[dict[str, Any]], labels: dict[str, Any]) -> "xarray.Dataset":
     import xarray
 
     columns = {name: np.array([event[name] for event in events]) for name in events[0]}
@@ -224,4 +225,4 @@ def _history(events: list[dict[str, Any]], labels: dict[str, list[Any]]) -> "xar
     variables["rules"] = ("step", "action"), columns["rules"]
     variables["returns"] = "episode", np.bincount(episode, columns["rewards"])[:finished]
     variables["lengths"] = "episode", np.bincount(episode)[:finished]
-    return xarray.Dataset(variables, coords=labels)
+    return xarray.Dataset(variables, coords={axis: list(x) for axis, x in labels.items()})

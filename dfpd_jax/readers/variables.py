@@ -85,8 +85,11 @@ def _load_matlab(file: Any) -> dict[str, Any]:
 
     remedy = "Save it again in MATLAB or Octave with save(file, '-v7')."
     try:
-        # Otherwise logical arrays, and doubles that happen to be whole, both arrive as uint8.
-        stored = matlab.loadmat(file, mat_dtype=True)
+        with warnings.catch_warnings(action="error", category=np.exceptions.ComplexWarning):
+            # Otherwise logical arrays, and doubles that happen to be whole, both arrive as uint8.
+            stored = matlab.loadmat(file, mat_dtype=True)
+    except np.exceptions.ComplexWarning:
+        raise ValueError("The file holds complex numbers. Save only real ones.") from None
     except NotImplementedError:
         raise ValueError(f"MATLAB's v7.3 format is not supported. {remedy}") from None
     except (matlab.MatReadError, zlib.error, OSError, LookupError, TypeError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import itertools
 import runpy
+import struct
 from pathlib import Path
 
 import h5py
@@ -222,6 +223,13 @@ BAD_ROW = np.where(np.arange(6).reshape(3, 2, 1) == 3, [0.45, 0.9, 0.45], MODEL)
         ({"terminal_states": [True]}, "logical mask of all the states"),
         ({"state_names": cells(["a", "b"])}, "has 3 states"),
         ({"state_names": cells(["low", "mid", "high"]), "start": "hihg"}, "nearest are 'high'"),
+        ({"state_names": cells(["a", 2, "c"])}, "each hold one name, or each one number"),
+        ({"R": 1j * RULE}, "complex numbers"),
+        (
+            {"P": None, "successors": np.ones((3, 2, 3)), "probabilities": MODEL, "R": None}
+            | {"loss": LOSS},
+            r"loss has shape \(3, 2, 3\).* cannot be 'state action'",
+        ),
         ({"steps": [1, 2]}, "steps must be a positive whole number"),
     ],
 )
@@ -234,6 +242,19 @@ def test_a_bad_variable_is_named_with_its_file(read, changes, message):
 def test_nothing_is_unpickled(read):
     with pytest.raises(ValueError, match=r"state_names must be .* nothing is unpickled"):
         read(".npz", {"P": MODEL, "R": RULE, "state_names": cells(["a", "b", "c"])})
+
+
+def test_a_matlab_string_array_is_refused_with_a_remedy(tmp_path):
+    """SciPy cannot write one. It is a matrix (14) of the opaque class (17), with three names."""
+
+    def element(kind, data):
+        return struct.pack("=II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+    names = b"".join(element(1, name) for name in (b"state_names", b"MCOS", b"string"))
+    opaque = element(14, element(6, struct.pack("=II", 17, 0)) + names + element(14, b""))
+    (tmp_path / "text.mat").write_bytes((EXAMPLES / "machine.mat").read_bytes() + opaque)
+    with pytest.raises(ValueError, match=r"string array.*cellstr"):
+        dfpd.read_problem(tmp_path / "text.mat")
 
 
 def test_version_7_3_is_refused_with_a_remedy(tmp_path):

@@ -113,7 +113,7 @@ def _admit(agent: Any, states: int, actions: int, steps: int | None) -> Any:
             f"The agent is for {size[0]} states and {size[1]} actions, but the environment has "
             f"{states} and {actions}."
         )
-    return agent
+    return agent.ready() if isinstance(agent, Plan) else agent
 
 
 class _Driver:

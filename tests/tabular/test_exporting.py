@@ -5,11 +5,11 @@ import re
 import jax
 import numpy as np
 import pytest
-from dfpd_jax.tabular.transitions import dense
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp, rel_entr, softmax
 
 import dfpd_jax as dfpd
+from dfpd_jax.tabular.transitions import dense
 
 RANDOM = np.random.default_rng(0)
 SUCCESSORS = (np.arange(4)[:, None, None] + np.arange(3)[:, None] + [0, 1]) % 4

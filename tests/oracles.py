@@ -1,11 +1,14 @@
 """Independent truth for the tests. Nothing here uses the package."""
 
 import itertools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
+import scipy.sparse
 from scipy.special import logsumexp, rel_entr
 
 
@@ -109,3 +112,28 @@ def assert_within_noise(estimate, truth, error, sigmas=4.5):
     np.testing.assert_array_less(
         abs(np.asarray(estimate) - truth), sigmas * np.asarray(error) + 1e-12
     )
+
+
+def random_slots(seed, states, actions, slots):
+    """The successors, with repeats, and the probabilities of a sparse model."""
+    rng = np.random.default_rng(seed)
+    successors = rng.integers(states, size=(states, actions, slots))
+    return successors, rng.dirichlet(np.ones(slots), (states, actions))
+
+
+def as_matrix(successors, probabilities):
+    """A sparse model as SciPy's matrix [S * A, S]."""
+    states, actions, slots = np.shape(successors)
+    rows = np.repeat(np.arange(states * actions), slots)
+    entries = np.ravel(probabilities), (rows, np.ravel(successors))
+    return scipy.sparse.csr_matrix(entries, (states * actions, states))
+
+
+def densify(successors, probabilities):
+    return as_matrix(successors, probabilities).toarray().reshape(*np.shape(successors)[:2], -1)
+
+
+def array_sizes(text):
+    """The number of entries of each array in a lowered program."""
+    shapes = set(re.findall(r"tensor<((?:\d+x)+)", text))
+    return [math.prod(map(int, shape.split("x")[:-1])) for shape in shapes]

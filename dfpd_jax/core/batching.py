@@ -18,7 +18,7 @@ from dfpd_jax.core.tracing import select_leaves
 
 # A shorter batch does not fill a vector register, and a wider instance fills it by itself.
 _MIN_LANES = 8
-_MAX_WIDTH = 12_000
+MAX_WIDTH = 12_000
 # Bytes of state in one block. A step makes about ten times as much, which should stay in the cache.
 _CPU_BLOCK_BYTES = 448 << 10
 _ACCELERATOR_BLOCK_BYTES = 256 << 20
@@ -28,7 +28,9 @@ _batch = Primitive("dfpd_batch")
 _batch.multiple_results = True
 
 
-def batched_well(function: Callable[..., Any], width: int) -> Callable[..., Any]:
+def batched_well(
+    function: Callable[..., Any], width: int, alone: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
     """Returns `function` with a faster `vmap` that gives the same results.
 
     The result must not be differentiated, so put it behind a `jax.custom_jvp`.
@@ -36,9 +38,10 @@ def batched_well(function: Callable[..., Any], width: int) -> Callable[..., Any]
     Args:
         function: A function of pytrees that closes over no tracer.
         width: About how many numbers one instance keeps at work.
+        alone: A form of `function` that is quicker without a batch.
     """
     traced = jax.jit(function)  # The rule below then reuses the first trace.
-    single = jax.custom_batching.custom_vmap(traced)
+    single = jax.custom_batching.custom_vmap(alone or traced)
 
     @single.def_vmap
     def rule(size: int, in_batched: Any, *args: Any) -> tuple[Any, Any]:
@@ -67,11 +70,14 @@ def _shapes(*_: Any, call: Any, size: int, **__: Any) -> tuple[list[Any], Any]:
 def _run(*args: Any, call: Any, flags: Sequence[bool], size: int, width: int) -> list[Any]:
     xs, rebuild = select_leaves(args, flags)
 
+    largest = max(x.size // size for x in xs)
+    width = max(width, largest) if largest > MAX_WIDTH else width
+
     def one(*xs: Any) -> Any:
         return jaxpr_as_fun(call)(*rebuild(xs))
 
     def block(xs: list[Any]) -> Any:
-        small = len(xs[0]) >= _MIN_LANES and width <= _MAX_WIDTH
+        small = len(xs[0]) >= _MIN_LANES and width <= MAX_WIDTH
         return vmap_last(one, xs) if small else jax.vmap(one)(*xs)
 
     return _map_blocks(block, xs, size, _block_length(width))
@@ -98,7 +104,7 @@ def _merge(
         x = x if has_inner else x[:, None]
         return jnp.broadcast_to(x, (outer, size, *x.shape[2:])).reshape(outer * size, *x.shape[2:])
 
-    if any(a != b and x.size > _MAX_WIDTH * len(x) for x, a, b in marks):
+    if any(a != b and x.size > MAX_WIDTH * len(x) for x, a, b in marks):
         # Merging would copy a large table for every member of the other batch.
         results = jax.lax.map(
             lambda xs: _batch.bind(*rebuild(xs), flags=flags, size=size, **rest), xs
@@ -136,6 +142,6 @@ def _map_blocks(block_function: Callable[[Any], Any], xs: Any, size: int, most: 
 
 def _block_length(width: int) -> int:
     itemsize = jnp.result_type(float).itemsize
-    if jax.default_backend() != "cpu" or width > _MAX_WIDTH:
+    if jax.default_backend() != "cpu" or width > MAX_WIDTH:
         return max(1, _ACCELERATOR_BLOCK_BYTES // (width * itemsize))
     return min(max(_CPU_BLOCK_BYTES // (width * itemsize * _MIN_LANES) * _MIN_LANES, 32), 2048)

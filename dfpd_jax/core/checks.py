@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+from dfpd_jax.core.kernels import all_true
 from dfpd_jax.core.records import is_traced, map_values
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
 
@@ -31,7 +32,7 @@ class Checks:
         """Requires all of `test(*arrays)`. `complain` words the first index at which it fails."""
         if is_traced(arrays):
             if self.traced:
-                self.passed = self.passed & test(*map(jnp.asarray, arrays)).all()
+                self.passed = self.passed & all_true(test(*map(jnp.asarray, arrays)))
             return
         with np.errstate(invalid="ignore"):
             good = np.asarray(test(*map(np.asarray, arrays)))

@@ -14,9 +14,13 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from dfpd_jax.core.tracing import differentiated_as
 
 SMALL = 24
 _UNROLLED = 32
+_MANY_ROWS = 128
 _SMALL_GATHER = 8
 _LARGE_TABLE = 20_000
 
@@ -31,6 +35,67 @@ def dot(table: Array, vector: Array) -> Array:
 def greater(a: Array, b: Array) -> Array:
     """The maximum, in a spelling that XLA does not send to a library."""
     return lax.select((a > b) | (a != a), a, b)
+
+
+def lesser(a: Array, b: Array) -> Array:
+    """The minimum, likewise."""
+    return lax.select((a < b) | (a != a), a, b)
+
+
+def plus(a: Array, b: Array) -> Array:
+    """The sum, likewise."""
+    return a - (-b)
+
+
+def _has_short_rows(x: Array) -> bool:
+    many = x.ndim > 1 and x.size > _MANY_ROWS * x.shape[-1]
+    return many and x.shape[-1] <= _UNROLLED and jax.default_backend() == "cpu"
+
+
+def _by_rows(plain: Callable[..., Array], identity: float, pair: Any) -> Callable[[Array], Array]:
+    """A reduction of the last axis that is quick on many short rows too.
+
+    XLA's CPU back end sends a reduction that it recognises to a library, which is several times
+    slower on short rows, and needs all the terms in memory first.
+    """
+
+    def usual(x: Array) -> Array:
+        return plain(x, axis=-1)
+
+    def spelt(x: Array) -> Array:
+        return lax.reduce(x, x.dtype.type(identity), pair, (x.ndim - 1,))
+
+    def reduce(x: Array) -> Array:
+        if _has_short_rows(x):
+            return differentiated_as(spelt, usual)(x)
+        return usual(x)
+
+    return reduce
+
+
+row_sum = _by_rows(jnp.sum, 0, plus)
+row_min = _by_rows(jnp.min, np.inf, lesser)
+
+
+def all_true(x: Array) -> Array:
+    """`x.all()`, without first writing out a large `x`."""
+    return row_sum((~x).astype(jnp.float32)).max() == 0 if _has_short_rows(x) else x.all()
+
+
+def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Asks XLA's CPU back end to compile a function of a few numbers as a single kernel.
+
+    Otherwise it calls each small kernel through its runtime, which takes longer than the
+    arithmetic. The function must need no library routine, such as a factorisation.
+    """
+
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(jax.jit(function)(*args))
+        if jax.default_backend() == "cpu":
+            leaves[0] = set_xla_metadata(leaves[0], xla_cpu_small_call="true", inlineable="false")
+        return structure.unflatten(leaves)
+
+    return call
 
 
 def stored(x: Array) -> Array:
@@ -110,7 +175,7 @@ def cumulate(x: Array) -> Array:
 def evenly(chosen: Array, dtype: Any) -> Array:
     """The uniform distribution over the true entries of the last axis."""
     ones = chosen.astype(dtype)
-    return ones * (1 / ones.sum(-1, keepdims=True))
+    return ones * (1 / row_sum(ones))[..., None]
 
 
 def solve_linear(matrix: Array, vector: Array) -> tuple[Array, Array]:

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from dfpd_jax.core.kernels import computed_once, greater, stored
-from dfpd_jax.core.tracing import CALLS, depends
+from dfpd_jax.core.kernels import computed_once, greater, lesser, plus, stored
+from dfpd_jax.core.tracing import CALLS, called, depends
 
 _ELEMENTWISE = frozenset(
     {"add", "add_any", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min", "clamp"}
@@ -28,11 +28,9 @@ _ELEMENTWISE = frozenset(
 _VIEWS = frozenset({"slice", "squeeze", "reshape", "broadcast_in_dim", "stop_gradient"})
 _COSTLY = frozenset({"exp", "log", "div"})
 
-# XLA sends a float reduction that it recognises to a library, which on short axes is four times
-# slower and fuses with nothing. These spellings mean the same, and are not recognised.
 _REDUCTIONS: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
-    "reduce_sum": (0, lambda a, b: a - (-b)),
-    "reduce_min": (math.inf, lambda a, b: lax.select((a < b) | (a != a), a, b)),
+    "reduce_sum": (0, plus),
+    "reduce_min": (math.inf, lesser),
     "reduce_max": (-math.inf, greater),
     "reduce_or": (False, lax.bitwise_or),
     "reduce_and": (True, lax.bitwise_and),
@@ -111,9 +109,11 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     if name == "jit" and params["name"] == computed_once.__name__:
         return [_Value(computed_once(inputs[0].array), True)]
     if name in CALLS:
-        return _replay(params[CALLS[name]], inputs, size)
+        return _replay(called(equation), inputs, size)
     if name == "scan":
         return _scan(equation, inputs, size)
+    if name == "cond" and not inputs[0].batched:
+        return _cond(params["branches"], inputs, size)
     if name == "while":
         return _while(params, inputs, size)
 
@@ -127,6 +127,8 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
         results = [lax.broadcast_in_dim(first, shape, axes)]
     elif name == "squeeze" or (name == "reshape" and not params["dimensions"]):
         results = [lax.reshape(first, shape)]
+    elif name == "reduce" and len(inputs) == 2 and not inputs[1].batched:
+        results, work = bind(first, inputs[1].array), 0
     elif name == "concatenate":
         results = bind(*(_spread(x, size) for x in inputs))
     elif name in _REDUCTIONS and (first.dtype == bool or jnp.issubdtype(first.dtype, jnp.floating)):
@@ -190,6 +192,17 @@ def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     start = _arrays(inputs[carry], flags[carry], size)
     state, ys = lax.scan(step, start, [x.array for x in inputs[n_fixed:]], **options)
     return _values(state + ys, out_flags)
+
+
+def _cond(branches: Sequence[Any], inputs: list[_Value], size: int) -> list[_Value]:
+    index, *operands = (x._replace(work=0) for x in inputs)
+    reached = (depends(branch.jaxpr, [x.batched for x in operands]) for branch in branches)
+    flags = [any(marks) for marks in zip(*reached, strict=True)]
+
+    def call(branch: Any) -> Callable[[], list[Any]]:
+        return lambda: _arrays(_replay(branch, operands, size), flags, size)
+
+    return _values(lax.switch(index.array, list(map(call, branches))), flags)
 
 
 def _while(params: Any, inputs: list[_Value], size: int) -> list[_Value]:

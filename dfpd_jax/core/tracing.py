@@ -6,10 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Literal
 
 # Primitives that only call another jaxpr, and the parameter that holds it.
-CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
+CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call", "remat2": "jaxpr"}
+
+
+def called(equation: Any) -> Any:
+    """The closed jaxpr that one of the `CALLS` calls."""
+    jaxpr = equation.params[CALLS[equation.primitive.name]]
+    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
 
 
 def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], list[Any], Any]:
@@ -39,7 +45,10 @@ def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
     for equation in jaxpr.eqns:
         flags = read(equation.invars)
         if equation.primitive.name in CALLS:
-            flags = depends(equation.params[CALLS[equation.primitive.name]].jaxpr, flags)
+            flags = depends(called(equation).jaxpr, flags)
+        elif equation.primitive.name == "cond" and not flags[0]:
+            ways = (depends(branch.jaxpr, flags[1:]) for branch in equation.params["branches"])
+            flags = [any(marks) for marks in zip(*ways, strict=True)]
         else:
             flags = [any(flags)] * len(equation.outvars)
         reached.update(var for var, flag in zip(equation.outvars, flags, strict=True) if flag)

@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape
-from dfpd_jax.core.kernels import log_or_zero
+from dfpd_jax.core.kernels import log_or_zero, row_sum
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import (
     Domain,
@@ -22,9 +23,10 @@ from dfpd_jax.core.records import (
 )
 from dfpd_jax.core.timing import common_duration, step_shape, tabulate, unwrap
 from dfpd_jax.tabular import tables
+from dfpd_jax.tabular.chains import flood
 from dfpd_jax.tabular.replanning import Replanner
 from dfpd_jax.tabular.sparse import as_model
-from dfpd_jax.tabular.transitions import aligned, entries, flood, is_sparse
+from dfpd_jax.tabular.transitions import aligned, entries, is_sparse
 
 
 @record
@@ -118,6 +120,7 @@ class Ideal:
                 )
         return forbidden
 
+    @jax.jit
     def allowed_transitions(self, model: Any) -> Array:
         """`[S, A, K]`, true in the slots that are never forbidden and lead to no dead end."""
 
@@ -146,12 +149,14 @@ class Ideal:
         cost = jnp.zeros(chances.shape[:2], chances.dtype)
         if self.model is not None:
             wanted = aligned(tables.normalise(self.model), model)
-            cost = (chances * (log_or_zero(chances) - log_or_zero(wanted))).sum(-1)
+            cost = row_sum(chances * (log_or_zero(chances) - log_or_zero(wanted)))
         for loss in (self.loss, self.arrival_loss):
             if loss is not None:
                 finite = jnp.where(jnp.isposinf(loss), 0, loss)
-                cost += finite if loss.ndim == 2 else (chances * aligned(finite, model)).sum(-1)
-        return cost, (chances * self.forbidden_transitions(model).astype(cost.dtype)).sum(-1) > 0
+                cost += finite if loss.ndim == 2 else row_sum(chances * aligned(finite, model))
+        if self.model is None and self.arrival_loss is None and np.ndim(self.loss) == 2:
+            return cost, jnp.isposinf(self.loss)  # This saves a pass over the model.
+        return cost, row_sum(chances * self.forbidden_transitions(model).astype(cost.dtype)) > 0
 
 
 def ideal(

@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core import kernels
-from dfpd_jax.core.kernels import evenly
+from dfpd_jax.core.kernels import computed_once, evenly, row_min, row_sum
 from dfpd_jax.core.records import record
 from dfpd_jax.tabular.stages import Stage
 
@@ -48,12 +48,12 @@ def backup(stage: Stage, value: Array) -> Backup:
     """Goes one step back from the next step's `value`, `[S]`."""
     future = stage.future(value)
     soft_costs, free_costs = stage.cost + future, stage.barrier + future
-    soft, free = soft_costs.min(-1), free_costs.min(-1)
+    soft, free = row_min(soft_costs), row_min(free_costs)
 
     # From here on v1 = soft - ln(mass), and v0 = free.
     if stage.randomised:
         odds = jnp.exp(soft[..., None] - soft_costs)
-        mass = odds.sum(-1)
+        mass = row_sum(odds)
         soft_rule = odds * (1 / mass)[..., None]
     else:
         mass = jnp.ones_like(soft)
@@ -89,6 +89,7 @@ def centre(value: Array, dead: Array, pinned: Array) -> tuple[Array, Array]:
     on the lowest also keeps one huge cost from spoiling the precision of the other states.
     Terminal states move with the rest, and dead ones stay at 0.
     """
+    value = computed_once(value)
     offset = jnp.where(pinned, np.inf, value).min()
     offset = jnp.where(offset == np.inf, 0, offset)
     return jnp.where(dead, 0, value - offset), offset
@@ -124,12 +125,12 @@ def rules(
     Costs tie if they are within `ulps` rounding units.
     """
     dtype = value.dtype
-    best = result.free_costs.min(-1, keepdims=True)
+    best = row_min(result.free_costs)[..., None]
     nearby = (hidden_scale(stage, value) + abs(result.value))[..., None] + abs(best)
     scale = jnp.minimum(abs(value).max(), nearby)
 
     def near_lowest(costs: Array, own_rounding: bool) -> Array:
-        low = costs.min(-1, keepdims=True)
+        low = row_min(costs)[..., None]
         return costs <= low + ulps * jnp.finfo(dtype).eps * (scale + own_rounding * abs(low))
 
     def settle(tied: Array) -> Array:
@@ -137,7 +138,7 @@ def rules(
             return evenly(tied, dtype)
         rank = jnp.arange(tied.shape[-1], dtype=dtype) * (1 if ties == "first" else -1)
         rank = jnp.where(tied, rank.reshape((1,) * (tied.ndim - 1) + (-1,)), np.inf)
-        return (rank == rank.min(-1, keepdims=True)).astype(dtype)
+        return (rank == row_min(rank)[..., None]).astype(dtype)
 
     tied = near_lowest(result.free_costs, own_rounding=False)
     soft_rule: Any = result.soft_rule
@@ -152,5 +153,5 @@ def rules(
     costs = jnp.where(tied, costs, np.inf)
     if not stage.randomised:
         return soft_rule, settle(near_lowest(costs, own_rounding=True))
-    odds = jnp.exp(costs.min(-1, keepdims=True) - costs)
-    return soft_rule, odds * (1 / odds.sum(-1, keepdims=True))
+    odds = jnp.exp(row_min(costs)[..., None] - costs)
+    return soft_rule, odds * (1 / row_sum(odds))[..., None]

@@ -15,15 +15,12 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import spoil
+from dfpd_jax.core.kernels import dot
 
 Follow = Callable[[Array], Array]
 
-# Up to this many states, a sparse chain is better solved as a matrix, of at most 2 MiB.
-DIRECT_STATES = 512
 # An effort is a number of sweeps. Up to `EASY`, they are all that is tried.
-FIRST_EFFORT, EASY = 8, 64
-# What one attempt tries to shrink the residual by.
-GOAL = 1e-3
+FIRST_EFFORT, EASY = 8, 256
 
 
 def most_effort(states: int) -> int:
@@ -35,40 +32,80 @@ def _size(x: Array, norm: float) -> Array:
     return abs(x).sum() if norm == 1 else abs(x).max()
 
 
+def _bicgstab(product: Follow, b: Array, most: Array) -> Array:
+    """Van der Vorst's method. Unlike JAX's, it gives the best iterate, and needs no transpose."""
+    # Inner products would underflow or overflow at the ends of the range of floats.
+    unit = abs(b).max() + jnp.finfo(b.dtype).tiny
+    first = b / unit
+    # A rough solution of a hard system can make policy iteration go round in a circle.
+    goal = jnp.finfo(b.dtype).eps ** 0.75
+
+    def step(state: Any) -> Any:
+        count, least, best, x, left, direction, overlap = state
+        image = product(direction)
+        stride = overlap / dot(first, image)
+        left -= stride * image
+        again = product(left)
+        polish = dot(again, left) / (dot(again, again) + jnp.finfo(b.dtype).tiny)
+        x += stride * direction + polish * left
+        left -= polish * again
+        size, following = abs(left).max(), dot(first, left)
+        direction = left + following / overlap * stride * (direction / polish - image)
+        best, least = jnp.where(size < least, x, best), jnp.fmin(size, least)
+        return (
+            jnp.where(jnp.isfinite(size), count + 1, most),
+            least,
+            best,
+            x,
+            left,
+            direction,
+            following,
+        )
+
+    start = 0 * most, abs(first).max(), 0 * b, 0 * b, first, first, dot(first, first)
+    return unit * jax.lax.while_loop(lambda s: (s[0] < most) & (s[1] > goal), step, start)[2]
+
+
 def solve_roughly(
-    follow: Follow, b: Array, effort: Array, shift: Any = 0, norm: float = np.inf
+    follow: Follow,
+    b: Array,
+    effort: Array,
+    shift: Any = 0,
+    norm: float = np.inf,
+    quick: Follow | None = None,
 ) -> tuple[Array, Array]:
     """Works on (1 + shift) x = b + follow(x) for about `effort` sweeps. Gives x and its residual.
 
-    An easy system is taken without its `shift`, which is only there to make a hard one regular.
+    An easy system is taken without its `shift`, which is only there to make a hard one regular,
+    and with `quick` for `follow` if that is given.
     """
 
-    def sweep(x: Array, count: Array, shrink: Any = 1) -> Array:
-        return jax.lax.fori_loop(0, count, lambda _, x: (b + follow(x)) * shrink, x)
-
     def easy() -> tuple[Array, Array]:
-        x = sweep(b, effort)
-        left = b + follow(x) - x
-        # Half a sweep more keeps a periodic chain from going round for ever.
-        return x + left / 2, left
+        def sweep(x: Array) -> Array:
+            return b + (quick or follow)(x)
+
+        def twice(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            return (middle := sweep(pair[1])), sweep(middle)
+
+        # A sweep cannot write over its own input, so going to and fro saves a copy.
+        before, x = jax.lax.fori_loop(0, effort // 2, twice, (0 * b, b))
+        # Only half of the last sweep counts, which keeps a periodic chain from going round.
+        return (before + x) / 2, x - before
 
     def product(x: Array) -> Array:
         return (1 + shift) * x - follow(x)
 
     def averaged(x: Array) -> tuple[Array, Array]:
-        def add(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        def step(count: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             x = (b + follow(pair[0])) * (1 / (1 + shift))
-            return x, pair[1] + (x - start)
+            return x, pair[1] + (x - pair[1]) / jnp.maximum(count + 1 - effort, 1).astype(x.dtype)
 
-        start = sweep(x, effort, 1 / (1 + shift))
-        x = start + jax.lax.fori_loop(0, effort, add, (start, 0 * start))[1] / effort
+        _, x = jax.lax.fori_loop(0, 2 * effort, step, (x, x))
         return x, b - product(x)
 
     def hard() -> tuple[Array, Array]:
-        # Its inner products would underflow or overflow at the ends of the range of floats.
-        unit = _size(b, np.inf) + jnp.finfo(b.dtype).tiny
-        x, _ = jax.scipy.sparse.linalg.bicgstab(product, b / unit, tol=GOAL / 10, maxiter=effort)
-        x, left = x * unit, b - product(x * unit)
+        x = _bicgstab(product, b, effort)
+        left = b - product(x)
         share = _size(left, norm) / _size(b, norm)
         start = jnp.where(share < 1, x, 0)
         return jax.lax.cond(share < 0.1, lambda: (x, left), lambda: averaged(start))
@@ -80,23 +117,27 @@ def solve_fully(follow: Follow, b: Array) -> Array:
     """Solves x = b + follow(x) to rounding error, or gives NaN. Derivatives are implicit."""
 
     def solve(product: Follow, b: Array, norm: float) -> Array:
-        rounding = 16 * jnp.finfo(b.dtype).eps
-
-        def unsettled(x: Array, left: Array) -> Array:
-            return _size(left, norm) > rounding * (_size(b, norm) + _size(x, norm))
+        eps, whole = jnp.finfo(b.dtype).eps, _size(b, norm)
 
         def refine(state: Any) -> Any:
-            x, before, effort = state
+            x, before, effort, _ = state
             x += solve_roughly(lambda x: x - product(x), before, effort, norm=norm)[0]
             left = b - product(x)
-            enough = _size(left, norm) < 0.1 * _size(before, norm)
-            return x, left, jnp.where(enough, effort, 2 * effort)
+            size, rounding = _size(left, norm), 16 * eps * (whole + _size(x, norm))
+            stalled = ~(size < 0.1 * _size(before, norm))
+            # A sum over many states rounds more, which shows as a stall just above that level.
+            floor = stalled & (size <= jnp.minimum(rounding * len(b) ** 0.5, whole * eps**0.5))
+            settled = floor | (size <= jnp.minimum(rounding, whole / 100))
+            return x, left, jnp.where(stalled, 2 * effort, effort), settled
 
         def going(state: Any) -> Array:
-            return unsettled(*state[:2]) & (state[2] <= most_effort(len(b)))
+            _, left, effort, settled = state
+            return ~settled & (effort <= most_effort(len(b))) & jnp.isfinite(left).all()
 
-        x, left, _ = jax.lax.while_loop(going, refine, (0 * b, b, jnp.int32(FIRST_EFFORT)))
-        return spoil(x, ~unsettled(x, left))
+        first = 0 * b, b, jnp.int32(FIRST_EFFORT), whole == 0
+        x, _, _, settled = jax.lax.while_loop(going, refine, first)
+        return spoil(x, settled)
 
     forward, backward = (functools.partial(solve, norm=norm) for norm in (np.inf, 1))
-    return jax.lax.custom_linear_solve(lambda x: x - follow(x), b, forward, backward)
+    _, product = jax.linearize(lambda x: x - follow(x), jnp.zeros_like(b))  # This form transposes.
+    return jax.lax.custom_linear_solve(product, b, forward, backward)

@@ -13,12 +13,10 @@ from dfpd_jax.core.kernels import SMALL
 from dfpd_jax.core.timing import durations
 from dfpd_jax.core.tracing import differentiated_as
 from dfpd_jax.loop.scores import Score, build_score
-from dfpd_jax.tabular.equations import DIRECT_STATES, solve_fully
+from dfpd_jax.tabular.chains import flood, is_matrix_free
+from dfpd_jax.tabular.equations import solve_fully
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.problems import Problem
-from dfpd_jax.tabular.transitions import flood, is_sparse
-
-_ROUNDS = 12
 
 
 def evaluate_exact(problem: Problem, plan: Any, *, long_run: bool = False) -> Score:
@@ -92,7 +90,7 @@ def _long_run(problem: Problem, plan: Plan) -> dict[str, Array]:
         # A change sums to 0, so the last term only makes the system better conditioned.
         return advance(change) - shift * change - change.sum() * start
 
-    if is_sparse(loop.chain) and len(start) > DIRECT_STATES:
+    if is_matrix_free(world.model):
         solve = functools.partial(solve_fully, follow)
     else:
         units = jnp.eye(len(start), dtype=start.dtype)
@@ -103,7 +101,7 @@ def _long_run(problem: Problem, plan: Plan) -> dict[str, Array]:
         change = solve(advance(here) - here)
         return here + change, abs(change).sum()
 
-    here, changes = jax.lax.scan(improve, start, length=_ROUNDS)
+    here, changes = jax.lax.scan(improve, start, length=6 if eps < 1e-10 else 16)
     occupancy, arrivals, finite, _ = loop.terms(here, loop.arrivals(here))
     # Rounding cannot tell a tiny probability from 0, so an infinite cost counts if it can be met.
     reached = flood(lambda found: advance(found.astype(start.dtype)) > 0, start > 0)

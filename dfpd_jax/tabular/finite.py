@@ -11,7 +11,7 @@ from jax import Array
 from dfpd_jax.core.kernels import SMALL, add_compensated
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, record
-from dfpd_jax.core.timing import at_time, over_time
+from dfpd_jax.core.timing import at_time, durations, over_time
 from dfpd_jax.tabular.backup import backup, centre, reported, rules
 from dfpd_jax.tabular.plans import Rules
 from dfpd_jax.tabular.stages import Stage, build_stage, price
@@ -21,14 +21,25 @@ if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
 
 
-def _stages(model: Any, ideal: "Ideal", options: Options) -> Callable[[Any, Array], Stage]:
-    """The stage as a function of the time and of the next step's dead states."""
+def _staged(model: Any, ideal: "Ideal", options: Options) -> Callable[..., Any]:
+    """A function `(use, t, dead) -> use(stage)`, given the time and the next step's dead states."""
     prices_at = over_time(price, model, ideal, options.temperature, options.gamma)
+    states, _ = model_size("model", model)
 
-    def stage_at(t: Any, dead: Array) -> Stage:
+    def stage_at(t: Any, dead: Any) -> Stage:
         return build_stage(prices_at(t), ideal, at_time(options.weight, t), options.pointer, dead)
 
-    return stage_at
+    if states <= SMALL:
+        return lambda use, t, dead: use(stage_at(t, dead))
+    # Building a large stage costs as much as its backup, and without dead states it stays the same.
+    constant = None if durations(inputs=(model, ideal, options)) else stage_at(0, False)
+
+    def apply(use: Callable[[Stage], Any], t: Any, dead: Array) -> Any:
+        return jax.lax.cond(
+            dead.any(), lambda: use(stage_at(t, dead)), lambda: use(constant or stage_at(t, False))
+        )
+
+    return apply
 
 
 def _light(step: Callable[..., Any], states: int) -> Callable[..., Any]:
@@ -38,29 +49,32 @@ def _light(step: Callable[..., Any], states: int) -> Callable[..., Any]:
 
 def recurse(
     model: Any, ideal: "Ideal", options: Options, times: Array, *, with_rules: bool = False
-) -> tuple[Array, Array, tuple[Array, Any]]:
+) -> tuple[Array, Array, tuple[Array, Any, Array]]:
     """Backs up from the final loss through `times`, `[T]`, last first.
 
     Returns:
         The centred value before the first step and its dead states. Then for every step, its
         absolute value, and its rules or else the centred value of the step after it. In those two
-        values, dead states are infinite.
+        values, dead states are infinite. Last, whether the step's value holds a NaN.
     """
     states, _ = model_size("model", model)
-    stage_at, terminal = _stages(model, ideal, options), ideal.terminal(states)
+    staged, terminal = _staged(model, ideal, options), ideal.terminal(states)
 
     def step(carry: Any, t: Array) -> tuple[Any, Any]:
         following, dead, offset, lost = carry
-        stage = stage_at(t, dead)
-        result = backup(stage, following)
-        value, shift = centre(result.value, stage.dead, stage.pinned)
+
+        def back_up(stage: Stage) -> Any:
+            result = backup(stage, following)
+            kept: Any = jnp.where(dead, np.inf, following)
+            if with_rules:
+                kept = Rules.of(result, *rules(stage, following, result, options.ties))
+            return *centre(result.value, stage.dead, stage.pinned), stage.dead, kept
+
+        value, shift, dead, kept = staged(back_up, t, dead)
         offset, lost = add_compensated(options.gamma * offset, options.gamma * lost, shift)
         value = jnp.where(terminal, -offset, value)
-        absolute = reported((value + offset) * options.temperature, stage.dead)
-        kept: Any = jnp.where(dead, np.inf, following)
-        if with_rules:
-            kept = Rules.of(result, *rules(stage, following, result, options.ties))
-        return (value, stage.dead, offset, lost), (absolute, kept)
+        absolute = reported((value + offset) * options.temperature, dead)
+        return (value, dead, offset, lost), (absolute, kept, jnp.isnan(absolute).any())
 
     final = jnp.zeros(states, options.gamma.dtype) if ideal.final_loss is None else ideal.final_loss
     dead = jnp.isposinf(final) & ~terminal
@@ -106,13 +120,17 @@ class Recipe:
 
     def _derivation(self) -> Callable[[Any], Rules]:
         ready = cast(self, self.following.dtype)
-        stage_at = _stages(ready.model, ready.ideal, ready.options)
+        staged = _staged(ready.model, ready.ideal, ready.options)
 
         def rules_at(t: Any) -> Rules:
             following = jax.lax.dynamic_index_in_dim(ready.following, t, keepdims=False)
             dead = jnp.isposinf(following)
-            stage, following = stage_at(t, dead), jnp.where(dead, 0, following)
-            result = backup(stage, following)
-            return Rules.of(result, *rules(stage, following, result, self.options.ties))
+            following = jnp.where(dead, 0, following)
+
+            def derive(stage: Stage) -> Rules:
+                result = backup(stage, following)
+                return Rules.of(result, *rules(stage, following, result, self.options.ties))
+
+            return staged(derive, t, dead)
 
         return rules_at

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.batching import batched_well
+from dfpd_jax.core.batching import MAX_WIDTH, batched_well
 from dfpd_jax.core.checks import Checks, raise_unless, spoil
-from dfpd_jax.core.kernels import SMALL
+from dfpd_jax.core.kernels import SMALL, as_one_kernel
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.records import cast, float_dtype, is_traced
@@ -25,6 +25,9 @@ from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.stages import build_stage, price
 from dfpd_jax.tabular.stationary import NO_FIXED_POINT, earning_rules, fixed_point
 from dfpd_jax.tabular.tables import model_size
+from dfpd_jax.tabular.transitions import is_sparse
+
+_ONE_KERNEL_ENTRIES = 500
 
 
 def solve(
@@ -112,10 +115,16 @@ def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
         "Shorten the horizon, or leave it out for a stationary plan.",
     )
     solver = functools.partial(design, with_rules=with_rules)
-    if states > SMALL:
-        # Here a batch of values meets the model in a matrix product, which needs no help.
-        return solver(*inputs)
-    return differentiated_as(batched_well(solver, states * actions * states), solver)(*inputs)
+    single = solver
+    if (
+        options.horizon
+        and states * actions * states <= _ONE_KERNEL_ENTRIES
+        and not is_sparse(model)
+    ):
+        single = as_one_kernel(solver)
+    # Unless the model itself is batched, a large one is shared, and only its rows' results count.
+    width = states * actions * states if states <= SMALL else min(states * actions, MAX_WIDTH)
+    return differentiated_as(batched_well(solver, width, single), solver)(*inputs)
 
 
 def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = True) -> Plan:
@@ -128,10 +137,12 @@ def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = Tru
         value, gain, source, converged = _stationary(model, ideal, options)
     else:
         times = jnp.arange(options.horizon)
-        _, _, (value, source) = recurse(model, ideal, options, times, with_rules=with_rules)
-        gain, converged = None, jnp.array(True)
-    converged &= checks.passed & ~jnp.isnan(value).any()
-    value, gain, source = spoil((value, gain, source), converged)
+        _, _, (value, source, failed) = recurse(model, ideal, options, times, with_rules=with_rules)
+        gain, converged = None, ~failed.any()
+    converged &= checks.passed
+    value, gain = spoil((value, gain), converged)
+    # A recipe's rules are spoilt when they are worked out.
+    source = spoil(source, converged) if with_rules else source
     return Plan(value=value, gain=gain, source=source, converged=converged, horizon=options.horizon)
 
 
@@ -155,4 +166,9 @@ def _stationary(model: Any, ideal: Ideal, options: Options) -> tuple[Array, Arra
         level = jnp.where(gamma < 1, absolute, -relative[jnp.argmin(stage.dead)])
         gain = jnp.where(gamma < 1, 0, offset)
     value = reported((relative + level) * temperature, stage.dead)
-    return value, gain * temperature, Rules.of(result, soft_rule, free_rule), converged & earned
+    return (
+        value,
+        gain * temperature,
+        Rules.of(result, soft_rule, free_rule),
+        converged & earned & ~jnp.isnan(value).any(),
+    )

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import computed_once, log_or_zero, take
+from dfpd_jax.core.kernels import computed_once, log_or_zero, row_sum
 from dfpd_jax.core.records import record, static
+from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.tables import normalise
-from dfpd_jax.tabular.transitions import chain_of, entries, expect, with_entries
+from dfpd_jax.tabular.transitions import entries, expect
 
 if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
@@ -90,22 +91,16 @@ class Stage:
 
     def future(self, value: Array) -> Array:
         """`[S, A]`, gamma times the expected `value` of the next state."""
-        return computed_once(self.scale * expect(self.model, value))
+        return expect(self.model, value, self.scale)
 
-    def chain(self, rule: Array) -> Any:
-        """Gamma times the transitions from state to state under `rule`."""
-        return chain_of(self.model, rule * self.scale)
-
-    def chain_of_actions(self, actions: Array) -> Any:
-        """The same for one action in each state, `[S]`. A sparse chain then has fewer slots."""
-        chosen = np.arange(len(actions), dtype=np.int32), actions
-        rows = jax.tree.map(lambda table: take(table, chosen), self.model)
-        return with_entries(rows, entries(rows) * take(self.scale, chosen)[:, None])
+    def chain(self, rule: Array) -> Chain:
+        """Gamma times the transitions under `rule`, with none out of a pinned state."""
+        return chain_of(self.model, jnp.where(self.pinned[:, None], 0, rule * self.scale))
 
 
 def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
     """Prices the actions of `model` by the ideal of the same instant."""
-    sums = entries(model).sum(-1)
+    sums = row_sum(entries(model))
     exists = sums > 0
     cost, infinite = ideal.stage_cost(normalise(model))
     cost = cost * (1 / temperature)
@@ -124,7 +119,7 @@ def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
 
 
 def build_stage(
-    prices: Prices, ideal: "Ideal", weight: Array, pointer: str, dead_next: Array | None = None
+    prices: Prices, ideal: "Ideal", weight: Array, pointer: str, dead_next: Any = None
 ) -> Stage:
     """Rules out what is forbidden now or leads to a dead state.
 
@@ -133,8 +128,8 @@ def build_stage(
         ideal: The ideal, of which only what does not vary is used.
         weight: This instant's weight, a scalar or `[S]`.
         pointer: "optimal" or "fixed".
-        dead_next: `[S]`, the states of infinite value at the next step. In a stationary design
-            they are those of this step, and are found here.
+        dead_next: `[S]`, the states of infinite value at the next step, or False for none. In
+            a stationary design they are those of this step, and are found here.
     """
     states = len(prices.cost)
     terminal = ideal.terminal(states)
@@ -158,7 +153,9 @@ def build_stage(
 
     # Most problems have no dead state, and then this loop does not run at all.
     nothing = jnp.zeros(states, bool), jnp.zeros(prices.cost.shape, bool)
-    _, doomed = jax.lax.while_loop(lambda s: (to_avoid(s[1]) & ~s[0]).any(), avoid, nothing)
+    _, doomed = nothing
+    if dead_next is not False:
+        _, doomed = jax.lax.while_loop(lambda s: (to_avoid(s[1]) & ~s[0]).any(), avoid, nothing)
     soft, free, dead = choices(doomed)
 
     # A state with nothing allowed still needs some rule, since a wrong model can lead to it.

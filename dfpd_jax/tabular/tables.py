@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.core.checks import Checks, check_shape
+from dfpd_jax.core.kernels import row_sum
 from dfpd_jax.core.records import is_traced, map_values
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
 from dfpd_jax.tabular.transitions import is_sparse
@@ -59,7 +60,7 @@ def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = Fal
     array = unwrap(table)
 
     def test(rows: Any, excused: Any) -> Any:
-        sums = rows.sum(-1)
+        sums = sum_rows(rows)
         # Either of the two may have a time axis.
         sums, excused = (
             sums[(None,) * (excused.ndim - sums.ndim)],
@@ -86,6 +87,11 @@ def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = Fal
     checks.require(test, complain, array, may_be_empty)
 
 
+def sum_rows(rows: Any) -> Any:
+    """The sums along the last axis, by NumPy for NumPy's arrays."""
+    return row_sum(rows) if is_traced(rows) and rows.dtype.kind == "f" else rows.sum(-1)
+
+
 def marked_states(indices: tuple[int, ...], states: int) -> np.ndarray:
     """`[S]`, true at `indices`."""
     marks = np.zeros(states, bool)
@@ -97,7 +103,7 @@ def normalise(table: Any) -> Any:
     """Scales each row to sum to 1, and leaves empty rows empty. `table` may be varying or None."""
 
     def scale(rows: Any) -> Any:
-        sums = rows.sum(-1, keepdims=True)
+        sums = sum_rows(rows)[..., None]
         return rows * (1 / (sums + (sums == 0)))
 
     return map_values(scale, table)

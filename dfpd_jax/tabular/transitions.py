@@ -5,7 +5,6 @@ is the state that `successors` names. All other code works on the entries of the
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import dot, fold, take
+from dfpd_jax.core.kernels import computed_once, dot, fold, row_sum, take
 from dfpd_jax.core.records import Domain, leaf, record
 
 
@@ -50,33 +49,16 @@ def with_entries(table: Any, numbers: Any) -> Any:
     return dataclasses.replace(table, probabilities=numbers) if is_sparse(table) else numbers
 
 
-def expect(table: Any, vector: Array) -> Array:
-    """`[...]`, the product of each row with `vector`, `[S]`."""
+def expect(table: Any, vector: Array, scale: Array | None = None) -> Array:
+    """`[...]`, the product of each row with `vector`, `[S]`, times its `scale` if one is given."""
     if not is_sparse(table):
-        return dot(table, vector)
-    return fold(jnp.add, lambda p, i: p * take(vector, i), table.probabilities, table.successors)
-
-
-def chain_of(model: Any, rule: Array) -> Any:
-    """The transitions from state to state under `rule`, `[S, A]`: a table with no action axis."""
-    weighted = rule[..., None] * entries(model)
-    if not is_sparse(model):
-        return weighted.sum(1)
-    return jax.tree.map(lambda x: x.reshape(len(x), -1), with_entries(model, weighted))
-
-
-def push(chain: Any, distribution: Array) -> Array:
-    """`[S]`, where one step of a chain takes `distribution`."""
-    if not is_sparse(chain):
-        return dot(chain.T, distribution)
-    flows = distribution[:, None] * chain.probabilities
-    return jnp.zeros(len(flows), flows.dtype).at[chain.successors].add(flows)
+        return dot(table, vector) if scale is None else computed_once(scale * dot(table, vector))
+    terms = table.probabilities * take(vector, table.successors)
+    return row_sum(terms if scale is None else terms * scale[..., None])
 
 
 def dense(table: Any) -> Array:
-    """`[..., S]`, the table with a slot for every state."""
-    if not is_sparse(table):
-        return table
+    """`[S, A, S]`, a sparse table with a slot for every state."""
     *rows, _ = np.indices(table.successors.shape, sparse=True)
     zeros = jnp.zeros(table.shape, table.probabilities.dtype)
     return zeros.at[*rows, table.successors].add(table.probabilities)
@@ -89,7 +71,7 @@ def aligned(table: Any, model: Any) -> Array:
             return take(table, model.successors)
         return jnp.broadcast_to(table, model.shape)
     if not is_sparse(model):
-        return dense(table)
+        return dense(table) if is_sparse(table) else table
     if not is_sparse(table):
         return jnp.take_along_axis(table, model.successors, -1, mode="clip")
 
@@ -115,13 +97,3 @@ def merged(successors: Array, numbers: Array) -> Array:
     """`numbers`, `[S, A, K]`, with all that a successor has in its first slot."""
     table = SparseModel(successors=successors, probabilities=numbers)
     return jnp.where(first_slots(successors), aligned(table, table), 0)
-
-
-def flood(spread: Callable[[Array], Array], seeds: Array) -> Array:
-    """`[S]`, the states that repeating `spread(found)` adds to `seeds`."""
-
-    def widen(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        return pair[0] | spread(pair[0]), pair[0]
-
-    start = seeds, jnp.zeros_like(seeds)
-    return jax.lax.while_loop(lambda pair: (pair[0] != pair[1]).any(), widen, start)[0]

@@ -17,8 +17,9 @@ from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import time_average
 from dfpd_jax.loop.visits import Visits
 from dfpd_jax.tabular.aims import Ideal
+from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.tables import marked_states, normalise
-from dfpd_jax.tabular.transitions import chain_of, entries, is_sparse, push
+from dfpd_jax.tabular.transitions import entries, is_sparse
 
 # Wider than a table's slack, since a gradient moves the entries of a user's rule by up to 5%.
 _RULE_SLACK = 0.06
@@ -78,13 +79,13 @@ class Loop:
     """
 
     rule: Array
-    chain: Any
+    chain: Chain
     staying: Array
     costs: Any
 
     def arrivals(self, here: Array) -> Array:
         """`[S]`, the distribution of the state reached from the distribution `here`."""
-        return push(self.chain, here) + self.staying * here
+        return self.chain.push(here) + self.staying * here
 
     def terms(self, here: Array, arrivals: Array) -> tuple[Any, ...]:
         """What one step adds to the measures, in the form that `World.measures` takes."""

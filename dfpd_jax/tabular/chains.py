@@ -1,0 +1,92 @@
+"""Markov chains: the transitions from state to state that a rule makes of a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.kernels import dot, row_sum, take
+from dfpd_jax.core.records import record
+from dfpd_jax.tabular.transitions import SparseModel, dense, expect, is_sparse
+
+# Up to this many states, a sparse chain's equations are better solved as a matrix, of 2 MiB.
+_DIRECT_STATES = 512
+
+
+@record
+class DenseChain:
+    """A chain as a matrix `[S, S]`."""
+
+    matrix: Array
+
+    def pull(self, vector: Array) -> Array:
+        """`[S]`, the expectation of `vector` one step on."""
+        return dot(self.matrix, vector)
+
+    def push(self, distribution: Array) -> Array:
+        """`[S]`, where one step takes `distribution`."""
+        return dot(self.matrix.T, distribution)
+
+
+@record
+class SparseChain:
+    """A chain as a sparse model and a weight for each of its rows, `[S, A]`."""
+
+    model: SparseModel
+    weights: Array
+
+    @property
+    def matrix(self) -> Array:
+        """`[S, S]`, for a small chain."""
+        rows = jax.tree.map(lambda x: x.reshape(len(x), 1, -1), self._weighted)
+        return dense(rows)[:, 0]
+
+    def pull(self, vector: Array) -> Array:
+        """`[S]`, the expectation of `vector` one step on."""
+        return row_sum(expect(self.model, vector, self.weights))
+
+    def push(self, distribution: Array) -> Array:
+        """`[S]`, where one step takes `distribution`."""
+        flows = distribution[:, None, None] * self._weighted.probabilities
+        return jnp.zeros(len(flows), flows.dtype).at[self.model.successors].add(flows)
+
+    @property
+    def _weighted(self) -> SparseModel:
+        probabilities = self.weights[..., None] * self.model.probabilities
+        return SparseModel(successors=self.model.successors, probabilities=probabilities)
+
+
+Chain = DenseChain | SparseChain
+
+
+def chain_of(model: Any, weights: Array) -> Chain:
+    """The chain that takes each of a model's rows with its weight, `[S, A]`."""
+    if is_sparse(model):
+        return SparseChain(model=model, weights=weights)
+    return DenseChain(matrix=(weights[..., None] * model).sum(1))
+
+
+def chain_of_actions(model: SparseModel, weights: Array, actions: Array) -> Chain:
+    """The chain that takes only the row of each state's action, `[S]`, and so is quicker."""
+    states, count = weights.shape
+    rows = (np.arange(states, dtype=np.int32) * count + actions.astype(np.int32))[:, None]
+    chosen = jax.tree.map(lambda x: take(x.reshape(-1, *x.shape[2:]), rows), (model, weights))
+    return chain_of(*chosen)
+
+
+def is_matrix_free(model: Any) -> bool:
+    """Whether the equations of a model's chains are to be solved without forming a matrix."""
+    return is_sparse(model) and model.shape[0] > _DIRECT_STATES
+
+
+def flood(spread: Callable[[Array], Array], seeds: Array) -> Array:
+    """`[S]`, the states that repeating `spread(found)` adds to `seeds`."""
+
+    def widen(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        return pair[0] | spread(pair[0]), pair[0]
+
+    start = seeds, jnp.zeros_like(seeds)
+    return jax.lax.while_loop(lambda pair: (pair[0] != pair[1]).any(), widen, start)[0]

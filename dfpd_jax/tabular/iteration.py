@@ -1,0 +1,126 @@
+"""Modified policy iteration, for the stationary design of a large sparse model.
+
+It is Newton's method with each step solved only as well as its linearisation deserves: the effort
+grows while the rule stays the same and the residual falls slowly, and shrinks when the rule moves.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.tabular.backup import Backup, hidden_scale
+from dfpd_jax.tabular.chains import Chain, chain_of_actions
+from dfpd_jax.tabular.equations import (
+    EASY,
+    FIRST_EFFORT,
+    Follow,
+    most_effort,
+    solve_fully,
+    solve_roughly,
+)
+from dfpd_jax.tabular.residuals import (
+    ROUNDING_ULPS,
+    centred,
+    drifts,
+    examine,
+    greedy_chain,
+    shifts,
+)
+from dfpd_jax.tabular.stages import Stage
+
+_USUAL_EFFORT = 32
+
+
+def _follower(stage: Stage, chain: Chain) -> Follow:
+    """What multiplies a vector by the identity less Newton's matrix, for the Jacobian `chain`."""
+
+    def follow(x: Array) -> Array:
+        level = 0 if stage.ending else jnp.where(stage.pinned, 0, x).sum() / (~stage.pinned).sum()
+        return jnp.where(stage.pinned, 0, chain.pull(x) - level)
+
+    return follow
+
+
+class _Search(NamedTuple):
+    """Where modified policy iteration stands."""
+
+    value: Array
+    expected: Array  # The residual that would be left if T were linear.
+    effort: Array
+    shift: Array
+    was_enough: Array
+    count: Array
+    near_rounding: Array  # Steps at which the residual was only the largest value's rounding.
+    settled: Array
+
+
+def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
+    """Iterates from the centred `start`. Gives the last values, and whether they converged."""
+    (damping, least), states = shifts(start.dtype), len(start)
+    rounding, limit = ROUNDING_ULPS * jnp.finfo(start.dtype).eps, 1000 + 4 * states
+
+    def improve(now: _Search, result: Backup, residual: Array) -> _Search:
+        size = _span(residual)
+        linear = _span(residual - now.expected) < size / 2
+        more = ~now.was_enough & (linear | (now.effort < _USUAL_EFFORT))
+        less = ~linear & ~now.was_enough & (now.effort > _USUAL_EFFORT)
+        effort = jnp.where(more, 2 * now.effort, jnp.where(less, now.effort // 2, now.effort))
+        noise = rounding * (abs(result.value) + hidden_scale(stage, now.value))
+        residual = jnp.where((effort > EASY) & (abs(residual) <= noise), 0, residual)
+
+        def along(chain: Chain) -> tuple[Array, Array]:
+            return solve_roughly(
+                _follower(stage, chain), residual, effort, now.shift, quick=chain.pull
+            )
+
+        def mixed() -> tuple[Array, Array]:
+            return along(greedy_chain(stage, result))
+
+        def deterministic() -> tuple[Array, Array]:
+            actions = result.soft_costs.argmin(-1)
+            weights = jnp.where(stage.pinned[:, None], 0, stage.scale)
+            return along(chain_of_actions(stage.model, weights, actions))
+
+        plain = (stage.free_weight == 0).all()
+        change, left = mixed() if stage.randomised else jax.lax.cond(plain, deterministic, mixed)
+        shift = jnp.where(drifts(now.shift, change, residual), now.shift / 2, damping)
+        hopeless = ~jnp.isfinite(size) | (shift < least) | (effort > most_effort(states))
+        return now._replace(
+            value=centred(stage, now.value + change),
+            expected=left,
+            effort=effort,
+            shift=shift,
+            was_enough=_span(left) <= 0.1 * size,
+            count=jnp.where(hopeless, limit, now.count) + 1,
+            near_rounding=now.near_rounding + (size <= 4 * noise.max()),
+        )
+
+    def step(now: _Search) -> _Search:
+        result, residual, settled = examine(stage, now.value, tolerance, now.near_rounding > 20)
+        moved = jax.lax.cond(settled, lambda: now, lambda: improve(now, result, residual))
+        return moved._replace(settled=settled)
+
+    first = _Search(
+        value=start,
+        expected=0 * start,
+        # A sweep over all the actions costs almost as much as a backup.
+        effort=jnp.int32(2 if stage.randomised else FIRST_EFFORT),
+        shift=jnp.array(damping, start.dtype),
+        was_enough=jnp.array(True),
+        count=jnp.int32(0),
+        near_rounding=jnp.int32(0),
+        settled=jnp.array(False),
+    )
+    last = jax.lax.while_loop(lambda now: ~now.settled & (now.count <= limit), step, first)
+    return last.value, last.settled
+
+
+def _span(x: Array) -> Array:
+    return x.max() - x.min()
+
+
+def solve_linearised(stage: Stage, result: Backup, residual: Array) -> Array:
+    """The change of the values that removes `residual`, to first order."""
+    return solve_fully(_follower(stage, greedy_chain(stage, result)), residual)

@@ -129,6 +129,8 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
         results = [lax.reshape(first, shape)]
     elif name == "reduce" and len(inputs) == 2 and not inputs[1].batched:
         results, work = bind(first, inputs[1].array), 0
+    elif name == "scatter-add" and not params["dimension_numbers"].operand_batching_dims:
+        results, work = [_scatter_add(params, *(_spread(x, size) for x in inputs))], 0
     elif name == "concatenate":
         results = bind(*(_spread(x, size) for x in inputs))
     elif name in _REDUCTIONS and (first.dtype == bool or jnp.issubdtype(first.dtype, jnp.floating)):
@@ -152,6 +154,18 @@ def _reduce(
         else:
             x = lax.reduce(x, x.dtype.type(identity), pair, (axis,))
     return x
+
+
+def _scatter_add(params: Any, operand: Any, indices: Any, updates: Any) -> Any:
+    """Works in place, where `jax.vmap` would transpose all of `operand` twice."""
+    axes = params["dimension_numbers"]
+    axes = axes._replace(
+        update_window_dims=tuple(axis + 1 for axis in axes.update_window_dims),
+        operand_batching_dims=(operand.ndim - 1,),
+        scatter_indices_batching_dims=(0,),
+    )
+    indices, updates = (jnp.moveaxis(x, -1, 0) for x in (indices, updates))
+    return lax.scatter_add(operand, indices, updates, axes, mode=params["mode"])
 
 
 def _values(arrays: Sequence[Any], batched: Sequence[bool]) -> list[_Value]:

@@ -63,10 +63,10 @@ def draw(key: Array, cumulative: Array, row: Any = None) -> Array:
         sums = cumulative if row is None else pick(cumulative, row)
         return (sums <= chance * sums[-1]).sum(dtype=jnp.int32)
 
+    first = 0 if row is None else jnp.asarray(row, np.min_scalar_type(-(2**16) - cumulative.size)) * size
+
     def at(index: Any) -> Array:
-        if row is None:
-            return take(cumulative, index)
-        return take(cumulative, (row, index))
+        return take(cumulative.ravel(), first + index)
 
     level, found = chance * at(size - 1), jnp.int32(0)
     for bit in reversed(range((size - 1).bit_length())):

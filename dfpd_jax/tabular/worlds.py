@@ -24,7 +24,7 @@ from dfpd_jax.tabular.transitions import entries, is_sparse
 # Wider than a table's slack, since a gradient moves the entries of a user's rule by up to 5%.
 _RULE_SLACK = 0.06
 # Up to this many entries, adding up whole tables is quicker than counting visits.
-_LARGEST_TABLE = 64
+_LARGEST_TABLE = 32
 
 
 @record

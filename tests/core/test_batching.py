@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose
 
+from dfpd_jax.core import kernels
 from dfpd_jax.core.batching import batched_well
 
 TABLE = np.arange(30.0).reshape(5, 6)
@@ -49,7 +50,9 @@ def others(x, n):
     noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), n), (3,))
     branch = lax.cond(n > 1, jnp.sin, jax.nn.relu, x)
     slope = jax.grad(lambda x: jax.nn.logsumexp(x) ** 2)(x)
-    return noise, branch, slope, jnp.linalg.solve(x @ x.T, noise), jnp.sort(x), jnp.clip(x, -1, n)
+    shared = lax.cond(TABLE.sum() > 0, lambda: (jax.checkpoint(jnp.cos)(x), 2.0), lambda: (x, 1.0))
+    rows = kernels.row_min(jnp.tile(x, (50, 1))), kernels.computed_once(x)
+    return shared, rows, x.at[jnp.array([n, 1, 1])].add(x), noise, branch, slope, jnp.linalg.solve(x @ x.T, noise), jnp.sort(x), jnp.clip(x, -1, n)
 
 
 @pytest.mark.parametrize("function", [loops, reductions, shapes, others])

@@ -12,10 +12,13 @@ from dfpd_jax.loop.mixing import mixture
 from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
 from dfpd_jax.loop.running import Run, simulate
 from dfpd_jax.loop.scores import Score
+from dfpd_jax.offline.advising import Advice, advise
+from dfpd_jax.offline.fitting import Fit, fit_log
 from dfpd_jax.readers.axes import from_axes
 from dfpd_jax.readers.environments import from_gymnasium
 from dfpd_jax.readers.files import read_problem
 from dfpd_jax.readers.live import LiveRun, run_gymnasium
+from dfpd_jax.readers.logs import Log, read_log
 from dfpd_jax.search.comparing import compare, compare_best
 from dfpd_jax.search.sweeping import sweep
 from dfpd_jax.search.tuning import Tuned, tune
@@ -35,14 +38,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AdaptiveAgent",
+    "Advice",
     "Agent",
     "Decision",
     "Dirichlet",
     "Environment",
     "Export",
+    "Fit",
     "Ideal",
     "Learner",
     "LiveRun",
+    "Log",
     "Plan",
     "Problem",
     "Run",
@@ -51,12 +57,14 @@ __all__ = [
     "Tuned",
     "Varying",
     "adaptive_agent",
+    "advise",
     "compare",
     "compare_best",
     "dirichlet",
     "evaluate",
     "evaluate_exact",
     "examples",
+    "fit_log",
     "from_axes",
     "from_gymnasium",
     "ideal",
@@ -64,6 +72,7 @@ __all__ = [
     "normalised_ideal",
     "preferences",
     "problem",
+    "read_log",
     "read_problem",
     "record",
     "run_gymnasium",

@@ -1,12 +1,14 @@
 """The `dfpd` command."""
 
 import enum
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
-import numpy as np
 import typer
+
+from dfpd_jax.studies.request import DEFAULT_GRID, Request
 
 app = typer.Typer(
     add_completion=False,
@@ -14,17 +16,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-_DEFAULT_GRID = "0:1:11"
-_MOST_GRID_VALUES = 10_000
-
-
-class Example(enum.StrEnum):
-    """The built-in problems."""
-
-    PAPER = "paper"
-    THESIS = "thesis"
-    SWITCHING = "switching"
 
 
 class Reading(enum.StrEnum):
@@ -34,6 +25,30 @@ class Reading(enum.StrEnum):
     LITERAL = "literal"
 
 
+class AgentKind(enum.StrEnum):
+    """The agents that can be studied on a problem."""
+
+    PLAN = "plan"
+    ADAPTIVE = "adaptive"
+
+
+class Successors(enum.StrEnum):
+    """The transitions that a model fitted to a log holds possible."""
+
+    ALL = "all"
+    SEEN = "seen"
+
+
+def _option(text: str, default: Any = None, **settings: Any) -> Any:
+    """An option that is None unless it is given, so that one with no effect can be refused."""
+    shown = "" if default is None else f"  [default: {default}]"
+    return typer.Option(help=text + shown, **settings)
+
+
+def _labels(text: str) -> Any:
+    return _option(f"Logs: {text} Repeat it, or use commas.", metavar="NAME")
+
+
 @app.callback()
 def main() -> None:
     """Discounted fully probabilistic design of decision rules."""
@@ -41,112 +56,133 @@ def main() -> None:
 
 @app.command()
 def study(
+    context: typer.Context,
     problem: Annotated[
-        Example,
+        str,
         typer.Argument(
-            case_sensitive=False,
-            help="paper: a fixed rule on a wrong model. thesis: learning a system that drifts "
+            help="A Gymnasium id, a .npz or .mat problem, a .csv log, or a built-in problem. "
+            "paper: a fixed rule on a wrong model. thesis: learning a system that drifts "
             "slightly. switching: learning one whose actions change places.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for results and figures.")],
-    score: Annotated[
-        str | None,
-        typer.Option(
-            help="'cost' to minimise the cost per step, or a state's name (s1, s2, s3) to maximise "
-            "its share of the steps.  [default: cost for paper, otherwise s3]"
-        ),
-    ] = None,
-    weights: Annotated[
-        str,
-        typer.Option(
-            metavar="GRID",
-            help="The weights to sweep: a list such as 0.1,0.5,1 or FIRST:LAST:COUNT. "
-            "1 is always added, as the baseline.",
-        ),
-    ] = _DEFAULT_GRID,
-    forgettings: Annotated[
-        str | None,
-        typer.Option(
-            metavar="GRID",
-            help=f"The forgetting factors to sweep, written likewise.  [default: {_DEFAULT_GRID}]",
-        ),
-    ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Runs in each cell of the grid.")] = 200,
-    fresh_seeds: Annotated[int, typer.Option(min=2, help="Runs for each row of the table.")] = 2000,
-    key: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes all random numbers.")] = 0,
-    reading: Annotated[
-        Reading | None,
-        typer.Option(help="How to read the paper's modelling error.  [default: rows]"),
-    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace earlier results in the folder.")
     ] = False,
+    key: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes all random numbers.")] = 0,
+    score: Annotated[
+        str | None,
+        _option(
+            "'cost' or 'stage_cost' to minimise that per step, or a state's name to maximise its "
+            "share of the steps.",
+            "s3 for thesis and switching, stage_cost for Gymnasium, otherwise cost",
+        ),
+    ] = None,
+    weights: Annotated[
+        str | None,
+        _option(
+            "The weights to sweep: a list such as 0.1,0.5,1 or FIRST:LAST:COUNT. 1 is always "
+            "added, as the baseline.",
+            f"{DEFAULT_GRID}, or 0.1 to 0.9, 0.95 and 0.99 for a log",
+            metavar="GRID",
+        ),
+    ] = None,
+    temperature: Annotated[float | None, _option("Lower makes the rule greedier.", 1)] = None,
+    gamma: Annotated[float | None, _option("Classical discounting.", 1)] = None,
+    prior: Annotated[
+        float | None, _option("A learner's prior count.", "1, 0.3 for switching, fitted for a log")
+    ] = None,
+    steps: Annotated[
+        int | None, _option("The length of a run.", "the problem's own, or 200", min=1)
+    ] = None,
+    agent: Annotated[
+        AgentKind | None,
+        _option(
+            "Problems: plan on the design model, or learn while acting.",
+            "adaptive for up to 8 states without a design model, otherwise plan",
+        ),
+    ] = None,
+    forgettings: Annotated[
+        str | None,
+        _option("Problems: the forgetting factors to sweep.", DEFAULT_GRID, metavar="GRID"),
+    ] = None,
+    seeds: Annotated[int | None, _option("Problems: runs in each cell.", 200, min=1)] = None,
+    fresh_seeds: Annotated[
+        int | None, _option("Problems: runs for each row of the table.", 2000, min=2)
+    ] = None,
+    reading: Annotated[
+        Reading | None, _option("How to read the paper's modelling error.", "rows")
+    ] = None,
+    axes: Annotated[
+        str | None,
+        _option("The order of a .npz or .mat model's axes, such as next_state,action,state."),
+    ] = None,
+    prefer: Annotated[list[str] | None, _labels("a state to seek.")] = None,
+    avoid: Annotated[list[str] | None, _labels("a state to keep away from.")] = None,
+    prefer_action: Annotated[list[str] | None, _labels("an action to favour.")] = None,
+    avoid_action: Annotated[list[str] | None, _labels("an action to use sparingly.")] = None,
+    terminal: Annotated[list[str] | None, _labels("a state that ends an episode.")] = None,
+    strength: Annotated[float | None, _option("Logs: what a preference is worth.", 1)] = None,
+    column: Annotated[
+        list[str] | None,
+        _option(
+            "Logs: the column for state, action, next_state or episode, if it has another name. "
+            "next_state=None reads the next state from the following row.",
+            metavar="ROLE=NAME",
+        ),
+    ] = None,
+    encoding: Annotated[str | None, _option("Logs: the file's encoding.", "UTF-8")] = None,
+    successors: Annotated[
+        Successors | None,
+        _option(
+            "Logs: whether a state may lead to all states, or to those seen to follow it.",
+            "all if the model then has at most 20,000 entries",
+        ),
+    ] = None,
+    draws: Annotated[
+        int | None, _option("Logs: models drawn to choose the weight and score it.", 400, min=4)
+    ] = None,
 ) -> None:
-    """Find out whether discounting helps on a problem.
+    """Find out whether discounting helps on a problem, or get a decision rule from a log.
 
-    Sweeps the weight and the forgetting factor over a grid, and tunes them by gradient. Then scores
-    three settings on fresh seeds: weight 1 with its best forgetting factor, the best grid cell, and
-    the tuned one. Prints a table, and writes NetCDF results and PNG figures.
+    For a problem, sweeps the weight and any forgetting factor over a grid, and tunes them by
+    gradient. Then scores three settings on fresh seeds: weight 1 with its best forgetting factor,
+    the best grid cell, and the tuned one.
+
+    For a log of state, action and next_state, fits the forgetting factor and the prior, chooses the
+    weight on models drawn from the posterior, and writes the rule as CSV.
+
+    Prints a table, and writes NetCDF results and PNG figures.
     """
-    from dfpd_jax import report
-    from dfpd_jax import study as job
-
+    given = {
+        name: x
+        for name, x in context.params.items()
+        if x not in (None, ()) and name not in ("problem", "out", "overwrite", "key")
+    }
+    request = Request(source=problem, out=out, overwrite=overwrite, key=key, given=given)
     jax.config.update("jax_enable_x64", True)
     try:
-        if reading and problem != Example.PAPER:
-            raise ValueError("--reading applies only to the problem 'paper'.")
-        subject = job.example(problem.value, (reading or Reading.ROWS).value)
-        grid = {"weight": sorted({*_grid("--weights", weights), 1.0})}
-        if subject.learns:
-            grid["forgetting"] = _grid(
-                "--forgettings", _DEFAULT_GRID if forgettings is None else forgettings
-            )
-        elif forgettings is not None:
-            raise ValueError(
-                f"--forgettings does not apply to '{problem}', whose agent does not learn."
-            )
-        score = _score(subject.score if score is None else score, subject.problem.state_names or ())
-        report.check_folder(out, overwrite=overwrite)
-
-        findings = job.run(
-            subject, grid, score=score, seeds=seeds, fresh_seeds=fresh_seeds, key=key
-        )
-        typer.echo(job.table(findings))
-        settings = {"problem": problem.value, "score": score, "key": key}
-        settings |= {} if subject.learns else {"reading": (reading or Reading.ROWS).value}
-        report.write(findings, out, settings, overwrite=overwrite)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = _show_warning
+            _carry_out(request)
     except (ValueError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
     typer.echo(f"Results and figures are in {out}.")
 
 
-def _grid(option: str, text: str) -> list[float]:
-    try:
-        if ":" in text:
-            first, last, count = text.split(":")
-            if int(count) > _MOST_GRID_VALUES:
-                raise OverflowError
-            values = np.linspace(float(first), float(last), int(count)).round(12).tolist()
-        else:
-            values = [float(part) for part in text.split(",") if part.strip()]
-    except OverflowError:
-        raise ValueError(f"{option} may have at most {_MOST_GRID_VALUES:,} values.") from None
-    except ValueError:
-        values = []
-    if not values or not all(0 <= x <= 1 for x in values):
-        raise ValueError(
-            f"{option} must be numbers from 0 to 1, written as 0.1,0.5,1 or as FIRST:LAST:COUNT, "
-            f"but got {text!r}."
-        )
-    return sorted(set(values))
+def _carry_out(request: Request) -> None:
+    from dfpd_jax.studies import decisions, factors, report
+
+    if Path(request.source).suffix.lower() in decisions.SUFFIXES:
+        findings = decisions.study_log(request)
+    else:
+        request.refuse(decisions.OPTIONS, "applies only to a log in a .csv, .tsv or .txt file")
+        findings = factors.study_problem(request)
+    typer.echo(findings.files[report.SUMMARY])
+    report.write(request, findings)
 
 
-def _score(text: str, states: tuple[str, ...]) -> str:
-    for name in ("cost", *states):
-        if name.casefold() == text.strip().casefold():
-            return name
-    raise ValueError(
-        f"--score must be cost or one of the states {', '.join(states)}, but got {text!r}."
-    )
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    typer.echo(f"Warning: {message}", err=True)

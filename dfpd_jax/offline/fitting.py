@@ -1,0 +1,210 @@
+"""Fitting a Dirichlet learner's forgetting factor and prior to a log."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.checks import Checks, check_choice, check_count, check_shape
+from dfpd_jax.core.memory import require_memory
+from dfpd_jax.core.records import as_numbers
+from dfpd_jax.core.sampling import as_key
+from dfpd_jax.offline.likelihood import Terms, build_terms, mean_log_predictive
+from dfpd_jax.readers.logs import Log
+from dfpd_jax.search.tuning import tune
+from dfpd_jax.tabular.aims import Ideal, require_ideal
+from dfpd_jax.tabular.learning import Dirichlet, dirichlet
+
+# A log without noise would drive the prior to 0, and one of pure noise to infinity.
+_LEAST_ROW_PRIOR = 1e-3
+_MOST_PRIOR = 1e4
+# Counting, planning and drawing hold about a dozen float64 tables at once.
+_BYTES_PER_ENTRY = 12 * 8
+_SMALLER = (
+    'Pass successors="seen", or an array [state, action, K] of the possible next states, or merge '
+    "some states."
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Fit:
+    """A Dirichlet posterior at the end of a log. Build it with `fit_log`.
+
+    Attributes:
+        log: The log.
+        forgetting: The forgetting factor, which applies once for each transition.
+        prior: The prior count of each possible transition.
+        log_predictive: The mean log probability given to each transition before it was counted.
+        successors: `[S, A, K]`, the possible next states, or None if all are.
+    """
+
+    log: Log = dataclasses.field(repr=False)
+    forgetting: float
+    prior: float
+    log_predictive: float
+    successors: np.ndarray | None = dataclasses.field(repr=False)
+
+    def learner(self, ideal: Ideal | None = None) -> Dirichlet:
+        """A learner that starts from the log's counts. Give it the ideal that it will serve.
+
+        As with any scalar prior, transitions that the ideal forbids get no prior count.
+        """
+        states, actions = self.log.size
+        if ideal is not None:
+            require_ideal(ideal)
+            if ideal.size not in (None, self.log.size):
+                raise ValueError(
+                    f"The ideal has (states, actions) = {ideal.size}, but the log has "
+                    f"{self.log.size}. Build it from log.states and log.actions."
+                )
+        width = states if self.successors is None else self.successors.shape[-1]
+        places = self.log.pairs * width + _slots(self.log, self.successors)
+        faded = self.forgetting ** np.arange(len(places), 0, -1)
+        evidence = np.bincount(places, faded, states * actions * width).reshape(states, actions, -1)
+        options = {"prior": self.prior, "forgetting": self.forgetting}
+        blank = dirichlet(**options, successors=self.successors, counts=np.zeros_like(evidence))
+        counts = blank.init(ideal).prior + evidence
+        return dirichlet(**options, successors=self.successors, counts=counts)
+
+    def model(self, ideal: Ideal | None = None) -> Any:
+        """The posterior mean: `[S, A, S]`, or a sparse model if the fit has `successors`."""
+        learner = self.learner(ideal)
+        return learner.model(learner.init(ideal))
+
+    def sample(self, key: Array, draws: int, ideal: Ideal | None = None) -> Any:
+        """Models drawn from the posterior, stacked along a first axis for `jax.vmap`."""
+        learner, draws = self.learner(ideal), check_count("draws", draws)
+        needed = draws * learner.counts.size * _BYTES_PER_ENTRY
+        require_memory(needed, f"Drawing {draws:,} models", "Draw fewer at a time.")
+        keys = jax.random.split(as_key(key), draws)
+        return jax.vmap(learner.sample, (0, None))(keys, learner.init(ideal))
+
+
+def fit_log(
+    log: Log,
+    *,
+    successors: Any = "all",
+    forgetting: float | None = None,
+    prior: float | None = None,
+) -> Fit:
+    """Finds the forgetting factor and prior under which a learner best predicts each next state.
+
+    The likelihood is that of `dirichlet` going through the log, predicting and then counting each
+    transition. L-BFGS maximises it in float64, from the best cell of a coarse grid.
+
+    Args:
+        log: A log from `read_log`.
+        successors: The possible next states. "all" gives a dense model. "seen" allows, from each
+            state, those that have followed it under any action, and leads from a state that was
+            never left to the commonest start. Or give their numbers, `[S, A, K]`, with repeats to
+            fill short rows.
+        forgetting: A value to keep, instead of fitting it.
+        prior: Likewise. A fitted prior lies between 0.001 / K and 10,000.
+
+    Raises:
+        ValueError: If an argument is wrong, the log holds a transition that is not possible, or
+            the model would not fit in memory.
+
+    Example:
+        >>> import pandas
+        >>> rows = {"state": "a", "action": "go", "next_state": ["a"] * 50 + ["b"] * 50}
+        >>> fit = dfpd.fit_log(dfpd.read_log(pandas.DataFrame(rows)), forgetting=1, prior=1)
+        >>> fit.model()[0, 0].tolist()
+        [0.5, 0.5]
+    """
+    if not isinstance(log, Log):
+        raise ValueError(f"log must come from dfpd.read_log(), but got a {type(log).__name__}.")
+    given = {"forgetting": forgetting, "prior": prior}
+    fixed = {name: x for name, x in given.items() if x is not None}
+    for name, x in fixed.items():
+        check_shape(name, as_numbers(name, x), (), meaning="a scalar")
+    Checks().unit("forgetting", forgetting)
+    Checks().positive("prior", prior)
+    successors = _successors(log, successors)
+    widths = np.full(log.size, len(log.states))
+    if successors is not None:
+        widths = 1 + (np.diff(np.sort(successors)) != 0).sum(-1)
+    with jax.enable_x64(True):
+        terms = build_terms(log.pairs, _slots(log, successors), widths.ravel()[log.pairs])
+        found = _maximise(terms, {name: float(x) for name, x in fixed.items()}, widths.max())
+        value = float(mean_log_predictive(terms, **found))
+    return Fit(log=log, successors=successors, log_predictive=value, **found)
+
+
+def _maximise(terms: Terms, fixed: dict[str, float], width: int) -> dict[str, float]:
+    def loss(key: Any = None, **free: Any) -> Array:
+        return -mean_log_predictive(terms, **(fixed | free))
+
+    # The likelihood is flat where the memory outlasts the log, and may have several peaks.
+    memories = np.geomspace(3, max(terms.gaps.size, 10), 8)
+    grid = {"forgetting": (1 - 1 / memories).tolist(), "prior": [0.3 / float(width), 0.3, 10.0]}
+    grid = {name: values for name, values in grid.items() if name not in fixed}
+    if not grid:
+        return fixed
+    cells = [dict(zip(grid, x, strict=True)) for x in itertools.product(*grid.values())]
+    limits = {"forgetting": (0, 1), "prior": (_LEAST_ROW_PRIOR / width, _MOST_PRIOR)}
+    tuned = tune(
+        jax.random.key(0),
+        loss,
+        min(cells, key=lambda cell: loss(**cell)),
+        bounds={name: limits[name] for name in grid},
+        starts=1,
+        progress=False,
+    )
+    found = {name: float(x) for name, x in tuned.parameters.items()}
+    # A logit never reaches 1, which is the answer for a system that does not change.
+    if "forgetting" in found and loss(**found | {"forgetting": 1.0}) <= tuned.value + 1e-12:
+        found["forgetting"] = 1.0
+    return fixed | found
+
+
+def _successors(log: Log, choice: Any) -> np.ndarray | None:
+    """The possible next states `[S, A, K]`, or None for all, if the tables will fit in memory."""
+    states, actions = log.size
+
+    def require_room(width: int) -> None:
+        what = f"A model of {states:,} states, {actions:,} actions and {width:,} next states"
+        require_memory(states * actions * width * _BYTES_PER_ENTRY, what, _SMALLER)
+
+    if not isinstance(choice, str):
+        table = np.asarray(as_numbers("successors", choice))
+        if table.dtype.kind not in "iu" or table.shape[:-1] != log.size or not table.size:
+            raise ValueError(
+                f"successors must be whole numbers of shape ({states}, {actions}, K), but got "
+                f"{table.dtype} of shape {table.shape}."
+            )
+        must = f"lie between 0 and {states - 1}"
+        Checks().entries("successors", table, lambda a: (a >= 0) & (a < states), must)
+        require_room(table.shape[-1])
+        return table
+    check_choice("successors", choice, ("all", "seen"))
+    if choice == "all":
+        require_room(states)
+        return None
+    moves = np.unique(log.transitions[:, 0] * states + log.transitions[:, 2])
+    sources, targets = np.divmod(moves, states)
+    counts = np.bincount(sources, minlength=states)[:, None]
+    require_room(counts.max())
+    places = counts.cumsum(0) - counts + np.minimum(np.arange(counts.max()), counts - 1)
+    table = np.where(counts > 0, targets[places], log.start.argmax())
+    return np.repeat(table[:, None], actions, 1)
+
+
+def _slots(log: Log, successors: np.ndarray | None) -> np.ndarray:
+    """`[N]`, where each transition's next state first stands in its row of `successors`."""
+    if successors is None:
+        return log.transitions[:, 2]
+    states, actions, width = successors.shape
+    rows = np.arange(states * actions).reshape(states, actions, 1)
+    possible, places = np.unique(rows * states + successors.astype(int), return_index=True)
+    events = log.pairs * states + log.transitions[:, 2]
+    found = np.minimum(possible.searchsorted(events), len(possible) - 1)
+    for state, action, next_state in log.transitions[possible[found] != events][:1]:
+        raise ValueError(
+            f"The log goes from {log.states[state]!r} by {log.actions[action]!r} to "
+            f"{log.states[next_state]!r}, which is not among successors[{state}, {action}]."
+        )
+    return places[found] % width

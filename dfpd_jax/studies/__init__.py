@@ -1,0 +1,1 @@
+"""What the `dfpd study` command does."""

@@ -1,0 +1,179 @@
+"""The study of a problem: sweep its factors, tune them, and score the findings on fresh seeds."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray
+from jax import Array
+from matplotlib.figure import Figure
+
+import dfpd_jax as dfpd
+from dfpd_jax import plot
+from dfpd_jax.search.comparing import best_cell, paired_table
+from dfpd_jax.studies import report
+from dfpd_jax.studies.request import Request, Target
+from dfpd_jax.studies.subjects import Subject, subject
+
+# Enough for two parameters, and short enough that a whole study takes seconds.
+_TUNING_STEPS = 60
+_STARTS = 6
+_RUNS_PER_STEP = 32
+_BASELINE_SEEDS = 500
+# Beyond this, tuning has one start, results leave out the occupancy, and figures some states.
+_MANY_STATES = 20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study:
+    """What a study found.
+
+    Attributes:
+        target: What was optimised.
+        swept: The results of the sweep.
+        tuned: The result of tuning.
+        comparison: Fresh runs of three settings, along ("setting", "seed").
+    """
+
+    target: Target
+    swept: xarray.Dataset
+    tuned: dfpd.Tuned
+    comparison: xarray.Dataset
+
+
+def study_problem(request: Request) -> report.Report:
+    """Checks the request, and then carries it out."""
+    chosen = subject(request)
+    grid = {"weight": sorted({*request.grid("weights"), 1.0})}
+    if chosen.learns:
+        grid["forgetting"] = request.grid("forgettings")
+    problem = chosen.problem
+    states = problem.state_names or tuple(map(str, range(problem.size[0])))
+    target = request.target(chosen.score, states)
+    report.check_folder(request, report.PROBLEM_FILES)
+
+    seeds = {"seeds": 200, "fresh_seeds": 2000} | request.only("seeds", "fresh_seeds")
+    study = run(jax.random.key(request.key), chosen, grid, target, **seeds)
+    contents = (
+        study.swept,
+        study.tuned.paths.assign_attrs(winner=study.tuned.winner),
+        study.comparison,
+        _landscape(study),
+        _histograms(study),
+        f"{chosen.description}\n\n{_table(study)}",
+    )
+    files = dict(zip(report.PROBLEM_FILES, contents, strict=True))
+    return report.Report(files=files, settings=chosen.settings | {"score": target.name})
+
+
+def run(
+    key: Array,
+    subject: Subject,
+    grid: dict[str, list[float]],
+    target: Target,
+    *,
+    seeds: int,
+    fresh_seeds: int,
+) -> Study:
+    """Runs a study. The grid's weights must include 1, which is the baseline."""
+    sweep_key, tune_key, fresh_key = jax.random.split(key, 3)
+
+    def best(results: xarray.Dataset) -> dict[str, float]:
+        if not np.isfinite(target.of(results)).any():
+            raise ValueError(
+                f"The {target.title} is not finite in any cell, so the agent does what the ideal "
+                "forbids. Give that a finite loss, or choose a state's share with --score."
+            )
+        return best_cell(target.of(results), {}, maximise=target.maximise)
+
+    swept = _sweep(sweep_key, subject, grid, seeds)
+    tuned = _tune(tune_key, subject, target, best(swept))
+    found = {name: float(x) for name, x in tuned.parameters.items()}
+    baseline = {"weight": 1.0}
+    if subject.learns:
+        # The baseline may use the tuned forgetting factor too, or its gain would go to discounting.
+        plain = {"weight": [1.0], "forgetting": sorted({*grid["forgetting"], found["forgetting"]})}
+        baseline = best(_sweep(sweep_key, subject, plain, max(seeds, _BASELINE_SEEDS)))
+    settings = {report.BASELINE: baseline, "best grid cell": best(swept), "tuned": found}
+    rows = [
+        _sweep(fresh_key, subject, {name: [x] for name, x in cell.items()}, fresh_seeds)
+        for cell in settings.values()
+    ]
+    comparison = xarray.concat(
+        [row.squeeze(list(grid)) for row in rows], "setting", coords=list(grid)
+    ).assign_coords(setting=list(settings))
+    return Study(target=target, swept=swept, tuned=tuned, comparison=comparison)
+
+
+def _sweep(key: Array, subject: Subject, grid: dict[str, Any], seeds: int) -> xarray.Dataset:
+    agent = subject.agent if subject.learns else _solved(subject, grid["weight"])
+    unwanted = "occupancy" if subject.problem.size[0] > _MANY_STATES else None
+
+    def experiment(key: Array, **factors: Any) -> dfpd.Score:
+        score = dfpd.evaluate(key, subject.problem, agent(**factors), runs=1)
+        kept = {name: x for name, x in score.measures.items() if name != unwanted}
+        return dataclasses.replace(score, measures=kept)
+
+    return dfpd.sweep(key, experiment, grid, seeds=seeds)
+
+
+def _solved(subject: Subject, weights: list[float]) -> Any:
+    """A function that looks up the plan for one of `weights`, so that no seed solves it again."""
+    plans = []
+    for weight in weights:
+        try:
+            plans.append(subject.agent(weight=weight))
+        except ValueError as error:
+            raise ValueError(f"At weight {weight:g}: {error}") from None
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *plans)
+    return lambda weight: jax.tree.map(lambda x: x[jnp.argmax(np.array(weights) == weight)], stacked)
+
+
+def _tune(key: Array, subject: Subject, target: Target, best: dict[str, float]) -> dfpd.Tuned:
+    def objective(key: Array, **factors: Any) -> Array:
+        agent = subject.agent(**factors)
+        if subject.learns:
+            score = dfpd.evaluate(key, subject.problem, agent, runs=_RUNS_PER_STEP)
+        else:
+            score = dfpd.evaluate_exact(subject.problem, agent)
+        return -target.of(score) if target.maximise else target.of(score)
+
+    start, starts = dict.fromkeys(best, 0.5), _STARTS
+    if subject.problem.size[0] > _MANY_STATES:
+        start, starts = best, 1
+    return dfpd.tune(key, objective, start, bounds=(0, 1), steps=_TUNING_STEPS, starts=starts)
+
+
+def _table(study: Study) -> str:
+    # This is the table of `compare`, which would run and compile everything again for one measure.
+    scores, factors = study.target.of(study.comparison), list(study.tuned.parameters)
+    paired = paired_table({row.setting.item(): row.values for row in scores}, report.CONFIDENCE)
+    paired = paired.assign(**{name: scores[name].values for name in factors})
+    return report.table(paired, factors, study.target, f"{scores.sizes['seed']} fresh seeds")
+
+
+def _landscape(study: Study) -> Figure:
+    data = study.target.of(study.swept)
+    if "forgetting" not in data.dims:
+        return report.curve(data, "tuned", float(study.tuned.parameters["weight"]))
+    figure = Figure(report.FIGURE_SIZE, layout="constrained")
+    plot.tuning_path(study.tuned, ax=plot.heat_map(data, ax=figure.subplots()))
+    return figure
+
+
+def _histograms(study: Study) -> Figure:
+    figure = Figure((10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    shares = study.comparison.state_share.mean(["setting", "seed"]).values
+    shown = study.comparison.isel(state=np.sort(np.argsort(-shares)[:_MANY_STATES]))
+    settings = {name: shown.sel(setting=name) for name in shown.setting.values}
+    plot.state_histogram(settings, ax=left)
+    plot.action_histogram(settings, ax=right)
+    if len(shares) > _MANY_STATES:
+        left.set_xlabel(f"the {_MANY_STATES} commonest of {len(shares):,} states")
+    for ax in (left, right):
+        if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 50:
+            ax.tick_params("x", labelrotation=90)
+    return figure

@@ -1,0 +1,112 @@
+"""What the user asked of a study, and the reading of the options that are text."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfpd_jax.tabular.naming import suggest
+
+DEFAULT_GRID = "0:1:11"
+MEASURES = "cost", "stage_cost"
+
+_MOST_GRID_VALUES = 10_000
+_MOST_LISTED_STATES = 12
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """A call of the command.
+
+    Attributes:
+        source: The problem's name, id or path.
+        out: The folder for the results.
+        overwrite: Whether earlier results there may be replaced.
+        key: The seed of all random numbers.
+        given: The other options that the user gave, by name.
+    """
+
+    source: str
+    out: Path
+    overwrite: bool
+    key: int
+    given: dict[str, Any]
+
+    def only(self, *names: str) -> dict[str, Any]:
+        """Those of the options `names` that were given."""
+        return {name: self.given[name] for name in names if name in self.given}
+
+    def refuse(self, names: Sequence[str], reason: str) -> None:
+        """Refuses options that would have no effect."""
+        for name in self.only(*names):
+            raise ValueError(f"--{name.replace('_', '-')} {reason}.")
+
+    def grid(self, name: str) -> list[float]:
+        """The values of an option that is written as a list or as FIRST:LAST:COUNT."""
+        text = self.given.get(name, DEFAULT_GRID)
+        try:
+            if ":" in text:
+                first, last, count = text.split(":")
+                if int(count) > _MOST_GRID_VALUES:
+                    raise OverflowError
+                values = np.linspace(float(first), float(last), int(count)).round(12).tolist()
+            else:
+                values = [float(part) for part in text.split(",") if part.strip()]
+        except OverflowError:
+            raise ValueError(f"--{name} may have at most {_MOST_GRID_VALUES:,} values.") from None
+        except ValueError:
+            values = []
+        if not values or not all(0 <= x <= 1 for x in values):
+            raise ValueError(
+                f"--{name} must be numbers from 0 to 1, written as 0.1,0.5,1 or as "
+                f"FIRST:LAST:COUNT, but got {text!r}."
+            )
+        return sorted(set(values))
+
+    def target(self, default: str, states: Sequence[str]) -> "Target":
+        """The score that --score names. An exact match goes before one in another letter case."""
+        text = self.given.get("score", default).strip()
+        targets = {name: Target(name=name, state=None) for name in MEASURES}
+        for number, name in enumerate(states):
+            targets[f"share:{name}"] = share = Target(name=name, state=number)
+            targets.setdefault(name, share)
+        alike = [name for name in targets if name.casefold() == text.casefold()]
+        if text in targets or len(alike) == 1:
+            return targets[text if text in targets else alike[0]]
+        few = len(states) <= _MOST_LISTED_STATES
+        raise ValueError(
+            f"--score must be stage_cost, cost or one of the states"
+            f"{' ' + ', '.join(states) if few else ''}, but got {text!r}. "
+            + suggest(text, [*MEASURES, *states])
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target:
+    """What a study optimises: a cost, which it minimises, or a state's share, which it maximises.
+
+    Attributes:
+        name: The name of the measure or of the state.
+        state: The state's number, or None for a cost.
+    """
+
+    name: str
+    state: int | None
+
+    @property
+    def maximise(self) -> bool:
+        """Whether higher is better."""
+        return self.state is not None
+
+    @property
+    def title(self) -> str:
+        """The heading of the score's column."""
+        return f"share of {self.name}" if self.maximise else self.name.replace("_", " ")
+
+    def of(self, results: Any) -> Any:
+        """The target in a score, or in a sweep's results."""
+        if self.state is None:
+            return getattr(results, self.name)
+        return results.state_share[..., self.state]

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
 import dfpd_jax as dfpd
-from dfpd_jax import report
 from dfpd_jax.cli import app
+from dfpd_jax.studies import report
 from tests import oracles
 
 pytestmark = pytest.mark.heavy
@@ -25,7 +25,7 @@ def test_a_study_of_switching_finds_that_discounting_helps(tmp_path):
         "switching", "--out", tmp_path, "--weights", "0.1,0.4", "--forgettings", "0.7:1:3"
     )
     assert result.exit_code == 0, result.output
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(report.FILES)
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(report.PROBLEM_FILES)
     swept, fresh = (xarray.load_dataset(tmp_path / name) for name in ("sweep.nc", "comparison.nc"))
     assert dict(swept.cost.sizes) == {"weight": 3, "forgetting": 3, "seed": 200}
     assert fresh.weight.values[:2].tolist() == [1, 0.1]

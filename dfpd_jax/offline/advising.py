@@ -18,6 +18,7 @@ from dfpd_jax.search.comparing import compare_best
 from dfpd_jax.search.sweeping import sweep
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 from dfpd_jax.tabular.exact import evaluate_exact
+from dfpd_jax.tabular.naming import Labels
 from dfpd_jax.tabular.problems import problem
 from dfpd_jax.tabular.solving import solve
 
@@ -55,7 +56,7 @@ def advise(
     *,
     weights: Any = _WEIGHTS,
     measure: str = "cost",
-    share_of: str | None = None,
+    share_of: Any = None,
     draws: int = 400,
     steps: int = 200,
     progress: bool = True,
@@ -71,7 +72,7 @@ def advise(
         ideal: The aims, over the log's states and actions, such as one from `preferences`.
         weights: The weights to try. 1 is always added, as the baseline.
         measure: What to minimise, "cost" or "stage_cost".
-        share_of: The name of a state, whose share of the steps is maximised instead.
+        share_of: A state's name, or a list of them, whose share of the steps is maximised instead.
         draws: The number of models. Half choose the weight, and the others score it.
         steps: The number of steps over which a rule is scored, from the log's `start`.
         progress: Whether to show a progress bar once the work has taken a second.
@@ -91,7 +92,8 @@ def advise(
         raise ValueError(f"fit must come from dfpd.fit_log(), but got a {type(fit).__name__}.")
     require_ideal(ideal)
     log, learner = fit.log, fit.learner(ideal)
-    _check_settings(log, measure, share_of, draws, options)
+    _check_settings(measure, draws, options)
+    sought = None if share_of is None else Labels("state", log.states).mask("share_of", share_of)
     Checks().unit("weights", as_numbers("weights", weights))
     weights = np.union1d(weights, 1.0)
     terminal = ideal.terminal(len(log.states))
@@ -111,9 +113,9 @@ def advise(
         model = learner.sample(key, belief)  # Drawing is slow, so the weights share one draw.
         world = problem(true_model=model, ideal=ideal, start=start / start.sum(), steps=steps)
         score = jax.vmap(lambda rule: evaluate_exact(world, rule))(rules)
-        if share_of is None:
+        if sought is None:
             return score.measures[measure]
-        return score.state_share[:, log.states.index(share_of)]
+        return score.state_share[:, sought].sum(1)
 
     results = sweep(key, experiment, {}, seeds=draws, progress=progress)
     scores = results.value.rename(value_axis_0="weight").assign_coords(weight=weights).T
@@ -134,10 +136,8 @@ def advise(
     )
 
 
-def _check_settings(log: Log, measure: str, share_of: Any, draws: int, options: Any) -> None:
+def _check_settings(measure: str, draws: int, options: Any) -> None:
     check_choice("measure", measure, ("cost", "stage_cost"))
-    if share_of is not None and share_of not in log.states:
-        raise ValueError(f"share_of is {share_of!r}, which is not among {log.states!s:.200}.")
     if check_count("draws", draws) < 4:
         raise ValueError(f"draws must be 4 or more, to choose a weight and score it, not {draws}.")
     if "weight" in options:

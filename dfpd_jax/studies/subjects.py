@@ -116,17 +116,13 @@ def _planner(problem: dfpd.Problem, options: dict[str, Any]) -> Callable[..., df
 
 
 def _learner(problem: dfpd.Problem, prior: float, options: dict[str, Any]) -> Callable[..., Any]:
-    successors = getattr(problem.true_model, "successors", None)
-    counts = prior if problem.ideal.size or successors is not None else _table(problem, prior)
+    model, ideal = problem.true_model, problem.ideal
+    successors = model if hasattr(model, "successors") else None
+    if ideal.size is None:  # A scalar prior takes its shape from the ideal.
+        ideal = dataclasses.replace(ideal, loss=np.zeros(problem.size))
 
     def agent(weight: Any, forgetting: Any) -> dfpd.AdaptiveAgent:
-        learner = dfpd.dirichlet(prior=counts, forgetting=forgetting, successors=successors)
-        return dfpd.adaptive_agent(problem.ideal, learner, weight=weight, **options)
+        learner = dfpd.dirichlet(prior=prior, forgetting=forgetting, successors=successors)
+        return dfpd.adaptive_agent(ideal, learner, weight=weight, **options)
 
     return agent
-
-
-def _table(problem: dfpd.Problem, prior: float) -> Any:
-    """A scalar prior written out, for an ideal that does not show the number of actions."""
-    states, actions = problem.size
-    return dfpd.dirichlet(prior=prior, counts=np.zeros((states, actions, states))).init(problem.ideal).prior

@@ -83,7 +83,7 @@ def advise(
 
     Example:
         >>> log = dfpd.read_log("examples/pump.csv")
-        >>> ideal = dfpd.preferences(log.states, log.actions, prefer="good", avoid_actions="replace")
+        >>> ideal = dfpd.preferences(log.states, log.actions, prefer="good", avoid="broken")
         >>> fit = dfpd.fit_log(log, forgetting=0.997, prior=0.2)
         >>> dfpd.advise(jax.random.key(0), fit, ideal).rule.idxmax(axis=1)["broken"]
         'replace'

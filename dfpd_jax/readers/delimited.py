@@ -46,9 +46,10 @@ def locate(
                 f"{where} has no column {name!r}, only {str(list(header))[1:-1]:.300}. "
                 f"Name the column with {role}=...{hint if role == 'next_state' else ''}."
             )
-        if found and found[0] in positions.values():
-            raise ValueError(f"The column {name!r} is given twice, the second time as {role}.")
-        positions |= {role: i for i in found}
+        for place in found:
+            if place in positions.values():
+                raise ValueError(f"The column {name!r} is given twice, the second time as {role}.")
+            positions[role] = place
     return positions
 
 

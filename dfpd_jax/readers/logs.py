@@ -130,7 +130,9 @@ def read_log(
     states, numbers = _number("state", states, table[visited], text, place)
     actions, taken = _number("action", actions, table[["action"]], text, place)
     if next_state is None:
-        resumed = "resumes an earlier episode. Keep each episode's rows together, with its own name."
+        resumed = (
+            "resumes an earlier episode. Keep each episode's rows together, with its own name."
+        )
         _require(opens | np.r_[True, continues][: len(opens)], place, resumed)
         kept, reached = np.r_[continues, False][: len(opens)], np.roll(numbers[:, 0], -1)
     else:

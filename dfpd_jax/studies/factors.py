@@ -128,7 +128,9 @@ def _solved(subject: Subject, weights: list[float]) -> Any:
         except ValueError as error:
             raise ValueError(f"At weight {weight:g}: {error}") from None
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *plans)
-    return lambda weight: jax.tree.map(lambda x: x[jnp.argmax(np.array(weights) == weight)], stacked)
+    return lambda weight: jax.tree.map(
+        lambda x: x[jnp.argmax(np.array(weights) == weight)], stacked
+    )
 
 
 def _tune(key: Array, subject: Subject, target: Target, best: dict[str, float]) -> dfpd.Tuned:

@@ -47,7 +47,7 @@ def check_folder(request: Request, names: Collection[str]) -> None:
         raise ValueError(f"The results would replace {request.source}. Choose another --out.")
     if foreign := [name for name in taken if name not in names and name.endswith(".nc")]:
         raise ValueError(
-            f"{folder} holds {', '.join(foreign)}, from another kind of study. Choose another --out."
+            f"{folder} holds {', '.join(foreign)} from another kind of study. Choose another --out."
         )
     if (taken := [name for name in taken if name in names]) and not request.overwrite:
         raise ValueError(

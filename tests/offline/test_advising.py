@@ -56,7 +56,7 @@ def test_scores_agree_with_an_independent_posterior_and_the_agent_goes_on_learni
 
 
 def episodes():
-    """Walking reaches the goal by the hall, and a jump does so at once unless it ends in the pit."""
+    """Walking reaches the goal by the hall, and a jump does so unless it ends in the pit."""
     walk = [("door", "walk", "hall"), ("hall", "walk", "goal")]
     rows = 20 * [*walk, ("door", "jump", "goal")] + 5 * [("door", "jump", "pit")]
     return dfpd.read_log(pandas.DataFrame(rows, columns=["state", "action", "next_state"]))
@@ -79,7 +79,7 @@ def test_a_forbidden_state_rules_out_only_the_actions_seen_to_reach_it(successor
 def test_states_that_seem_terminal_are_named_and_an_unavoidable_ban_is_refused():
     log = episodes()
     fit = dfpd.fit_log(log, forgetting=1, prior=0.1)
-    ideal = dfpd.preferences(log.states, log.actions, forbid=["hall", "pit"])
+    ideal = dfpd.preferences(log.states, log.actions, forbid="pit", forbid_actions={"door": "walk"})
     with (
         pytest.warns(UserWarning, match=r"reaches \['goal', 'pit'\] more than once"),
         pytest.raises(ValueError, match="no sure way"),

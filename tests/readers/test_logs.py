@@ -56,7 +56,10 @@ def test_a_log_reads_the_same_however_it_is_saved(read, text):
     [
         ("", "has no header"),
         ("state,action,next_state\n", "no transition"),
-        ("Pump 7\nstate;act;next_state\na;b;c", "Line 2 .* no column 'action', only 'state', 'act'"),
+        (
+            "Pump 7\nstate;act;next_state\na;b;c",
+            "Line 2 .* no column 'action', only 'state', 'act'",
+        ),
         ("state,action,nxt\na,b,c", "no column 'next_state'.*next_state=None"),
         ("state,action,next_state,State\na,b,c,d", "ambiguous: columns 1 and 4"),
         (PLAIN + "\na, ,b", "Line 7 .* has no action"),
@@ -87,7 +90,9 @@ def test_other_column_names_and_encodings(read):
 
 
 def test_labels_keep_a_given_or_a_categorical_order():
-    frame = pandas.DataFrame({"state": ["mid", "low"], "action": "go", "next_state": ["low", "mid"]})
+    frame = pandas.DataFrame(
+        {"state": ["mid", "low"], "action": "go", "next_state": ["low", "mid"]}
+    )
     order = ("low", "mid", "high")
     categorical = frame.astype({"state": pandas.CategoricalDtype(order)})
     for log in (dfpd.read_log(frame, states=order), dfpd.read_log(categorical)):

@@ -34,10 +34,11 @@ class Advice:
     """The result of `advise`.
 
     Attributes:
-        weight: The weight that scored best on the first half of the draws.
+        weight: The weight that scored best on half of the draws, if it also beat weight 1 by more
+            than noise on the other half. Otherwise 1.
         rule: The probability of each action, in columns, in each state that is not terminal.
-        comparison: The table of `compare_best` on the other half. Its row "baseline" is weight 1,
-            and "best" is the chosen weight.
+        comparison: The table of `compare_best` on that other half. Its rows are "baseline", which
+            is weight 1, and "best".
         scores: The exact score of each weight's rule on each draw, along ("weight", "seed").
         agent: An adaptive agent with that weight, which goes on learning from the log's counts.
     """
@@ -126,7 +127,9 @@ def advise(
             "forbids. Give it a finite cost instead, as `avoid` does."
         )
     comparison = compare_best(scores, {"weight": 1}, maximise=share_of is not None)
-    weight = float(comparison.weight["best"])
+    best = comparison.loc["best"]
+    confirmed = best.high < 0 if share_of is None else best.low > 0
+    weight = float(best.weight) if confirmed else 1.0
     return Advice(
         weight=weight,
         rule=log.labelled(rules[weights.tolist().index(weight)]).loc[~terminal],

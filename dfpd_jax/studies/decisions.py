@@ -53,7 +53,7 @@ def study_log(request: Request) -> report.Report:
     scores = advice.scores
     if target.maximise:
         scores = scores.assign_coords(state=target.name)
-    paired = advice.comparison.set_axis([report.BASELINE, "chosen"])
+    paired = advice.comparison.set_axis([report.BASELINE, "best grid cell"])
     table = report.table(
         paired, ["weight"], target, f"{(scores.sizes['seed'] + 1) // 2} fresh posterior draws"
     )

@@ -1,10 +1,11 @@
 """The study of a problem: sweep its factors, tune them, and score the findings on fresh seeds."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray
 from jax import Array
@@ -22,6 +23,8 @@ _TUNING_STEPS = 60
 _STARTS = 6
 _RUNS_PER_STEP = 32
 _BASELINE_SEEDS = 500
+# Tuning never lands on a bound, but a factor that gets this close stands for it.
+_NEARLY_ONE = 1 - 1e-7
 # Beyond this, tuning has one start, results leave out the occupancy, and figures some states.
 _MANY_STATES = 20
 
@@ -79,6 +82,7 @@ def run(
 ) -> Study:
     """Runs a study. The grid's weights must include 1, which is the baseline."""
     sweep_key, tune_key, fresh_key = jax.random.split(key, 3)
+    sweep = functools.partial(_sweep, subject, len(grid["weight"]))
 
     def best(results: xarray.Dataset) -> dict[str, float]:
         if not np.isfinite(target.of(results)).any():
@@ -88,17 +92,17 @@ def run(
             )
         return best_cell(target.of(results), {}, maximise=target.maximise)
 
-    swept = _sweep(sweep_key, subject, grid, seeds)
+    swept = sweep(sweep_key, grid, seeds)
     tuned = _tune(tune_key, subject, target, best(swept))
-    found = {name: float(x) for name, x in tuned.parameters.items()}
+    found = {name: 1.0 if x > _NEARLY_ONE else float(x) for name, x in tuned.parameters.items()}
     baseline = {"weight": 1.0}
     if subject.learns:
         # The baseline may use the tuned forgetting factor too, or its gain would go to discounting.
         plain = {"weight": [1.0], "forgetting": sorted({*grid["forgetting"], found["forgetting"]})}
-        baseline = best(_sweep(sweep_key, subject, plain, max(seeds, _BASELINE_SEEDS)))
+        baseline = best(sweep(sweep_key, plain, max(seeds, _BASELINE_SEEDS)))
     settings = {report.BASELINE: baseline, "best grid cell": best(swept), "tuned": found}
     rows = [
-        _sweep(fresh_key, subject, {name: [x] for name, x in cell.items()}, fresh_seeds)
+        sweep(fresh_key, {name: [x] for name, x in cell.items()}, fresh_seeds)
         for cell in settings.values()
     ]
     comparison = xarray.concat(
@@ -107,8 +111,10 @@ def run(
     return Study(target=target, swept=swept, tuned=tuned, comparison=comparison)
 
 
-def _sweep(key: Array, subject: Subject, grid: dict[str, Any], seeds: int) -> xarray.Dataset:
-    agent = subject.agent if subject.learns else _solved(subject, grid["weight"])
+def _sweep(
+    subject: Subject, slots: int, key: Array, grid: dict[str, Any], seeds: int
+) -> xarray.Dataset:
+    agent = subject.agent if subject.learns else _solved(subject, grid["weight"], slots)
     unwanted = "occupancy" if subject.problem.size[0] > _MANY_STATES else None
 
     def experiment(key: Array, **factors: Any) -> dfpd.Score:
@@ -119,18 +125,20 @@ def _sweep(key: Array, subject: Subject, grid: dict[str, Any], seeds: int) -> xa
     return dfpd.sweep(key, experiment, grid, seeds=seeds)
 
 
-def _solved(subject: Subject, weights: list[float]) -> Any:
-    """A function that looks up the plan for one of `weights`, so that no seed solves it again."""
+def _solved(subject: Subject, weights: list[float], slots: int) -> Callable[..., dfpd.Plan]:
+    """Looks up the plan for one of `weights`, so that no seed solves it again.
+
+    The table always has `slots` rows, which lets a study's sweeps share their compiled code.
+    """
     plans = []
     for weight in weights:
         try:
             plans.append(subject.agent(weight=weight))
         except ValueError as error:
             raise ValueError(f"At weight {weight:g}: {error}") from None
-    stacked = jax.tree.map(lambda *x: jnp.stack(x), *plans)
-    return lambda weight: jax.tree.map(
-        lambda x: x[jnp.argmax(np.array(weights) == weight)], stacked
-    )
+    table = jax.tree.map(lambda *x: np.resize(x, (slots, *x[0].shape)), *plans)
+    table, labels = jax.device_put((table, np.resize(weights, slots)))
+    return lambda weight: jax.tree.map(lambda x: x[(labels == weight).argmax()], table)
 
 
 def _tune(key: Array, subject: Subject, target: Target, best: dict[str, float]) -> dfpd.Tuned:

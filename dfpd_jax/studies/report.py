@@ -96,9 +96,9 @@ def table(paired: pandas.DataFrame, factors: list[str], target: Target, samples:
     for name, row in paired.iterrows():
         better = (row.difference > 0) == target.maximise
         verdict = ("yes, better" if better else "yes, worse") if row.significant else "no"
-        change = f"{row.difference:+.4f} +- {row.difference_error:.4f}"
-        setting = [f"{row[factor]:.4g}" for factor in factors]
-        rows.append([name, *setting, f"{row['mean']:.4f} +- {row.error:.4f}", change, verdict])
+        change = _with_error(row.difference, row.difference_error, "+")
+        setting = [f"{row[x]:.{7 if row[x] > 0.999 else 4}g}" for x in factors]
+        rows.append([name, *setting, _with_error(row["mean"], row.error), change, verdict])
     rows[1][-2:] = "", ""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -107,6 +107,12 @@ def table(paired: pandas.DataFrame, factors: list[str], target: Target, samples:
         f"A difference is more than noise if its {CONFIDENCE:.0%} interval leaves out 0."
     )
     return "\n".join([*lines, "", note])
+
+
+def _with_error(value: float, error: float, sign: str = "") -> str:
+    """Four decimals, or up to ten if the error would otherwise show as 0."""
+    digits = next((n for n in range(4, 11) if round(error, n)), 4)
+    return f"{value:{sign}.{digits}f} +- {error:.{digits}f}"
 
 
 def curve(data: xarray.DataArray, label: str, weight: float) -> Figure:

@@ -94,7 +94,9 @@ def _load(request: Request) -> tuple[dfpd.Problem, str, dict[str, Any]]:
     if Path(source).is_file():
         raise ValueError(f"{source} is not a kind of file that can be read. {_SOURCES}")
     try:
-        problem = dfpd.from_gymnasium(source, **request.only("steps"))
+        # A sparse model is quicker, but would tell a learner which transitions are possible.
+        sparse = None if request.given.get("agent") == "adaptive" else True
+        problem = dfpd.from_gymnasium(source, sparse=sparse, **request.only("steps"))
     except ImportError as error:
         hint = "A Gymnasium id needs `pip install gymnasium`."
         raise ValueError(f"{source!r} cannot be loaded: {error}. {hint} {_SOURCES}") from None

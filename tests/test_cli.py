@@ -3,6 +3,7 @@ from pathlib import Path
 import jax
 import matplotlib.image
 import numpy as np
+import pandas
 import pytest
 import xarray
 from numpy.testing import assert_allclose
@@ -11,15 +12,18 @@ from typer.testing import CliRunner
 import dfpd_jax as dfpd
 from dfpd_jax.cli import app
 from dfpd_jax.studies import report
+from dfpd_jax.studies.request import Request
+from dfpd_jax.studies.subjects import subject
 from tests import oracles
 
-pytestmark = pytest.mark.heavy
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def study(*arguments):
     return CliRunner().invoke(app, ["study", *map(str, arguments)])
 
 
+@pytest.mark.heavy
 def test_a_study_of_switching_finds_that_discounting_helps(tmp_path):
     result = study(
         "switching", "--out", tmp_path, "--weights", "0.1,0.4", "--forgettings", "0.7:1:3"
@@ -43,6 +47,7 @@ def test_a_study_of_switching_finds_that_discounting_helps(tmp_path):
         assert matplotlib.image.imread(tmp_path / name).std() > 0.1
 
 
+@pytest.mark.heavy
 def test_a_study_of_the_paper_and_overwriting(tmp_path):
     (tmp_path / "sweep.nc").write_text("earlier")
     (tmp_path / "notes.txt").write_text("mine")
@@ -60,6 +65,57 @@ def test_a_study_of_the_paper_and_overwriting(tmp_path):
     assert row.endswith(" no")
 
 
+def test_a_study_of_a_file_plans_on_its_design_model_and_keeps_its_labels(tmp_path):
+    """The paper's problem from a file has the paper's best weight."""
+    paper, names = dfpd.examples.paper(), ["$x^$", "01", "cost"]
+    models = {"model": paper.true_model, "design_model": paper.design_model}
+    tables = {name: np.transpose(x) for name, x in (models | {"mi": paper.ideal.model}).items()}
+    np.savez(tmp_path / "p.npz", **tables, ri=paper.ideal.rule.T, state_names=names)
+    options = "--axes next_state,action,state --weights 0.4 --seeds 1500 --out"
+    result = study(tmp_path / "p.npz", *options.split(), tmp_path)
+    assert result.exit_code == 0, result.output
+    assert "plans on the design model" in result.stdout
+    swept, fresh = (xarray.load_dataset(tmp_path / name) for name in ("sweep.nc", "comparison.nc"))
+    assert fresh.state.values.tolist() == names
+    assert_allclose(fresh.weight[2], 0.873811, atol=1e-6)
+    for weight, expected in ((0.4, 1.730841), (1, 1.308082)):
+        costs = swept.cost.sel(weight=weight)
+        oracles.assert_within_noise(costs.mean(), expected, costs.std() / np.sqrt(1500))
+
+
+def test_a_gymnasium_id_is_studied_for_its_reward():
+    request = Request(source="Taxi-v4", out=Path(), overwrite=False, key=0, given={"steps": 7})
+    chosen = subject(request)
+    assert (chosen.problem.size, chosen.problem.steps) == ((500, 6), 7)
+    assert (chosen.learns, chosen.score) == (False, "stage_cost")
+
+
+def test_a_study_of_a_log_writes_its_rule_and_no_formulas(tmp_path):
+    text = (EXAMPLES / "pump.csv").read_text(encoding="utf-8").replace(",", ";")
+    for old, new in {"good": "=1+1", "worn": "-1", "failing": "NA, 01", "run": "@běh"}.items():
+        text = text.replace(old, new)
+    path = tmp_path / "visits.csv"
+    path.write_text(text.replace("next_state", "Then"), encoding="utf-8-sig")
+    options = path, "--prefer", "=1+1", "--avoid", "NA, 01", "--column", "next_state=then"
+    assert "would replace" in study(*options, "--out", tmp_path, "--overwrite").stderr
+    out = tmp_path / "out"
+    result = study(*options, "--weights", "0.3", "--out", out)
+    assert result.exit_code == 0, result.output
+    assert sorted(path.name for path in out.iterdir()) == sorted(report.LOG_FILES)
+    assert "left to the prior (2): replace in =1+1; @běh in broken." in result.stdout
+
+    stored = xarray.load_dataset(out / "advice.nc")
+    rule = pandas.read_csv(out / "rule.csv", index_col=0)
+    assert stored.state.values.tolist() == ["=1+1", "-1", "NA, 01", "broken"]
+    assert list(rule.index) == ["'=1+1", "-1", "NA, 01", "broken"]
+    assert list(rule) == ["'@běh", "service", "replace"]
+    fit = dfpd.fit_log(dfpd.read_log(EXAMPLES / "pump.csv"))
+    ideal = dfpd.ideal(arrival_loss=[0.0, 1.0, 2.0, 1.0], rule=np.full((4, 3), 1 / 3))
+    assert_allclose(rule, dfpd.solve(fit.model(), ideal, weight=stored.attrs["weight"]).rule)
+    assert stored.attrs["forgetting"] == fit.forgetting
+    assert "another kind of study" in study("paper", "--out", out, "--overwrite").stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -72,9 +128,27 @@ def test_a_study_of_the_paper_and_overwriting(tmp_path):
         ("paper --forgettings 0.5", "does not learn"),
         ("paper --seeds 0", "--seeds"),
         ("theses", "'paper', 'thesis', 'switching'"),
+        ("thesis --temperature -1", "temperature is -1"),
+        ("thesis --prefer s1", "--prefer applies only to a log"),
+        ("FrozenLake-v1 --axes state,action,next_state", "--axes applies only"),
+        ("FrozenLake-v1 --score 16", "The nearest are '"),
+        ("FrozenLake-v1 --gamma 2", "gamma is 2"),
+        ("CartPole-v1", "discrete"),
+        ("missing.npz", "missing.npz"),
+        ("missing.csv --prefer good", "missing.csv"),
+        ("machine.mat --axes state,action,next_state", "machine.mat"),
+        ("write_problems.py", "not a kind of file"),
+        ("pump.csv", "--prefer or --avoid"),
+        ("pump.csv --prefer good,wron", "--prefer names 'wron', but there is no such state."),
+        ("pump.csv --avoid-action Run", "The nearest are 'run'"),
+        ("pump.csv --prefer good --avoid good", "contradict"),
+        ("pump.csv --prefer good --column action=move", "no column 'move'"),
+        ("pump.csv --prefer good --column move", "ROLE=NAME"),
+        ("pump.csv --prefer good --seeds 9", "--seeds does not apply to a log"),
     ],
 )
-def test_bad_options_get_a_message_and_write_nothing(tmp_path, arguments, message):
+def test_bad_options_get_a_message_and_write_nothing(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(EXAMPLES)
     result = study(*arguments.split(), "--out", tmp_path / "new")
     assert result.exit_code in (1, 2)
     assert message in result.stderr

@@ -1,7 +1,6 @@
 """Fitting a Dirichlet learner's forgetting factor and prior to a log."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 import jax
@@ -12,15 +11,11 @@ from dfpd_jax.core.checks import Checks, check_choice, check_count, check_shape
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.offline.likelihood import Terms, build_terms, mean_log_predictive
+from dfpd_jax.offline.likelihood import build_terms, maximise
 from dfpd_jax.readers.logs import Log
-from dfpd_jax.search.tuning import tune
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 from dfpd_jax.tabular.learning import Dirichlet, dirichlet
 
-# A log without noise would drive the prior to 0, and one of pure noise to infinity.
-_LEAST_ROW_PRIOR = 1e-3
-_MOST_PRIOR = 1e4
 # Counting, planning and drawing hold about a dozen float64 tables at once.
 _BYTES_PER_ENTRY = 12 * 8
 _SMALLER = (
@@ -129,36 +124,8 @@ def fit_log(
         widths = 1 + (np.diff(np.sort(successors)) != 0).sum(-1)
     with jax.enable_x64(True):
         terms = build_terms(log.pairs, _slots(log, successors), widths.ravel()[log.pairs])
-        found = _maximise(terms, {name: float(x) for name, x in fixed.items()}, widths.max())
-        value = float(mean_log_predictive(terms, **found))
+        found, value = maximise(terms, {name: float(x) for name, x in fixed.items()})
     return Fit(log=log, successors=successors, log_predictive=value, **found)
-
-
-def _maximise(terms: Terms, fixed: dict[str, float], width: int) -> dict[str, float]:
-    def loss(key: Any = None, **free: Any) -> Array:
-        return -mean_log_predictive(terms, **(fixed | free))
-
-    # The likelihood is flat where the memory outlasts the log, and may have several peaks.
-    memories = np.geomspace(3, max(terms.gaps.size, 10), 8)
-    grid = {"forgetting": (1 - 1 / memories).tolist(), "prior": [0.3 / float(width), 0.3, 10.0]}
-    grid = {name: values for name, values in grid.items() if name not in fixed}
-    if not grid:
-        return fixed
-    cells = [dict(zip(grid, x, strict=True)) for x in itertools.product(*grid.values())]
-    limits = {"forgetting": (0, 1), "prior": (_LEAST_ROW_PRIOR / width, _MOST_PRIOR)}
-    tuned = tune(
-        jax.random.key(0),
-        loss,
-        min(cells, key=lambda cell: loss(**cell)),
-        bounds={name: limits[name] for name in grid},
-        starts=1,
-        progress=False,
-    )
-    found = {name: float(x) for name, x in tuned.parameters.items()}
-    # A logit never reaches 1, which is the answer for a system that does not change.
-    if "forgetting" in found and loss(**found | {"forgetting": 1.0}) <= tuned.value + 1e-12:
-        found["forgetting"] = 1.0
-    return fixed | found
 
 
 def _successors(log: Log, choice: Any) -> np.ndarray | None:

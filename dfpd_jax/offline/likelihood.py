@@ -7,6 +7,7 @@ probability (prior + e) / (K prior + n). From one occurrence of an event to the 
 goes from x to forgetting^gap (x + 1), so no table is needed.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -16,6 +17,13 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.records import record
+
+# A log without noise would drive the prior to 0, and one of pure noise to infinity.
+_LEAST_ROW_PRIOR = 1e-3
+_MOST_PRIOR = 1e4
+_LOGIT_REACH = 30.0
+_PRECISION = 1e-13
+_MOST_STEPS = 500
 
 
 @record
@@ -85,3 +93,48 @@ def _accumulate(kept: Array) -> Array:
     ends, (own, share) = jax.lax.scan(down, (0 * kept[0], 1 + 0 * kept[0]), kept)
     _, inherited = jax.lax.scan(across, 0 * kept[0, 0], ends)
     return own + share * inherited[None]
+
+
+def maximise(terms: Terms, fixed: dict[str, float]) -> tuple[dict[str, float], float]:
+    """The best "forgetting" and "prior", unless they are `fixed`, and the likelihood there.
+
+    SciPy's L-BFGS compiles nothing, and needs fewer passes over the log than `tune` does.
+    """
+    import scipy.optimize
+
+    def loss(point: Any) -> float:
+        return -float(mean_log_predictive(terms, **_factors(np.asarray(point), fixed)))
+
+    # The likelihood is flat where the memory outlasts the log, and may have several peaks.
+    width = float(terms.widths.max())
+    logits = [0.0] if "forgetting" in fixed else np.linspace(0.5, math.log(terms.gaps.size), 8)
+    logarithms = [0.0] if "prior" in fixed else np.log([0.3 / width, 0.3, 10])
+    point = np.array(min(itertools.product(logits, logarithms), key=loss))
+    if len(fixed) < 2:
+        result = scipy.optimize.minimize(
+            lambda point: jax.device_get(_loss_and_slope(point, terms, fixed)),
+            point,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=[(-_LOGIT_REACH, _LOGIT_REACH), np.log([_LEAST_ROW_PRIOR / width, _MOST_PRIOR])],
+            options={"ftol": _PRECISION / 100, "gtol": 1e-10, "maxiter": _MOST_STEPS},
+        )
+        if result.nit >= _MOST_STEPS:
+            raise ValueError("The fit did not converge. Give the forgetting factor or the prior.")
+        point = result.x
+    found = {name: float(x) for name, x in _factors(point, fixed).items()}
+    # A logit never reaches 1, which is the answer for a system that does not change.
+    steady = {"forgetting": 1.0, "prior": found["prior"]} | fixed
+    value, steady_value = (float(mean_log_predictive(terms, **x)) for x in (found, steady))
+    return (steady, steady_value) if steady_value > value - _PRECISION else (found, value)
+
+
+def _factors(point: Any, fixed: dict[str, Any]) -> dict[str, Any]:
+    """The two factors at a logit and a logarithm."""
+    return {"forgetting": jax.nn.sigmoid(point[0]), "prior": jnp.exp(point[1])} | fixed
+
+
+@jax.jit
+@jax.value_and_grad
+def _loss_and_slope(point: Array, terms: Terms, fixed: dict[str, float]) -> Array:
+    return -mean_log_predictive(terms, **_factors(point, fixed))

@@ -175,13 +175,14 @@ def _landscape(study: Study) -> Figure:
 
 def _histograms(study: Study) -> Figure:
     figure = Figure((10, 4), layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
+    many = study.comparison.sizes["state"] > _MANY_STATES
+    left, right = figure.subplots(1, 2, sharey=not many)
     shares = study.comparison.state_share.mean(["setting", "seed"]).values
     shown = study.comparison.isel(state=np.sort(np.argsort(-shares)[:_MANY_STATES]))
     settings = {name: shown.sel(setting=name) for name in shown.setting.values}
     plot.state_histogram(settings, ax=left)
     plot.action_histogram(settings, ax=right)
-    if len(shares) > _MANY_STATES:
+    if many:
         left.set_xlabel(f"the {_MANY_STATES} commonest of {len(shares):,} states")
     for ax in (left, right):
         if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 50:

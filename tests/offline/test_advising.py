@@ -48,6 +48,11 @@ def test_scores_agree_with_an_independent_posterior_and_the_agent_goes_on_learni
         [gain.mean(), gain.std(ddof=1) / np.sqrt(200)],
     )
 
+    assert advice.weight == 0.3
+    plain = dfpd.advise(KEY, fit, ideal, weights=[0.3])
+    assert (plain.scores.sel(weight=0.3) > plain.scores.sel(weight=1)).mean() > 0.9
+    assert plain.weight == 1
+
     decision, memory = advice.agent.act(KEY, advice.agent.init(), 0, 1)
     assert_allclose(decision.rule, advice.rule.iloc[1], atol=1e-5)
     counts[1, 2, 0] += 1

@@ -1,6 +1,8 @@
 """The `dfpd` command."""
 
 import enum
+import io
+import sys
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -161,6 +163,8 @@ def study(
     }
     request = Request(source=problem, out=out, overwrite=overwrite, key=key, given=given)
     jax.config.update("jax_enable_x64", True)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label must not cost the results.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)

@@ -16,6 +16,9 @@ from dfpd_jax.readers.delimited import locate, read_columns
 if TYPE_CHECKING:
     import pandas
 
+# Invisible characters, a closing stop, and the zeros after a whole number.
+_STRAY_MARKS = re.compile(r"[\x00\u200b\ufeff]|(?<=\w)[.,;]$|(?<=\d)[.,]0+$")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Log:
@@ -218,7 +221,7 @@ def _warn_of_lookalikes(kind: str, names: tuple[str, ...]) -> None:
     seen: dict[str, str] = {}
     for name in names:
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-        other = seen.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", plain), name)
+        other = seen.setdefault(_STRAY_MARKS.sub("", plain), name)
         if other != name:
             warnings.warn(
                 f"The log has both {other!r} and {name!r}, which count as different {kind}s. If "

@@ -53,8 +53,8 @@ def check_folder(request: Request, names: Collection[str]) -> None:
         raise ValueError(
             f"{folder} already holds {', '.join(taken)}. Choose another --out, or pass --overwrite."
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    tempfile.TemporaryFile(dir=nearest).close()
 
 
 def write(request: Request, report: Report) -> None:
@@ -65,6 +65,7 @@ def write(request: Request, report: Report) -> None:
         "dfpd_version": __version__,
         "jax_version": jax.__version__,
     }
+    request.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=request.out, prefix=".partial-") as temporary:
         aside = Path(temporary)
         for name, content in report.files.items():

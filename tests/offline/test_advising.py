@@ -23,7 +23,7 @@ def pump_ideal(log):
 
 def test_scores_agree_with_an_independent_posterior_and_the_agent_goes_on_learning(fit):
     log, ideal, draws = fit.log, pump_ideal(fit.log), 4000
-    advice = dfpd.advise(KEY, fit, ideal, weights=[0.3], share_of="broken")
+    advice = dfpd.advise(KEY, fit, ideal, weights=[0.3], share_of="good")
     counts = np.full((4, 3, 4), 0.2)
     for age, transition in enumerate(log.transitions[::-1], 1):
         counts[tuple(transition)] += 0.99**age
@@ -34,7 +34,7 @@ def test_scores_agree_with_an_independent_posterior_and_the_agent_goes_on_learni
     for weight, rule in rules.items():
         chain, here = np.einsum("sa,dsan->dsn", rule, models), np.tile(log.start, (draws, 1))
         path = [here := np.einsum("ds,dsn->dn", here, chain) for _ in range(200)]
-        shares[weight] = np.mean(path, 0)[:, log.states.index("broken")]
+        shares[weight] = np.mean(path, 0)[:, log.states.index("good")]
         error = shares[weight].std() * np.sqrt(1 / draws + 1 / 400)
         assert abs(advice.scores.sel(weight=weight).mean() - shares[weight].mean()) < 4 * error
 
@@ -83,10 +83,16 @@ def test_a_forbidden_state_rules_out_only_the_actions_seen_to_reach_it(successor
 
 def test_states_that_seem_terminal_are_named_and_an_unavoidable_ban_is_refused():
     log = episodes()
-    fit = dfpd.fit_log(log, forgetting=1, prior=0.1)
-    ideal = dfpd.preferences(log.states, log.actions, forbid="pit", forbid_actions={"door": "walk"})
+    fit = dfpd.fit_log(log, successors="seen", forgetting=1, prior=0.1)
+    ideal = dfpd.preferences(
+        log.states,
+        log.actions,
+        forbid="pit",
+        forbid_actions={"door": "walk"},
+        terminal_states="goal",
+    )
     with (
-        pytest.warns(UserWarning, match=r"reaches \['goal', 'pit'\] more than once"),
+        pytest.warns(UserWarning, match=r"reaches \['pit'\] more than once"),
         pytest.raises(ValueError, match="no sure way"),
     ):
         dfpd.advise(KEY, fit, ideal, weights=[0.5], draws=8)

@@ -112,7 +112,9 @@ def test_a_shifted_column_of_numbers_names_the_same_states():
         dfpd.read_log(frame)
 
 
-@pytest.mark.parametrize(("one", "other"), [("Good", "good"), ("1", "1.0"), ("é", "e\u0301")])
+@pytest.mark.parametrize(
+    ("one", "other"), [("Good", "good"), ("1", "1.0"), ("a", "a."), ("é", "e\u0301")]
+)
 def test_labels_that_look_alike_stay_apart_with_a_warning(read, one, other):
     with pytest.warns(UserWarning, match="count as different states"):
         assert read(f"state,action,next_state\n{one},go,{other}").states == (one, other)

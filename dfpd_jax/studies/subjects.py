@@ -106,8 +106,8 @@ def _load(request: Request) -> tuple[dfpd.Problem, str, dict[str, Any]]:
 
 
 def _alike(one: Any, other: Any) -> bool:
-    same_kind = jax.tree.structure(one) == jax.tree.structure(other)
-    return same_kind and jax.tree.all(jax.tree.map(np.array_equal, one, other))
+    ones, others = jax.tree.leaves(one), jax.tree.leaves(other)
+    return len(ones) == len(others) and all(map(np.array_equal, ones, others))
 
 
 def _planner(problem: dfpd.Problem, options: dict[str, Any]) -> Callable[..., dfpd.Plan]:

@@ -142,7 +142,12 @@ def study(
         ),
     ] = None,
     draws: Annotated[
-        int | None, _option("Logs: models drawn to choose the weight and score it.", 400, min=4)
+        int | None,
+        _option(
+            "Logs: models drawn to choose the weight and score it.",
+            "400, or fewer if they are large",
+            min=4,
+        ),
     ] = None,
 ) -> None:
     """Find out whether discounting helps on a problem, or get a decision rule from a log.
@@ -157,7 +162,7 @@ def study(
     Prints a table, and writes NetCDF results and PNG figures.
     """
     given = {
-        name: x
+        name: x.value if isinstance(x, enum.Enum) else x
         for name, x in context.params.items()
         if x not in (None, ()) and name not in ("problem", "out", "overwrite", "key")
     }

@@ -57,7 +57,7 @@ def test_a_study_of_the_paper_and_overwriting(tmp_path):
     assert "--overwrite" in refused.stderr
     assert (tmp_path / "sweep.nc").read_text() == "earlier"
 
-    result = study(*arguments, "--overwrite")
+    result = study(*arguments, "--overwrite", "--reading", "rows")
     assert result.exit_code == 0, result.output
     assert (tmp_path / "notes.txt").read_text() == "mine"
     assert_allclose(xarray.load_dataset(tmp_path / "comparison.nc").weight[2], 0.873811, atol=1e-6)
@@ -114,6 +114,13 @@ def test_a_study_of_a_log_writes_its_rule_and_no_formulas(tmp_path):
     assert_allclose(rule, dfpd.solve(fit.model(), ideal, weight=stored.attrs["weight"]).rule)
     assert stored.attrs["forgetting"] == fit.forgetting
     assert "another kind of study" in study("paper", "--out", out, "--overwrite").stderr
+
+
+def test_an_exit_that_may_lure_the_rule_gets_a_warning(tmp_path):
+    options = ["--prefer", "good", "--terminal", "broken", "--temperature", "-1", "--out"]
+    result = study(EXAMPLES / "pump.csv", *options, tmp_path)
+    assert result.stderr.startswith("Warning: Every step")
+    assert "in 'broken'" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """The study of a log: fit a learner to it, choose the weight, and write out the rule."""
 
 import textwrap
+import warnings
 from typing import Any
 
 import jax
+import numpy as np
 import xarray
 
 import dfpd_jax as dfpd
@@ -25,8 +27,10 @@ _WISHES = {
 }
 OPTIONS = *_WISHES, "strength", "column", "encoding", "successors", "draws"
 
-# Drawing every entry of larger dense models takes minutes.
+# By default, these keep the drawing and scoring of models to about half a minute.
 _MOST_DENSE_ENTRIES = 20_000
+_ENTRIES_DRAWN = 4_000_000
+_DRAWS = 40, 400
 _MOST_PRINTED = 20
 
 
@@ -39,16 +43,25 @@ def study_log(request: Request) -> report.Report:
     log = dfpd.read_log(request.source, **_columns(request), **request.only("encoding"))
     wishes = {argument: _names(request, option, log) for option, argument in _WISHES.items()}
     ideal = dfpd.preferences(log.states, log.actions, **wishes, **request.only("strength"))
+    exits = [x for x in wishes["terminal_states"] if x not in wishes["prefer"] + wishes["avoid"]]
+    if exits and wishes["prefer"]:
+        warnings.warn(
+            f"Every step outside the preferred states has a cost, so the rule may end an episode "
+            f"in {exits[0]!r} just to end it sooner. To count the cost per step, omit --terminal.",
+            stacklevel=2,
+        )
     target = request.target("cost", log.states)
     options = request.only("draws", "steps", "temperature", "gamma")
     options["share_of" if target.maximise else "measure"] = target.name
     if "weights" in request.given:
         options["weights"] = request.grid("weights")
-    small = log.visits.size * len(log.states) <= _MOST_DENSE_ENTRIES
-    successors = request.given.get("successors", "all" if small else "seen")
+    dense = log.visits.size * len(log.states)
+    successors = request.given.get("successors", "all" if dense <= _MOST_DENSE_ENTRIES else "seen")
     report.check_folder(request, report.LOG_FILES)
 
     fit = dfpd.fit_log(log, successors=successors, **request.only("prior"))
+    entries = dense if fit.successors is None else fit.successors.size
+    options.setdefault("draws", np.clip(_ENTRIES_DRAWN // entries, *_DRAWS))
     advice = dfpd.advise(jax.random.key(request.key), fit, ideal, **options)
     scores = advice.scores
     if target.maximise:

@@ -117,6 +117,7 @@ def test_a_study_of_a_log_writes_its_rule_and_no_formulas(tmp_path):
 
 
 def test_an_exit_that_may_lure_the_rule_gets_a_warning(tmp_path):
+    """The bad temperature ends the study before its slow part."""
     options = ["--prefer", "good", "--terminal", "broken", "--temperature", "-1", "--out"]
     result = study(EXAMPLES / "pump.csv", *options, tmp_path)
     assert result.stderr.startswith("Warning: Every step")

@@ -63,7 +63,11 @@ def draw(key: Array, cumulative: Array, row: Any = None) -> Array:
         sums = cumulative if row is None else pick(cumulative, row)
         return (sums <= chance * sums[-1]).sum(dtype=jnp.int32)
 
-    first = 0 if row is None else jnp.asarray(row, np.min_scalar_type(-(2**16) - cumulative.size)) * size
+    first = (
+        0
+        if row is None
+        else jnp.asarray(row, np.min_scalar_type(-(2**16) - cumulative.size)) * size
+    )
 
     def at(index: Any) -> Array:
         return take(cumulative.ravel(), first + index)

@@ -9,7 +9,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Literal
 
 # Primitives that only call another jaxpr, and the parameter that holds it.
-CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call", "remat2": "jaxpr"}
+CALLS = {
+    "jit": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "remat2": "jaxpr",
+}
 
 
 def called(equation: Any) -> Any:

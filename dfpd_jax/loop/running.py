@@ -18,6 +18,7 @@ from dfpd_jax.core.timing import check_durations
 from dfpd_jax.core.tracing import hoist, not_differentiable
 from dfpd_jax.loop.protocols import Agent, Decision, Environment, require_methods
 from dfpd_jax.loop.scores import free_of_nan
+from dfpd_jax.loop.visits import is_visits
 
 FAILED = (
     "The run is invalid. Either the agent could not plan on its model, or a decision was not "
@@ -119,7 +120,9 @@ def probe(key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
 def state_width(problem: Any, agent: Agent) -> int:
     """About how many numbers a run keeps at work."""
     shapes = jax.eval_shape(lambda key: probe(key, problem, agent)[0], jax.random.key(0))
-    return sum(x.size for x in jax.tree.leaves(shapes))
+    # A step touches only one entry of a table of visits, so a large one counts for little more.
+    leaves = jax.tree.leaves(shapes, is_visits)
+    return sum(min(x.size, 1000) if is_visits(x) else x.size for x in leaves)
 
 
 def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:

@@ -28,6 +28,7 @@ _MOST_STEPS = 500
 _COOLING_STEPS = 40
 _SCORING_KEYS = 16
 _MOST_PATIENCE = 8
+_FINAL_RATE = 0.2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,8 +71,8 @@ def tune(
     """Minimises `objective(key, **parameters)`, a scalar, which gets a fresh key at each step.
 
     Bounded parameters move in logit or log coordinates, so they never land on a bound. Scores of
-    the closed loop have local optima, so several starts run side by side. Under Adam, one that has
-    stopped gaining retires unless it is in the best quarter. The winner is chosen on fresh keys.
+    the closed loop have local optima, so several starts run side by side. Under Adam, those that fall
+    behind retire. The winner is chosen on fresh keys.
 
     Args:
         key: A random key.
@@ -139,7 +140,7 @@ def tune(
             return False
         going = gaining(path, slopes, values)[active]
         ranks = np.mean(values[-WINDOW:], 0)[active].argsort().argsort()
-        active = active[going | (ranks < finalists)]
+        active = active[going | (ranks < 2 * finalists)]
         quiet = 0 if going.any() else quiet + 1
         return steps is None and quiet >= patience
 
@@ -152,6 +153,9 @@ def tune(
         disable=not progress,
     ):
         step = len(path)
+        if rate < _FINAL_RATE and step >= WINDOW:
+            # Only now do the starts jitter little enough for near rivals to be told apart.
+            active = np.sort(active[np.mean(values[-WINDOW:], 0)[active].argsort()[:finalists]])
         path.append(points)
         unknown = np.full(starts, np.nan), jax.tree.map(np.zeros_like, points)
         moved = descent.step(points, states, active, step, rate, f"step {step}")

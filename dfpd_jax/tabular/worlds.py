@@ -32,25 +32,23 @@ class Costs:
     """What each action costs, `[S, A]`, or `[A]` in one state.
 
     Attributes:
-        stage: The finite part of the stage cost on the true model.
-        infinite: True where the stage cost is infinite.
-        ideal_rule: The ideal rule, or None.
+        stage: The stage cost on the true model, which may be infinite.
+        surprise: Minus the logarithm of the ideal rule, or None without one.
     """
 
     stage: Array
-    infinite: Array
-    ideal_rule: Array | None
+    surprise: Array | None
 
     def of(self, rule: Array) -> tuple[dict[str, Array], dict[str, Array]]:
         """The finite parts of a rule's two costs, and its probabilities of infinite ones."""
         zero = 0 * rule.sum(-1)
-        finite = {"stage_cost": (rule * self.stage).sum(-1), "rule_cost": zero}
-        risks = {"stage_cost": (rule * self.infinite).sum(-1), "rule_cost": zero}
-        if self.ideal_rule is not None:
-            finite["rule_cost"] = (rule * (log_or_zero(rule) - log_or_zero(self.ideal_rule))).sum(
-                -1
-            )
-            risks["rule_cost"] = (rule * (self.ideal_rule == 0)).sum(-1)
+        finite, risks = {"rule_cost": zero}, {"rule_cost": zero}
+        tables = {"stage_cost": self.stage}
+        if self.surprise is not None:
+            tables["rule_cost"] = log_or_zero(rule) + self.surprise
+        for name, table in tables.items():
+            finite[name] = (rule * jnp.where(table == np.inf, 0, table)).sum(-1)
+            risks[name] = jnp.where(table == np.inf, rule, 0).sum(-1)
         return finite, risks
 
 
@@ -202,7 +200,9 @@ def build_world(model: Any, ideal: Ideal, start: Array, steps: int, valid: Any) 
     def costs(model: Any, ideal: Ideal) -> Costs:
         stage, infinite = ideal.stage_cost(model)
         infinite |= entries(model).sum(-1) == 0
-        return Costs(stage=stage, infinite=infinite, ideal_rule=normalise(ideal.rule))
+        rule = normalise(ideal.rule)
+        surprise = None if rule is None else jnp.where(rule == 0, np.inf, -log_or_zero(rule))
+        return Costs(stage=jnp.where(infinite, np.inf, stage), surprise=surprise)
 
     model = normalise(model)
     return World(

@@ -58,31 +58,46 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--sparse", action="store_true")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     runs, count = options.runs, options.runs * options.steps
-    problem = dfpd.from_gymnasium("FrozenLake8x8-v1", steps=options.steps)
+    problem = dfpd.from_gymnasium("FrozenLake8x8-v1", steps=options.steps, sparse=options.sparse)
 
     @jax.jit
     def paths(problem, rule):
         keys = jax.random.split(KEY, runs)
-        return (jax.vmap(dfpd.simulate, (0, None, None))(keys, problem, rule).next_states == 63).mean()
+        return (
+            jax.vmap(dfpd.simulate, (0, None, None))(keys, problem, rule).next_states == 63
+        ).mean()
 
     @jax.jit
     def cost(problem, rule):
         return -dfpd.evaluate(KEY, problem, rule, runs=runs).stage_cost
 
+    def swept():
+        def experiment(key):
+            return dfpd.evaluate(key, problem, RULE, runs=1).stage_cost
+
+        return -dfpd.sweep(KEY, experiment, {}, seeds=runs, progress=False).value.values.mean()
+
     calls = {
         "gymnax": (by_gymnax(runs, options.steps), count),
         "Gymnasium": (by_gymnasium(50_000), 50_000),
-        "evaluate, all measures": (lambda: -dfpd.evaluate(KEY, problem, RULE, runs=runs).stage_cost, count),
+        "evaluate, all measures": (
+            lambda: -dfpd.evaluate(KEY, problem, RULE, runs=runs).stage_cost,
+            count,
+        ),
         "evaluate under jit, the cost": (lambda: cost(problem, RULE), count),
         "simulate under jit and vmap": (lambda: paths(problem, RULE), count),
+        "sweep over seeds": (swept, count),
     }
     rates = {name: steps / seconds(call) for name, (call, steps) in calls.items()}
     print("| Program | Million steps per second | Ratio | Mean reward |\n" + "|---" * 4 + "|")
     for name, rate in rates.items():
-        print(f"| {name} | {rate / 1e6:.3g} | {rate / rates['gymnax']:.2f}× | {calls[name][0]():.5f} |")
+        print(
+            f"| {name} | {rate / 1e6:.3g} | {rate / rates['gymnax']:.2f}× | {calls[name][0]():.5f} |"
+        )
     print(f"The exact mean reward is {-dfpd.evaluate_exact(problem, RULE).stage_cost:.5f}.")
 
 

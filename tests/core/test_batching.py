@@ -52,7 +52,17 @@ def others(x, n):
     slope = jax.grad(lambda x: jax.nn.logsumexp(x) ** 2)(x)
     shared = lax.cond(TABLE.sum() > 0, lambda: (jax.checkpoint(jnp.cos)(x), 2.0), lambda: (x, 1.0))
     rows = kernels.row_min(jnp.tile(x, (50, 1))), kernels.computed_once(x)
-    return shared, rows, x.at[jnp.array([n, 1, 1])].add(x), noise, branch, slope, jnp.linalg.solve(x @ x.T, noise), jnp.sort(x), jnp.clip(x, -1, n)
+    return (
+        shared,
+        rows,
+        x.at[jnp.array([n, 1, 1])].add(x),
+        noise,
+        branch,
+        slope,
+        jnp.linalg.solve(x @ x.T, noise),
+        jnp.sort(x),
+        jnp.clip(x, -1, n),
+    )
 
 
 @pytest.mark.parametrize("function", [loops, reductions, shapes, others])

@@ -53,8 +53,8 @@ def batched_well(
         call, results = jax.make_jaxpr(traced, return_shape=True)(*shapes)
         flags = tuple(jax.tree.leaves(in_batched))
         arrays = _batch.bind(*jax.tree.leaves(args), call=call, flags=flags, size=size, width=width)
-        structure = jax.tree.structure(results)
-        return structure.unflatten(arrays), structure.unflatten([True] * len(arrays))
+        results = jax.tree.unflatten(jax.tree.structure(results), arrays)
+        return results, jax.tree.map(lambda _: True, results)
 
     return single
 

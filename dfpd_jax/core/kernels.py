@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from dfpd_jax.core.tracing import differentiated_as
+from dfpd_jax.core.tracing import differentiated_as, is_numeric, select_leaves
 
 SMALL = 24
 _UNROLLED = 32
@@ -90,10 +90,10 @@ def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def call(*args: Any) -> Any:
-        leaves, structure = jax.tree.flatten(jax.jit(function)(*args))
+        leaves, rebuild = select_leaves(jax.jit(function)(*args), is_numeric)
         if jax.default_backend() == "cpu":
-            leaves[0] = set_xla_metadata(leaves[0], xla_cpu_small_call="true", inlineable="false")
-        return structure.unflatten(leaves)
+            leaves = set_xla_metadata(leaves, xla_cpu_small_call="true", inlineable="false")
+        return rebuild(leaves)
 
     return call
 

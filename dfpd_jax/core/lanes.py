@@ -106,7 +106,7 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
 
     if not any(x.batched for x in inputs):
         return [_Value(x, False) for x in bind(*(x.array for x in inputs))]
-    if name == "jit" and params["name"] == computed_once.__name__:
+    if name == "jit" and params["name"] == "computed_once":
         return [_Value(computed_once(inputs[0].array), True)]
     if name in CALLS:
         return _replay(called(equation), inputs, size)

@@ -94,7 +94,7 @@ def time_average(step: Callable[[Any, Array], tuple[Any, Any]], start: Any, step
 
     def advance(state: Any, t: Array) -> tuple[Any, Any]:
         carry, terms = step(state[0], t)
-        pairs = list(zip(state[1], structure.flatten_up_to(terms), strict=True))
+        pairs = list(zip(state[1], jax.tree.leaves(terms, is_visits), strict=True))
         listed = [term.places if total is None else None for total, term in pairs]
         return (carry, [add(*pair) for pair in pairs]), listed
 
@@ -108,4 +108,4 @@ def time_average(step: Callable[[Any, Array], tuple[Any, Any]], start: Any, step
 
     first = start, list(map(empty, shapes))
     (_, totals), listed = jax.lax.scan(advance, first, jnp.arange(steps, dtype=jnp.int32))
-    return structure.unflatten(map(mean, shapes, totals, listed))
+    return jax.tree.unflatten(structure, map(mean, shapes, totals, listed))

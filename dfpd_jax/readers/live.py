@@ -12,16 +12,15 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.caching import _Call, fingerprint
-from dfpd_jax.core.checks import Checks, check_count, check_shape
-from dfpd_jax.core.records import as_numbers, cast, float_dtype, is_traced
+from dfpd_jax.core.checks import check_count
+from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key, derive
-from dfpd_jax.core.timing import check_durations, is_varying
+from dfpd_jax.core.timing import check_durations
 from dfpd_jax.core.tracing import hoist, is_numeric, select_leaves
 from dfpd_jax.loop.protocols import Agent, require_methods
 from dfpd_jax.loop.running import FAILED
 from dfpd_jax.readers.environments import action_names, discrete_spaces, opened
-from dfpd_jax.tabular.plans import Plan, plan_of_rule
-from dfpd_jax.tabular.tables import check_rows, normalise
+from dfpd_jax.tabular.plans import Plan, as_agent
 
 if TYPE_CHECKING:
     import xarray
@@ -99,21 +98,10 @@ def run_gymnasium(
 
 
 def _admit(agent: Any, states: int, actions: int, steps: int | None) -> Any:
-    sizes = (states, actions), (states + 1, actions)
-    if is_varying(agent) or isinstance(agent, jax.Array | np.ndarray | list | tuple):
-        rule = as_numbers("the rule", agent)
-        check_shape("the rule", rule, *sizes, meaning="[state, action]")
-        check_rows(Checks(), "the rule", rule)
-        return plan_of_rule(normalise(cast(rule, float_dtype(rule))), True)
+    agent = as_agent(agent, (states, actions), (states + 1, actions))
     require_methods("An agent", agent, "init", "act", "update")
     check_durations(steps, "number of steps", agent=agent)
-    size = getattr(agent, "size", None)
-    if isinstance(size, tuple) and size not in sizes:
-        raise ValueError(
-            f"The agent is for {size[0]} states and {size[1]} actions, but the environment has "
-            f"{states} and {actions}."
-        )
-    return agent.ready() if isinstance(agent, Plan) else agent
+    return agent
 
 
 class _Driver:

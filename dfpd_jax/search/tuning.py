@@ -71,8 +71,8 @@ def tune(
     """Minimises `objective(key, **parameters)`, a scalar, which gets a fresh key at each step.
 
     Bounded parameters move in logit or log coordinates, so they never land on a bound. Scores of
-    the closed loop have local optima, so several starts run side by side. Under Adam, those that fall
-    behind retire. The winner is chosen on fresh keys.
+    the closed loop have local optima, so several starts run side by side. Under Adam, those that
+    fall behind retire. The winner is chosen on fresh keys.
 
     Args:
         key: A random key.

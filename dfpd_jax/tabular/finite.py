@@ -1,5 +1,6 @@
 """The backward recursion over a finite horizon, and the rules that follow from its values."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import SMALL, add_compensated
+from dfpd_jax.core.kernels import SMALL, add_compensated, as_one_kernel
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, record
 from dfpd_jax.core.timing import at_time, durations, over_time
@@ -48,7 +49,13 @@ def _light(step: Callable[..., Any], states: int) -> Callable[..., Any]:
 
 
 def recurse(
-    model: Any, ideal: "Ideal", options: Options, times: Array, *, with_rules: bool = False
+    model: Any,
+    ideal: "Ideal",
+    options: Options,
+    times: Array,
+    *,
+    with_rules: bool = False,
+    one_kernel: bool = False,
 ) -> tuple[Array, Array, tuple[Array, Any, Array]]:
     """Backs up from the final loss through `times`, `[T]`, last first.
 
@@ -81,7 +88,8 @@ def recurse(
     final = jnp.where(dead | terminal, 0, final) / options.temperature
     value, offset = centre(final, dead, dead | terminal)
     start = value, dead, offset, 0 * offset
-    carry, kept = jax.lax.scan(_light(step, states), start, times, reverse=True)
+    scan = functools.partial(jax.lax.scan, _light(step, states), reverse=True)
+    carry, kept = (as_one_kernel(scan) if one_kernel else scan)(start, times)
     return carry[0], carry[1], kept
 
 

@@ -51,7 +51,7 @@ class _Search(NamedTuple):
     effort: Array
     shift: Array
     was_enough: Array
-    count: Array
+    steps: Array
     near_rounding: Array  # Steps at which the residual was only the largest value's rounding.
     settled: Array
 
@@ -93,7 +93,7 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
             effort=effort,
             shift=shift,
             was_enough=_span(left) <= 0.1 * size,
-            count=jnp.where(hopeless, limit, now.count) + 1,
+            steps=jnp.where(hopeless, limit, now.steps) + 1,
             near_rounding=now.near_rounding + (size <= 4 * noise.max()),
         )
 
@@ -109,11 +109,11 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
         effort=jnp.int32(2 if stage.randomised else FIRST_EFFORT),
         shift=jnp.array(damping, start.dtype),
         was_enough=jnp.array(True),
-        count=jnp.int32(0),
+        steps=jnp.int32(0),
         near_rounding=jnp.int32(0),
         settled=jnp.array(False),
     )
-    last = jax.lax.while_loop(lambda now: ~now.settled & (now.count <= limit), step, first)
+    last = jax.lax.while_loop(lambda now: ~now.settled & (now.steps <= limit), step, first)
     return last.value, last.settled
 
 

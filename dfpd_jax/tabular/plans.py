@@ -5,16 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from dfpd_jax.core.checks import check_index, spoil
+from dfpd_jax.core.checks import Checks, check_index, check_shape, spoil
 from dfpd_jax.core.kernels import cumulate, pick
 from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.records import Domain, is_traced, leaf, record, static
+from dfpd_jax.core.records import (
+    Domain,
+    as_numbers,
+    cast,
+    float_dtype,
+    is_traced,
+    leaf,
+    record,
+    static,
+)
 from dfpd_jax.core.sampling import as_key, derive, draw, uniform
-from dfpd_jax.core.timing import Varying, at_time, common_duration
+from dfpd_jax.core.timing import Varying, at_time, common_duration, is_varying, unwrap
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.tabular.backup import Backup, mix
+from dfpd_jax.tabular.tables import check_rows, normalise
 
 _MOST_READY_BYTES = 256 << 20
 
@@ -193,14 +204,28 @@ def _follow(key: Array, plan: Plan, t: Array, state: Array) -> Decision:
     return decide(key, here.optimal_weight, here.soft_rule, here.free_rule, valid)
 
 
-def plan_of_rule(rule: Any, valid: Any) -> Plan:
-    """A plan that applies `rule`, `[S, A]` and possibly varying. Its value is unknown."""
-    table = jax.tree.leaves(rule)[0]
+def as_agent(agent: Any, *sizes: tuple[int, int], beside: Any = None) -> Any:
+    """An agent to run: a bare rule of one of `sizes` becomes a plan, and a plan is made ready.
+
+    A bare rule has at least the precision of the arrays `beside` it.
+    """
+    if not (is_varying(agent) or isinstance(agent, jax.Array | np.ndarray | list | tuple)):
+        size = getattr(agent, "size", None)
+        if isinstance(size, tuple) and size not in sizes:
+            raise ValueError(
+                f"The agent is for {size[0]} states and {size[1]} actions, but the problem has "
+                f"{sizes[0][0]} and {sizes[0][1]}."
+            )
+        return agent.ready() if isinstance(agent, Plan) else agent
+    rule, checks = as_numbers("the rule", agent), Checks(traced=True)
+    check_shape("the rule", rule, *sizes, meaning="[state, action]")
+    check_rows(checks, "the rule", rule)
+    table = unwrap(normalise(cast(rule, float_dtype((beside, rule)))))
     ones = jnp.ones(table.shape[:-1], table.dtype)
     return Plan(
         value=ones * jnp.nan,
         source=Rules(optimal_weight=ones, soft_rule=table, free_rule=table),
         gain=None,
-        converged=jnp.asarray(valid),
+        converged=jnp.asarray(checks.passed),
         horizon=common_duration(rule=rule),
     )

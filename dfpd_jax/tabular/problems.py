@@ -18,7 +18,7 @@ from dfpd_jax.loop.scores import Axes
 from dfpd_jax.loop.visits import is_visits
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.aims import Ideal, require_ideal
-from dfpd_jax.tabular.plans import Plan, plan_of_rule
+from dfpd_jax.tabular.plans import Plan, as_agent
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.worlds import World, build_world
 
@@ -71,26 +71,13 @@ class Problem:
 
     def admit(self, agent: Any) -> Any:
         """Checks that `agent` fits this problem. A bare rule `[S, A]` becomes a plan."""
-        if is_varying(agent) or isinstance(agent, jax.Array | np.ndarray | list | tuple):
-            rule = as_numbers("the rule", agent)
-            check_shape("the rule", rule, self.size, meaning="[state, action]")
-            checks = Checks(traced=True)
-            tables.check_rows(checks, "the rule", rule)
-            agent = plan_of_rule(
-                tables.normalise(cast(rule, float_dtype((self.true_model, rule)))), checks.passed
-            )
+        agent = as_agent(agent, self.size, beside=self.true_model)
         if isinstance(agent, Plan) and agent.horizon not in (None, self.steps):
             raise ValueError(
                 f"The rule's horizon is {agent.horizon}, but the problem has {self.steps} steps. "
                 "They must be equal."
             )
-        size = getattr(agent, "size", None)
-        if isinstance(size, tuple) and size != self.size:
-            raise ValueError(
-                f"The agent is for {size[0]} states and {size[1]} actions, but the problem has "
-                f"{self.size[0]} and {self.size[1]}."
-            )
-        return agent.ready() if isinstance(agent, Plan) else agent
+        return agent
 
     def prepare(self) -> "World | Problem":
         """What a simulation runs: the tables, worked out once. A subclass keeps its own methods."""

@@ -11,7 +11,7 @@ from jax import Array
 
 from dfpd_jax.core.batching import MAX_WIDTH, batched_well
 from dfpd_jax.core.checks import Checks, raise_unless, spoil
-from dfpd_jax.core.kernels import SMALL, as_one_kernel
+from dfpd_jax.core.kernels import SMALL
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.records import cast, float_dtype, is_traced
@@ -115,19 +115,18 @@ def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
         "Shorten the horizon, or leave it out for a stationary plan.",
     )
     solver = functools.partial(design, with_rules=with_rules)
-    single = solver
-    if (
-        options.horizon
-        and states * actions * states <= _ONE_KERNEL_ENTRIES
-        and not is_sparse(model)
-    ):
-        single = as_one_kernel(solver)
+    tiny = states * actions * states <= _ONE_KERNEL_ENTRIES
+    alone = functools.partial(
+        solver, one_kernel=tiny and not any(map(is_sparse, (model, ideal.model)))
+    )
     # Unless the model itself is batched, a large one is shared, and only its rows' results count.
     width = states * actions * states if states <= SMALL else min(states * actions, MAX_WIDTH)
-    return differentiated_as(batched_well(solver, width, single), solver)(*inputs)
+    return differentiated_as(batched_well(solver, width, alone), solver)(*inputs)
 
 
-def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = True) -> Plan:
+def design(
+    model: Any, ideal: Ideal, options: Options, *, with_rules: bool = True, one_kernel: bool = False
+) -> Plan:
     """What `solve` computes, for inputs that are arrays of one dtype."""
     checks = Checks(traced=True)
     _check(checks, model, ideal, options)
@@ -137,7 +136,9 @@ def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = Tru
         value, gain, source, converged = _stationary(model, ideal, options)
     else:
         times = jnp.arange(options.horizon)
-        _, _, (value, source, failed) = recurse(model, ideal, options, times, with_rules=with_rules)
+        _, _, (value, source, failed) = recurse(
+            model, ideal, options, times, with_rules=with_rules, one_kernel=one_kernel
+        )
         gain, converged = None, ~failed.any()
     converged &= checks.passed
     value, gain = spoil((value, gain), converged)

@@ -95,9 +95,8 @@ def main():
     rates = {name: steps / seconds(call) for name, (call, steps) in calls.items()}
     print("| Program | Million steps per second | Ratio | Mean reward |\n" + "|---" * 4 + "|")
     for name, rate in rates.items():
-        print(
-            f"| {name} | {rate / 1e6:.3g} | {rate / rates['gymnax']:.2f}× | {calls[name][0]():.5f} |"
-        )
+        ratio, reward = rate / rates["gymnax"], calls[name][0]()
+        print(f"| {name} | {rate / 1e6:.3g} | {ratio:.2f}× | {reward:.5f} |")
     print(f"The exact mean reward is {-dfpd.evaluate_exact(problem, RULE).stage_cost:.5f}.")
 
 

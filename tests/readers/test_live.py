@@ -114,7 +114,7 @@ def test_what_cannot_run_is_refused(env, agent, options, message):
 
 def test_an_agent_of_another_size_and_tracing_are_refused():
     agent = dfpd.adaptive_agent(dfpd.ideal(rule=EVEN), dfpd.dirichlet())
-    with pytest.raises(ValueError, match="4 states and 2 actions, but the environment has 16"):
+    with pytest.raises(ValueError, match="4 states and 2 actions, but the problem has 16"):
         dfpd.run_gymnasium(KEY, "FrozenLake-v1", agent, steps=1)
     with pytest.raises(ValueError, match="cannot be used under jit"):
         jax.jit(lambda key: dfpd.run_gymnasium(key, Corridor(), EVEN, steps=1))(KEY)

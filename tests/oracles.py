@@ -20,46 +20,53 @@ def random_tables(seed, states=3, actions=2, steps=None):
     return model, ideal_model, rng.dirichlet(np.full(actions, 2.0), shape[:-1])
 
 
-def minimise_divergence(model, ideal_model, ideal_rule, weight, pointer):
+def minimise_divergence(model, ideal_model, ideal_rule, cases, pointer):
     """Minimises the KL divergence, written as a sum over every behaviour, over all rules.
 
-    All inputs have a first axis for time. Returns the divergence from each first state, the rule
-    under pointer 1 and the pointer's probability.
+    `cases` maps (whether the model counts, whether the rule counts) to its ideal probability. All
+    arrays have a first axis for time. Returns the divergence from each first state, and each
+    case's rule `[T, S, case, A]` and probability `[T, S, case]`.
     """
     steps, states, actions = ideal_rule.shape
-    events = itertools.product(range(2), range(actions), range(states))
+    (model_on, rule_on), wanted = np.array(list(cases)).T, np.stack(list(cases.values()), -1)
+    events = itertools.product(range(len(cases)), range(actions), range(states))
     tails = np.array(list(itertools.product(list(events), repeat=steps)))
-    on, action, after = np.moveaxis(np.tile(tails, (states, 1, 1)), -1, 0)
+    case, action, after = np.moveaxis(np.tile(tails, (states, 1, 1)), -1, 0)
     first = np.repeat(np.arange(states), len(tails))
     before, t = np.column_stack([first, after[:, :-1]]), np.arange(steps)[None]
+    possible = (wanted[t, before, case] > 0).all(1)
+    case, action, after, first, before = (x[possible] for x in (case, action, after, first, before))
 
-    def unpack(x):
-        rule = jax.nn.softmax(jnp.pad(x[..., 1:], ((0, 0), (0, 0), (1, 0))))
-        return rule, jax.nn.sigmoid(x[..., 0]) if pointer == "optimal" else jnp.asarray(weight)
+    def unpack(x, choice):
+        x = x.reshape(*wanted.shape, actions)
+        rule = jax.nn.softmax(jnp.pad(x[..., 1:], ((0, 0),) * 3 + ((1, 0),)))
+        rule = jnp.where(rule_on[None, None, :, None], rule, jnp.eye(actions)[choice])
+        return rule, jax.nn.softmax(x[..., 0], where=wanted > 0) if pointer == "optimal" else wanted
 
     def divergences(x, choice):
-        rule, chance = unpack(x.reshape(steps, states, actions))
-        move, act = model[t, before, action, after], rule[t, before, action]
-        point = jnp.where(on, chance[t, before], 1 - chance[t, before])
-        ideal_point = np.where(on, weight[t, before], 1 - weight[t, before])
-        # Under pointer 0 the ideal's factors equal the loop's own, and cancel.
-        ratio = move * act / (ideal_model[t, before, action, after] * ideal_rule[t, before, action])
-        probability = (point * move * jnp.where(on, act, choice[t, before] == action)).prod(1)
-        terms = probability * jnp.log(point / ideal_point * jnp.where(on, ratio, 1)).sum(1)
-        return terms.reshape(states, -1).sum(1)
+        rule, chance = unpack(x, choice)
+        move, act = model[t, before, action, after], rule[t, before, case, action]
+        point = chance[t, before, case]
+        # Where a factor does not count, the ideal's equals the loop's own, and cancels.
+        ratio = np.where(model_on[case], move / ideal_model[t, before, action, after], 1)
+        ratio *= jnp.where(rule_on[case], act / ideal_rule[t, before, action], 1)
+        terms = (point * move * act).prod(1) * jnp.log(point / wanted[t, before, case] * ratio).sum(
+            1
+        )
+        return jnp.zeros(states).at[first].add(terms)
 
     total = jax.jit(lambda x, choice: divergences(x, choice).sum())
     slope, curvature = jax.jit(jax.grad(total)), jax.jit(jax.hessian(total))
-    x, choice = np.zeros(ideal_rule.size), np.zeros((steps, states), int)
+    x, choice = np.zeros(wanted.size * actions), np.zeros(wanted.shape, int)
     for _ in range(steps + 1):
         x = scipy.optimize.minimize(total, x, (choice,), jac=slope).x
-        for place in np.ndindex(choice.shape):
+        for place in np.argwhere((wanted > 0) & (rule_on == 0)):
             trials = np.repeat(choice[None], actions, 0)
             trials[:, *place] = range(actions)
             choice = min(trials, key=lambda trial, x=x: float(total(x, trial)))
     for _ in range(4):
         x = x - np.linalg.lstsq(curvature(x, choice), slope(x, choice), rcond=1e-12)[0]
-    return divergences(x, choice), *unpack(x.reshape(steps, states, actions))
+    return divergences(x, choice), *unpack(x, choice)
 
 
 def backup(model, cost, ideal_rule, weight, value, pointer="optimal", gamma=1.0):

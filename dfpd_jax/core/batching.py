@@ -28,9 +28,7 @@ _batch = Primitive("dfpd_batch")
 _batch.multiple_results = True
 
 
-def batched_well(
-    function: Callable[..., Any], width: int, alone: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
+def batched_well(function: Callable[..., Any], width: int) -> Callable[..., Any]:
     """Returns `function` with a faster `vmap` that gives the same results.
 
     The result must not be differentiated, so put it behind a `jax.custom_jvp`.
@@ -38,10 +36,9 @@ def batched_well(
     Args:
         function: A function of pytrees that closes over no tracer.
         width: About how many numbers one instance keeps at work.
-        alone: A form of `function` that is quicker without a batch.
     """
     traced = jax.jit(function)  # The rule below then reuses the first trace.
-    single = jax.custom_batching.custom_vmap(alone or traced)
+    single = jax.custom_batching.custom_vmap(traced)
 
     @single.def_vmap
     def rule(size: int, in_batched: Any, *args: Any) -> tuple[Any, Any]:

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
-from dfpd_jax.core.tracing import differentiated_as, is_numeric, select_leaves
+from dfpd_jax.core.tracing import differentiated_as
 
 SMALL = 24
 _UNROLLED = 32
@@ -80,22 +79,6 @@ row_min = _by_rows(jnp.min, np.inf, lesser)
 def all_true(x: Array) -> Array:
     """`x.all()`, without first writing out a large `x`."""
     return row_sum((~x).astype(jnp.float32)).max() == 0 if _has_short_rows(x) else x.all()
-
-
-def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Asks XLA's CPU back end to compile a function of a few numbers as a single kernel.
-
-    Otherwise it calls each small kernel through its runtime, which takes longer than the
-    arithmetic. The function must need no library routine, such as a factorisation.
-    """
-
-    def call(*args: Any) -> Any:
-        leaves, rebuild = select_leaves(jax.jit(function)(*args), is_numeric)
-        if jax.default_backend() == "cpu":
-            leaves = set_xla_metadata(leaves, xla_cpu_small_call="true", inlineable="false")
-        return rebuild(leaves)
-
-    return call
 
 
 def stored(x: Array) -> Array:

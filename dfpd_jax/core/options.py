@@ -11,12 +11,22 @@ class Options:
     """How a rule is designed. `solve` describes the fields."""
 
     weight: Any = leaf(Domain.UNIT)
+    model_weight: Any = leaf(Domain.UNIT, default=None)
+    rule_weight: Any = leaf(Domain.UNIT, default=None)
     temperature: Any = leaf(Domain.POSITIVE)
     gamma: Any = leaf(Domain.UNIT)
     tolerance: Any = leaf(Domain.SETTING)
     pointer: str = static()
     ties: str = static()
     horizon: int | None = static()
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """The weights that apply, by name: the one for both, or the model's and the rule's."""
+        own = {"model_weight": self.model_weight, "rule_weight": self.rule_weight}
+        if all(x is None for x in own.values()):
+            return {"weight": self.weight}
+        return {name: self.weight if x is None else x for name, x in own.items()}
 
     def check_options(self, checks: Checks) -> None:
         """Checks what does not depend on the model's family."""
@@ -25,7 +35,8 @@ class Options:
         for name in ("temperature", "gamma", "tolerance"):
             check_constant(name, getattr(self, name))
             check_shape(name, getattr(self, name), (), meaning="a scalar")
-        checks.unit("weight", self.weight)
+        for name, weight in ({"weight": self.weight} | self.weights).items():
+            checks.unit(name, weight)
         checks.unit("gamma", self.gamma)
         checks.positive("temperature", self.temperature)
         checks.non_negative("tolerance", self.tolerance)
@@ -33,7 +44,9 @@ class Options:
 
 def option_fields(*, pointer: str, ties: str, horizon: Any, **numbers: Any) -> dict[str, Any]:
     """Turns a caller's arguments into the fields of `Options`."""
-    return {name: as_numbers(name, x) for name, x in numbers.items()} | {
+    optional = ("model_weight", "rule_weight")
+    given = {name: x for name, x in numbers.items() if x is not None or name not in optional}
+    return {name: as_numbers(name, x) for name, x in given.items()} | {
         "pointer": pointer,
         "ties": ties,
         "horizon": None if horizon is None else check_count("horizon", horizon),

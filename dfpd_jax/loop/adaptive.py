@@ -74,6 +74,8 @@ def adaptive_agent(
     learner: Learner,
     *,
     weight: Any = 1.0,
+    model_weight: Any = None,
+    rule_weight: Any = None,
     horizon: int | None = None,
     pointer: str = "optimal",
     temperature: Any = 1.0,
@@ -105,6 +107,8 @@ def adaptive_agent(
     require_methods("A learner", learner, "init", "update", "model")
     numbers = {
         "weight": 1.0 if callable(weight) else weight,
+        "model_weight": model_weight,
+        "rule_weight": rule_weight,
         "temperature": temperature,
         "gamma": gamma,
         "tolerance": tolerance,

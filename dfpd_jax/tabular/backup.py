@@ -9,10 +9,14 @@ With model m, stage cost c, ideal rule ri, weight w and the next step's value v:
     v  = w v1 + (1 - w) v0                        the fixed pointer
 
 Without an ideal rule, v1 = min_a (c + K). Values here are in units of the temperature.
+
+Separate weights draw one pointer for the stage cost and one for the rule, which adds two cases to
+the mixture: min_a (c + K) if only the cost counts, and -ln sum_a ri exp(-K) if only the rule does.
+They are merged into v0 and v1 first, so "the pointer" is then the rule's.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +30,21 @@ from dfpd_jax.tabular.stages import Stage
 
 
 @record
+class Split:
+    """What separate weights add to a backup.
+
+    Attributes:
+        model_costs: `[S, A]`, c + K.
+        given_soft: `[S]`, the probability that the stage cost counts, if the rule's pointer is 1.
+        given_free: `[S]`, the same if it is 0.
+    """
+
+    model_costs: Array
+    given_soft: Array
+    given_free: Array
+
+
+@record
 class Backup:
     """The result of a backup, for all states or, without the first axis, for one.
 
@@ -35,6 +54,7 @@ class Backup:
         soft_rule: `[S, A]`, the rule under pointer 1 before any allowance for near ties.
         soft_costs: `[S, A]`, c - ln ri + K.
         free_costs: `[S, A]`, K.
+        split: What separate weights add, or None.
     """
 
     value: Array
@@ -42,43 +62,95 @@ class Backup:
     soft_rule: Array
     soft_costs: Array
     free_costs: Array
+    split: Split | None
+
+
+class _Case(NamedTuple):
+    """A value of the pointers, or several merged. Its own value is low - ln(mass).
+
+    It adds weight * mass * exp(-low) to the optimal pointer's mixture.
+    """
+
+    weight: Array
+    low: Array
+    mass: Any = None
+    known: Any = None  # Weight times value, for cases that were merged under the fixed pointer.
+
+    @property
+    def term(self) -> Array:
+        return self.weight if self.mass is None else self.weight * self.mass
+
+    @property
+    def weighted_value(self) -> Array:
+        if self.known is not None:
+            return self.known
+        return self.weight * (self.low if self.mass is None else self.low - kernels.log(self.mass))
+
+
+def _terms(first: _Case, second: _Case, pointer: str) -> tuple[Array, Array, Array]:
+    """Two cases' odds, and the value that their mixture has apart from the sum of those."""
+    if pointer == "fixed":
+        return first.weight, second.weight, first.weighted_value + second.weighted_value
+    # The terms are scaled by the larger one that has any weight, so that their sum neither
+    # underflows nor loses its one-sided derivative at w = 1.
+    leads = ((first.low < second.low) & (first.weight > 0)) | (second.weight == 0)
+    gap = jnp.where(leads, first.low - second.low, second.low - first.low)
+    trailing = jnp.exp(jnp.minimum(gap, math.log(jnp.finfo(gap.dtype).max) - 8))
+    odds = first.term * jnp.where(leads, 1, trailing), second.term * jnp.where(leads, trailing, 1)
+    return *odds, jnp.where(leads, first.low, second.low)
+
+
+def _merged(first: _Case, second: _Case, pointer: str, default: Any) -> tuple[_Case, Array]:
+    """Two cases as one, and the first's probability within it, or `default` if it has no weight."""
+    first_odds, second_odds, low = _terms(first, second, pointer)
+    weight = first_odds + second_odds
+    share = jnp.where(weight == 0, default, first_odds / jnp.where(weight == 0, 1, weight))
+    return _Case(weight, low, known=low if pointer == "fixed" else None), share
 
 
 def backup(stage: Stage, value: Array) -> Backup:
     """Goes one step back from the next step's `value`, `[S]`."""
     future = stage.future(value)
     soft_costs, free_costs = stage.cost + future, stage.barrier + future
-    soft, free = row_min(soft_costs), row_min(free_costs)
-
-    # From here on v1 = soft - ln(mass), and v0 = free.
+    soft, free = (
+        _Case(stage.soft_weight, row_min(soft_costs)),
+        _Case(stage.free_weight, row_min(free_costs)),
+    )
     if stage.randomised:
-        odds = jnp.exp(soft[..., None] - soft_costs)
-        mass = row_sum(odds)
-        soft_rule = odds * (1 / mass)[..., None]
+        odds = jnp.exp(soft.low[..., None] - soft_costs)
+        soft = soft._replace(mass=row_sum(odds))
+        soft_rule = odds * (1 / soft.mass)[..., None]
     else:
-        mass = jnp.ones_like(soft)
-        soft_rule = evenly(soft_costs == soft[..., None], soft.dtype)
+        soft_rule = evenly(soft_costs == soft.low[..., None], future.dtype)
 
-    if stage.pointer == "fixed":
-        weight = stage.soft_weight
-        new_value = weight * (soft - kernels.log(mass)) + stage.free_weight * free
+    split = None
+    if stage.apart is None:
+        soft_odds, free_odds, new_value = _terms(soft, free, stage.pointer)
     else:
-        # The terms are scaled by the larger one that has any weight, so that their sum neither
-        # underflows nor loses its one-sided derivative at w = 1.
-        soft_leads = ((soft < free) & (stage.soft_weight > 0)) | (stage.free_weight == 0)
-        gap = jnp.where(soft_leads, soft - free, free - soft)
-        trailing = jnp.exp(jnp.minimum(gap, math.log(jnp.finfo(gap.dtype).max) - 8))
-        soft_term = stage.soft_weight * mass * jnp.where(soft_leads, 1, trailing)
-        mixture = soft_term + stage.free_weight * jnp.where(soft_leads, trailing, 1)
-        weight = soft_term / mixture
-        new_value = jnp.where(soft_leads, soft, free) - kernels.log(mixture)
+        apart, ideal_rule = stage.apart, stage.apart.ideal_rule
+        model_costs = apart.stage_cost + free_costs
+        odds = jnp.where(ideal_rule == 0, 1, ideal_rule) * jnp.exp(free.low[..., None] - free_costs)
+        # Dividing by the rule's own sum makes this exactly 1 where the future is level.
+        whole = row_sum(ideal_rule)
+        rule_only = _Case(apart.rule_only, free.low, row_sum(odds) / (whole + (whole == 0)))
+        model_only = _Case(apart.model_only, row_min(model_costs))
+        ones, given_soft = _merged(soft, rule_only, stage.pointer, True)
+        zeros, given_free = _merged(model_only, free, stage.pointer, stage.soft_weight == 1)
+        soft_odds, free_odds, new_value = _terms(ones, zeros, stage.pointer)
+        soft_rule = mix(given_soft, soft_rule, odds * (1 / row_sum(odds))[..., None])
+        split = Split(model_costs=model_costs, given_soft=given_soft, given_free=given_free)
 
+    weight = soft_odds
+    if stage.pointer == "optimal":
+        weight = soft_odds / (soft_odds + free_odds)
+        new_value -= kernels.log(soft_odds + free_odds)
     return Backup(
         value=jnp.where(stage.pinned, 0, new_value),
         optimal_weight=weight,
         soft_rule=soft_rule,
         soft_costs=soft_costs,
         free_costs=free_costs,
+        split=split,
     )
 
 
@@ -115,43 +187,3 @@ def mix(optimal_weight: Array, soft_rule: Array, free_rule: Array) -> Array:
     """The rule with the pointer summed out."""
     weight = optimal_weight[..., None]
     return weight * soft_rule + (1 - weight) * free_rule
-
-
-def rules(
-    stage: Stage, value: Array, result: Backup, ties: str, ulps: int = 16
-) -> tuple[Array, Array]:
-    """The rules under pointers 1 and 0 of `result`, the backup of `value`, with ties settled.
-
-    Costs tie if they are within `ulps` rounding units.
-    """
-    dtype = value.dtype
-    best = row_min(result.free_costs)[..., None]
-    nearby = (hidden_scale(stage, value) + abs(result.value))[..., None] + abs(best)
-    scale = jnp.minimum(abs(value).max(), nearby)
-
-    def near_lowest(costs: Array, own_rounding: bool) -> Array:
-        low = row_min(costs)[..., None]
-        return costs <= low + ulps * jnp.finfo(dtype).eps * (scale + own_rounding * abs(low))
-
-    def settle(tied: Array) -> Array:
-        if ties == "soft":
-            return evenly(tied, dtype)
-        rank = jnp.arange(tied.shape[-1], dtype=dtype) * (1 if ties == "first" else -1)
-        rank = jnp.where(tied, rank.reshape((1,) * (tied.ndim - 1) + (-1,)), np.inf)
-        return (rank == row_min(rank)[..., None]).astype(dtype)
-
-    tied = near_lowest(result.free_costs, own_rounding=False)
-    soft_rule: Any = result.soft_rule
-    if not stage.randomised:
-        soft_rule = settle(near_lowest(result.soft_costs, own_rounding=True))
-    if ties != "soft":
-        return soft_rule, settle(tied)
-
-    # Tied actions that pointer 1 forbids, as happens with forbid=False, are a last resort.
-    allowed = tied & (result.soft_costs < np.inf)
-    costs = jnp.where(allowed.any(-1, keepdims=True), result.soft_costs, 0)
-    costs = jnp.where(tied, costs, np.inf)
-    if not stage.randomised:
-        return soft_rule, settle(near_lowest(costs, own_rounding=True))
-    odds = jnp.exp(row_min(costs)[..., None] - costs)
-    return soft_rule, odds * (1 / row_sum(odds))[..., None]

@@ -1,6 +1,5 @@
 """The backward recursion over a finite horizon, and the rules that follow from its values."""
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import SMALL, add_compensated, as_one_kernel
+from dfpd_jax.core.kernels import SMALL, add_compensated
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, record
 from dfpd_jax.core.timing import at_time, durations, over_time
-from dfpd_jax.tabular.backup import backup, centre, reported, rules
+from dfpd_jax.tabular.backup import backup, centre, reported
 from dfpd_jax.tabular.plans import Rules
 from dfpd_jax.tabular.stages import Stage, build_stage, price
 from dfpd_jax.tabular.tables import model_size
+from dfpd_jax.tabular.ties import rules
 
 if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
@@ -28,7 +28,7 @@ def _staged(model: Any, ideal: "Ideal", options: Options) -> Callable[..., Any]:
     states, _ = model_size("model", model)
 
     def stage_at(t: Any, dead: Any) -> Stage:
-        return build_stage(prices_at(t), ideal, at_time(options.weight, t), options.pointer, dead)
+        return build_stage(prices_at(t), ideal, at_time(options, t), dead)
 
     if states <= SMALL:
         return lambda use, t, dead: use(stage_at(t, dead))
@@ -55,7 +55,6 @@ def recurse(
     times: Array,
     *,
     with_rules: bool = False,
-    one_kernel: bool = False,
 ) -> tuple[Array, Array, tuple[Array, Any, Array]]:
     """Backs up from the final loss through `times`, `[T]`, last first.
 
@@ -88,8 +87,7 @@ def recurse(
     final = jnp.where(dead | terminal, 0, final) / options.temperature
     value, offset = centre(final, dead, dead | terminal)
     start = value, dead, offset, 0 * offset
-    scan = functools.partial(jax.lax.scan, _light(step, states), reverse=True)
-    carry, kept = (as_one_kernel(scan) if one_kernel else scan)(start, times)
+    carry, kept = jax.lax.scan(_light(step, states), start, times, reverse=True)
     return carry[0], carry[1], kept
 
 

@@ -51,6 +51,8 @@ def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
 
     error = (moved.max(-1) - moved.min(-1)) ** 2 / 8
     error += jnp.where(stage.free_weight > 0, overtaken(result.free_costs), 0)
+    if result.split is not None:
+        error += overtaken(result.split.model_costs)
     return error if stage.randomised else error + overtaken(result.soft_costs)
 
 

@@ -64,11 +64,21 @@ class Rules:
     optimal_weight: Array = leaf(Domain.UNIT)
     soft_rule: Array = leaf(Domain.ROWS)
     free_rule: Array = leaf(Domain.ROWS)
+    model_share: Array | None = leaf(Domain.UNIT, default=None)
 
     @classmethod
     def of(cls, result: Backup, soft_rule: Array, free_rule: Array) -> "Rules":
         """The tables of one backup, given its rules with their ties settled."""
-        return cls(optimal_weight=result.optimal_weight, soft_rule=soft_rule, free_rule=free_rule)
+        weight, split = result.optimal_weight, result.split
+        share = split and weight * split.given_soft + (1 - weight) * split.given_free
+        return cls(
+            optimal_weight=weight, soft_rule=soft_rule, free_rule=free_rule, model_share=share
+        )
+
+    @property
+    def optimal_model_weight(self) -> Array:
+        """The probability that the stage cost counts."""
+        return self.optimal_weight if self.model_share is None else self.model_share
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -112,8 +122,13 @@ class Plan:
 
     @property
     def optimal_weight(self) -> Array:
-        """`[T, S]`, the probability of pointer 1."""
+        """`[T, S]`, the probability of pointer 1. With separate weights, of the rule's pointer."""
         return self._table("optimal_weight")
+
+    @property
+    def optimal_model_weight(self) -> Array:
+        """`[T, S]`, the probability that the stage cost counts."""
+        return self._table("optimal_model_weight")
 
     @property
     def soft_rule(self) -> Array:
@@ -162,7 +177,7 @@ class Plan:
         if name in known:
             return known[name]
         remedy = "Ask for one step at a time, with plan.rule_at(t)."
-        require_memory(self._rule_bytes * (name != "optimal_weight"), f"plan.{name}", remedy)
+        require_memory(self._rule_bytes * name.endswith("rule"), f"plan.{name}", remedy)
         table = _derive(self, name)
         return table if is_traced(table) else known.setdefault(name, table)
 

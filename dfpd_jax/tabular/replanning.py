@@ -12,12 +12,13 @@ from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, float_dtype, record
 from dfpd_jax.core.timing import at_time, common_duration
 from dfpd_jax.loop.protocols import Decision
-from dfpd_jax.tabular.backup import backup, rules
+from dfpd_jax.tabular.backup import backup
 from dfpd_jax.tabular.finite import recurse
 from dfpd_jax.tabular.plans import check_instant, decide, in_range
 from dfpd_jax.tabular.stages import build_stage, price
 from dfpd_jax.tabular.stationary import NO_FIXED_POINT, fixed_point
 from dfpd_jax.tabular.tables import model_size
+from dfpd_jax.tabular.ties import rules
 
 if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
@@ -34,8 +35,11 @@ class Replanner:
         """Checks the ideal and the options, for `size` = (S, A) if that is known."""
         self.ideal.check(checks, size)
         self.options.check_options(checks)
-        if size is not None:
-            check_shape("weight", self.options.weight, (), size[:1], meaning="a scalar or [state]")
+        weights = self.options.weights
+        if len(weights) > 1 and not self.ideal.forbid:
+            raise ValueError("Separate weights need an ideal with forbid=True.")
+        for name, weight in weights.items() if size else ():
+            check_shape(name, weight, (), (size or ())[:1], meaning="a scalar or [state]")
 
     def init(self, model: Array) -> Array:
         """`[S]`, the values to start from. They are NaN if a traced setting is invalid."""
@@ -66,15 +70,15 @@ def _replan(
     prices = price(model, ideal, options.temperature, options.gamma)
 
     if options.horizon is None:
-        stage = build_stage(prices, ideal, options.weight, options.pointer)
+        stage = build_stage(prices, ideal, options)
         tolerance = options.tolerance / jnp.maximum(options.temperature, 1)
-        # With no weight every action ties exactly, which values left from earlier would blur.
-        warm = start * (options.weight > 0).any()
+        # With no weight on the costs all actions tie exactly, which earlier values would blur.
+        warm = start * (next(iter(options.weights.values())) > 0).any()
         value, valid = fixed_point(stage, warm, tolerance)
     else:
         ahead = t + jnp.arange(1, options.horizon)
         value, dead, _ = recurse(model, planner.ideal, planner.options, ahead)
-        stage = build_stage(prices, ideal, options.weight, options.pointer, dead)
+        stage = build_stage(prices, ideal, options, dead)
         valid = ~stage.dead.all()
 
     here = jax.tree.map(lambda table: pick(table, state), stage)

@@ -10,16 +10,18 @@ from dfpd_jax.core.kernels import evenly, row_min
 from dfpd_jax.tabular.backup import Backup, backup, centre, hidden_scale, mix
 from dfpd_jax.tabular.chains import Chain
 from dfpd_jax.tabular.stages import Stage
+from dfpd_jax.tabular.ties import free_rule_of
 
 ROUNDING_ULPS = 8
 
 
 def greedy_chain(stage: Stage, result: Backup) -> Chain:
     """T's Jacobian, P."""
-    tied = result.free_costs == row_min(result.free_costs)[..., None]
-    return stage.chain(
-        mix(result.optimal_weight, result.soft_rule, evenly(tied, result.value.dtype))
-    )
+
+    def greedy(costs: Array, _: bool) -> Array:
+        return evenly(costs == row_min(costs)[..., None], costs.dtype)
+
+    return stage.chain(mix(result.optimal_weight, result.soft_rule, free_rule_of(result, greedy)))
 
 
 def centred(stage: Stage, value: Array) -> Array:

@@ -25,9 +25,6 @@ from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.stages import build_stage, price
 from dfpd_jax.tabular.stationary import NO_FIXED_POINT, earning_rules, fixed_point
 from dfpd_jax.tabular.tables import model_size
-from dfpd_jax.tabular.transitions import is_sparse
-
-_ONE_KERNEL_ENTRIES = 500
 
 
 def solve(
@@ -35,6 +32,8 @@ def solve(
     ideal: Ideal,
     *,
     weight: Any = 1.0,
+    model_weight: Any = None,
+    rule_weight: Any = None,
     horizon: int | None = None,
     pointer: str = "optimal",
     temperature: Any = 1.0,
@@ -50,6 +49,8 @@ def solve(
         ideal: The aims, from `ideal`.
         weight: The ideal probability that a step counts, a scalar or `[S]`. It may be `varying`.
             1 is standard FPD.
+        model_weight: A weight for the stage cost alone, in place of `weight`.
+        rule_weight: A weight for the ideal rule alone, in place of `weight`.
         horizon: The number of steps, or None for the stationary rule.
         pointer: "optimal" also designs the probability that a step counts. "fixed" holds it at
             `weight`.
@@ -75,6 +76,7 @@ def solve(
     require_ideal(ideal)
     model = as_model("model", model)
     numbers = {"weight": weight, "temperature": temperature, "gamma": gamma, "tolerance": tolerance}
+    numbers |= {"model_weight": model_weight, "rule_weight": rule_weight}
     options = Options(**option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers))
     plan = _solve(model, ideal, options)
     if is_traced(plan.converged) or not plan.converged:
@@ -95,7 +97,7 @@ def solve(
 
 
 def _check(checks: Checks, model: Any, ideal: Ideal, options: Options) -> None:
-    check_durations(options.horizon, "horizon", model=model, ideal=ideal, weight=options.weight)
+    check_durations(options.horizon, "horizon", model=model, ideal=ideal, **options.weights)
     ideal.planner(options).check(checks, model_size("model", model))
     ideal.check_model(checks, "model", model)
 
@@ -115,18 +117,12 @@ def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
         "Shorten the horizon, or leave it out for a stationary plan.",
     )
     solver = functools.partial(design, with_rules=with_rules)
-    tiny = states * actions * states <= _ONE_KERNEL_ENTRIES
-    alone = functools.partial(
-        solver, one_kernel=tiny and not any(map(is_sparse, (model, ideal.model)))
-    )
     # Unless the model itself is batched, a large one is shared, and only its rows' results count.
     width = states * actions * states if states <= SMALL else min(states * actions, MAX_WIDTH)
-    return differentiated_as(batched_well(solver, width, alone), solver)(*inputs)
+    return differentiated_as(batched_well(solver, width), solver)(*inputs)
 
 
-def design(
-    model: Any, ideal: Ideal, options: Options, *, with_rules: bool = True, one_kernel: bool = False
-) -> Plan:
+def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = True) -> Plan:
     """What `solve` computes, for inputs that are arrays of one dtype."""
     checks = Checks(traced=True)
     _check(checks, model, ideal, options)
@@ -136,9 +132,7 @@ def design(
         value, gain, source, converged = _stationary(model, ideal, options)
     else:
         times = jnp.arange(options.horizon)
-        _, _, (value, source, failed) = recurse(
-            model, ideal, options, times, with_rules=with_rules, one_kernel=one_kernel
-        )
+        _, _, (value, source, failed) = recurse(model, ideal, options, times, with_rules=with_rules)
         gain, converged = None, ~failed.any()
     converged &= checks.passed
     value, gain = spoil((value, gain), converged)
@@ -149,9 +143,7 @@ def design(
 
 def _stationary(model: Any, ideal: Ideal, options: Options) -> tuple[Array, Array, Rules, Array]:
     gamma, temperature = options.gamma, options.temperature
-    stage = build_stage(
-        price(model, ideal, temperature, gamma), ideal, options.weight, options.pointer
-    )
+    stage = build_stage(price(model, ideal, temperature, gamma), ideal, options)
     # A value's error can be 1 / (1 - gamma) times the residual.
     tolerance = options.tolerance * (1 - gamma) / jnp.maximum(temperature, 1) / 2
     relative, converged = fixed_point(stage, jnp.zeros(len(stage.dead), gamma.dtype), tolerance)

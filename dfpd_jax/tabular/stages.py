@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.kernels import computed_once, log_or_zero, row_sum
+from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
 from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.tables import normalise
@@ -29,6 +30,8 @@ class Prices:
         model: The model as it was given. A normalised copy of a large one would be slow to make.
         scale: `[S, A]`, gamma over the sum of each of its rows.
         cost: `[S, A]`, the finite part of c / temperature - ln ri.
+        stage_cost: `[S, A]`, its first term.
+        ideal_rule: `[S, A]`, ri, or None.
         exists: `[S, A]`, false where the model's row is empty.
         usable: `[S, A]`, true where the action exists and the ideal does not name it as forbidden.
         allowed: `[S, A]`, true where it is usable and leads nowhere forbidden either.
@@ -38,6 +41,8 @@ class Prices:
     model: Any
     scale: Array
     cost: Array
+    stage_cost: Array
+    ideal_rule: Array | None
     exists: Array
     usable: Array
     allowed: Array
@@ -60,6 +65,23 @@ class Ending:
 
 
 @record
+class Apart:
+    """What a stage needs for the two cases in which only one of the two pointers is 1.
+
+    Attributes:
+        stage_cost: `[S, A]`, c.
+        ideal_rule: `[S, A]`, ri.
+        model_only: `[S]`, the ideal probability that the stage cost counts and the rule does not.
+        rule_only: `[S]`, that of the opposite.
+    """
+
+    stage_cost: Array
+    ideal_rule: Array
+    model_only: Array
+    rule_only: Array
+
+
+@record
 class Stage:
     """What one backup needs to know of each state. Every array's first axis is the state.
 
@@ -73,6 +95,8 @@ class Stage:
         dead: `[S]`, true where the value is infinite.
         pinned: `[S]`, true in dead and terminal states, whose values are not backed up.
         ending: What terminal states add, or None if there are none.
+        apart: What separate weights add, or None. The two weights above are then the ideal
+            probabilities that both pointers are 1, and that both are 0.
         randomised: Whether there is an ideal rule.
         pointer: "optimal" or "fixed".
     """
@@ -86,6 +110,7 @@ class Stage:
     dead: Array
     pinned: Array
     ending: Ending | None
+    apart: Apart | None
     randomised: bool = static()
     pointer: str = static()
 
@@ -103,14 +128,15 @@ def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
     sums = row_sum(entries(model))
     exists = sums > 0
     cost, infinite = ideal.stage_cost(normalise(model))
-    cost = cost * (1 / temperature)
-    if ideal.rule is not None:
-        cost -= log_or_zero(normalise(ideal.rule))
+    stage_cost, rule = cost * (1 / temperature), normalise(ideal.rule)
+    cost = stage_cost if rule is None else stage_cost - log_or_zero(rule)
     usable = exists & ~ideal.forbidden_actions((model.shape[0], model.shape[1]))
     return Prices(
         model=model,
         scale=gamma * (1 / (sums + (sums == 0))),
         cost=computed_once(cost),
+        stage_cost=stage_cost,
+        ideal_rule=rule,
         exists=exists,
         usable=usable,
         allowed=usable & ~infinite,
@@ -118,22 +144,37 @@ def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
     )
 
 
-def build_stage(
-    prices: Prices, ideal: "Ideal", weight: Array, pointer: str, dead_next: Any = None
-) -> Stage:
+def _couple(prices: Prices, options: Options) -> tuple[Array, Array, Apart | None]:
+    """The pointers' joint ideal distribution, in which they agree as often as they can."""
+    model, *others = (jnp.broadcast_to(x, prices.cost.shape[:1]) for x in options.weights.values())
+    if not others or prices.ideal_rule is None:
+        return model, 1 - model, None
+    (rule,) = others
+    # At the corner, these forms give each weight its one-sided derivative.
+    corner = (model == 1) & (rule == 1)
+    both = jnp.where(corner, model + rule - 1, jnp.minimum(model, rule))
+    apart = Apart(
+        stage_cost=computed_once(prices.stage_cost),
+        ideal_rule=prices.ideal_rule,
+        model_only=model - both,
+        rule_only=rule - both,
+    )
+    return both, jnp.where(corner, 0, 1 - jnp.maximum(model, rule)), apart
+
+
+def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any = None) -> Stage:
     """Rules out what is forbidden now or leads to a dead state.
 
     Args:
         prices: This instant's prices.
         ideal: The ideal, of which only what does not vary is used.
-        weight: This instant's weight, a scalar or `[S]`.
-        pointer: "optimal" or "fixed".
+        options: This instant's options.
         dead_next: `[S]`, the states of infinite value at the next step, or False for none. In
             a stationary design they are those of this step, and are found here.
     """
     states = len(prices.cost)
     terminal = ideal.terminal(states)
-    weight = jnp.broadcast_to(weight, (states,))
+    (weight, free_weight, apart), pointer = _couple(prices, options), options.pointer
     needs_soft = weight > 0 if pointer == "fixed" else weight == 1
     model, dtype = jax.lax.stop_gradient(prices.model), prices.cost.dtype
 
@@ -144,18 +185,20 @@ def build_stage(
         free = prices.exists & ~doomed
         return soft, free, ~terminal & (~free.any(-1) | (needs_soft & ~soft.any(-1)))
 
-    def to_avoid(doomed: Array) -> Array:
-        return choices(doomed)[2] if dead_next is None else dead_next
+    def leading_to(dead: Array) -> Array:
+        return expect(model, dead.astype(dtype)) > 0
 
     def avoid(known: tuple[Array, Array]) -> tuple[Array, Array]:
-        dead = to_avoid(known[1])
-        return dead, expect(model, dead.astype(dtype)) > 0
+        dead = choices(known[1])[2]
+        return dead, leading_to(dead)
 
-    # Most problems have no dead state, and then this loop does not run at all.
-    nothing = jnp.zeros(states, bool), jnp.zeros(prices.cost.shape, bool)
-    _, doomed = nothing
-    if dead_next is not False:
-        _, doomed = jax.lax.while_loop(lambda s: (to_avoid(s[1]) & ~s[0]).any(), avoid, nothing)
+    doomed = jnp.zeros(prices.cost.shape, bool)
+    if dead_next is None:
+        # Most problems have no dead state, and then this loop does not run at all.
+        nothing = jnp.zeros(states, bool), doomed
+        _, doomed = jax.lax.while_loop(lambda s: (choices(s[1])[2] & ~s[0]).any(), avoid, nothing)
+    elif dead_next is not False:
+        doomed = leading_to(dead_next)
     soft, free, dead = choices(doomed)
 
     # A state with nothing allowed still needs some rule, since a wrong model can lead to it.
@@ -179,7 +222,8 @@ def build_stage(
         cost=prices.cost + barrier(soft),
         barrier=barrier(free),
         soft_weight=weight if ideal.forbid else jnp.where(soft.any(-1) | pinned, weight, 0),
-        free_weight=1 - weight,
+        free_weight=free_weight,
+        apart=apart,
         dead=dead,
         pinned=pinned,
         randomised=ideal.rule is not None,

@@ -16,10 +16,11 @@ from jax import Array
 
 from dfpd_jax.core.tracing import jvp_of_moving
 from dfpd_jax.tabular import iteration, newton
-from dfpd_jax.tabular.backup import Backup, backup, mix, rules
+from dfpd_jax.tabular.backup import Backup, backup, mix
 from dfpd_jax.tabular.chains import flood, is_matrix_free
 from dfpd_jax.tabular.residuals import centred, residual_of
 from dfpd_jax.tabular.stages import Stage
+from dfpd_jax.tabular.ties import rules
 
 NO_FIXED_POINT = (
     "Either parts of the model cannot reach each other and differ in long-run cost, or the best "

@@ -32,15 +32,15 @@ def test_matches_brute_force_minimisation(pointer, steps, states, actions):
     model, ideal_model, ideal_rule = oracles.random_tables(1, states, actions, steps)
     weight = np.random.default_rng(2).uniform(0.2, 0.9, (steps, states))
     value, rule, chance = oracles.minimise_divergence(
-        model, ideal_model, ideal_rule, weight, pointer
+        model, ideal_model, ideal_rule, {(1, 1): weight, (0, 0): 1 - weight}, pointer
     )
     ideal = dfpd.ideal(model=dfpd.varying(ideal_model), rule=dfpd.varying(ideal_rule))
     plan = dfpd.solve(
         dfpd.varying(model), ideal, weight=dfpd.varying(weight), horizon=steps, pointer=pointer
     )
     assert_allclose(plan.value[0], value, rtol=0, atol=1e-10)
-    assert_allclose(plan.soft_rule, rule, rtol=0, atol=1e-10)
-    assert_allclose(plan.optimal_weight, chance, rtol=0, atol=1e-10)
+    assert_allclose(plan.soft_rule, rule[:, :, 0], rtol=0, atol=1e-10)
+    assert_allclose(plan.optimal_weight, chance[..., 0], rtol=0, atol=1e-10)
 
 
 @POINTERS

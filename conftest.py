@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import gc
 import os
 
 import jax
@@ -12,6 +13,7 @@ import dfpd_jax as dfpd
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("Agg")
+gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and little garbage.
 
 
 def pytest_addoption(parser):

@@ -58,7 +58,9 @@ def expect(table: Any, vector: Array, scale: Array | None = None) -> Array:
 
 
 def dense(table: Any) -> Array:
-    """`[S, A, S]`, a sparse table with a slot for every state."""
+    """`[S, A, S]`, the table with a slot for every state."""
+    if not is_sparse(table):
+        return table
     *rows, _ = np.indices(table.successors.shape, sparse=True)
     zeros = jnp.zeros(table.shape, table.probabilities.dtype)
     return zeros.at[*rows, table.successors].add(table.probabilities)
@@ -71,7 +73,7 @@ def aligned(table: Any, model: Any) -> Array:
             return take(table, model.successors)
         return jnp.broadcast_to(table, model.shape)
     if not is_sparse(model):
-        return dense(table) if is_sparse(table) else table
+        return dense(table)
     if not is_sparse(table):
         return jnp.take_along_axis(table, model.successors, -1, mode="clip")
 

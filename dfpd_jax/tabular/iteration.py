@@ -22,6 +22,7 @@ from dfpd_jax.tabular.equations import (
 )
 from dfpd_jax.tabular.residuals import (
     ROUNDING_ULPS,
+    SINGULAR_ULPS,
     centred,
     drifts,
     examine,
@@ -31,6 +32,7 @@ from dfpd_jax.tabular.residuals import (
 from dfpd_jax.tabular.stages import Stage
 
 _USUAL_EFFORT = 32
+_MOST_LONG_DRIFTS = 64
 
 
 def _follower(stage: Stage, chain: Chain) -> Follow:
@@ -50,6 +52,7 @@ class _Search(NamedTuple):
     expected: Array  # The residual that would be left if T were linear.
     effort: Array
     shift: Array
+    long_drifts: Array
     was_enough: Array
     steps: Array
     near_rounding: Array  # Steps at which the residual was only the largest value's rounding.
@@ -60,6 +63,7 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
     """Iterates from the centred `start`. Gives the last values, and whether they converged."""
     (damping, least), states = shifts(start.dtype), len(start)
     rounding, limit = ROUNDING_ULPS * jnp.finfo(start.dtype).eps, 1000 + 4 * states
+    may_split = stage.leak[0] <= SINGULAR_ULPS * jnp.finfo(start.dtype).eps
 
     def improve(now: _Search, result: Backup, residual: Array) -> _Search:
         size = _span(residual)
@@ -70,9 +74,11 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
         noise = rounding * (abs(result.value) + hidden_scale(stage, now.value))
         residual = jnp.where((effort > EASY) & (abs(residual) <= noise), 0, residual)
 
+        discount = now.shift * may_split
+
         def along(chain: Chain) -> tuple[Array, Array]:
             return solve_roughly(
-                _follower(stage, chain), residual, effort, now.shift, quick=chain.pull
+                _follower(stage, chain), residual, effort, discount, quick=chain.pull
             )
 
         def mixed() -> tuple[Array, Array]:
@@ -85,10 +91,16 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
 
         plain = (stage.free_weight == 0).all()
         change, left = mixed() if stage.randomised else jax.lax.cond(plain, deterministic, mixed)
-        shift = jnp.where(drifts(now.shift, change, residual), now.shift / 2, damping)
-        hopeless = ~jnp.isfinite(size) | (shift < least) | (effort > most_effort(states))
+        value, drifting = centred(stage, now.value + change), drifts(discount, change, residual)
+        shift = jnp.where(drifting, now.shift / 2, damping)
+        long_drifts = now.long_drifts + (shift < damping / 4)
+        # A failed solve starts the discount afresh, so drifts can add up until rounding hides them.
+        no_gain = drifting & (size < 8 * rounding * abs(value).max())
+        no_gain |= (shift < least) | (long_drifts > _MOST_LONG_DRIFTS)
+        hopeless = no_gain | ~jnp.isfinite(size) | (effort > most_effort(states))
         return now._replace(
-            value=centred(stage, now.value + change),
+            value=value,
+            long_drifts=long_drifts,
             expected=left,
             effort=effort,
             shift=shift,
@@ -108,6 +120,7 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
         # A sweep over all the actions costs almost as much as a backup.
         effort=jnp.int32(2 if stage.randomised else FIRST_EFFORT),
         shift=jnp.array(damping, start.dtype),
+        long_drifts=jnp.int32(0),
         was_enough=jnp.array(True),
         steps=jnp.int32(0),
         near_rounding=jnp.int32(0),

@@ -11,6 +11,7 @@ from dfpd_jax.core.kernels import solve_linear
 from dfpd_jax.tabular.backup import Backup, backup, hidden_scale
 from dfpd_jax.tabular.residuals import (
     ROUNDING_ULPS,
+    SINGULAR_ULPS,
     centred,
     drifts,
     examine,
@@ -21,7 +22,6 @@ from dfpd_jax.tabular.residuals import (
 )
 from dfpd_jax.tabular.stages import Stage
 
-_SINGULAR_ULPS = 256
 # Beyond this many states a Newton step costs as much as several backups, so these go first.
 _NEWTON_STATES = 8
 _GOOD_CONTRACTION = 0.7
@@ -83,7 +83,7 @@ def find(stage: Stage, value: Array, tolerance: Any) -> tuple[Array, Array]:
         # A discount would magnify mere rounding, which nothing undoes on a cycle without cost.
         residual = jnp.where((shift > 0) & (abs(residual) <= rounding * size), 0, residual)
         change, pivot = solve_linear(_newton_matrix(stage, result, 1 + shift), residual)
-        singular = ~(pivot > _SINGULAR_ULPS * eps) & (shift == 0)
+        singular = ~(pivot > SINGULAR_ULPS * eps) & (shift == 0)
         value = centred(stage, jnp.where(singular, value, value + change))
 
         left = _linearisation_error(stage, result, change) + (shift + rounding) * abs(change)

@@ -13,6 +13,7 @@ from dfpd_jax.tabular.stages import Stage
 from dfpd_jax.tabular.ties import free_rule_of
 
 ROUNDING_ULPS = 8
+SINGULAR_ULPS = 256
 
 
 def greedy_chain(stage: Stage, result: Backup) -> Chain:
@@ -33,7 +34,7 @@ def residual_of(stage: Stage, value: Array, result: Backup) -> Array:
     """`[S]`, T(h) - h - g."""
     if stage.ending is None:
         return centred(stage, result.value) - value
-    gain = -stage.ending.leak * value[stage.ending.state]
+    gain = -stage.leak * value[stage.ending.state]
     return jnp.where(stage.pinned, 0, result.value - gain - value)
 
 

@@ -55,12 +55,10 @@ class Ending:
 
     Attributes:
         state: A terminal state. Its absolute value is 0, so its centred value is minus the offset.
-        leak: `[S]`, 1 - gamma.
         largest_cost: `[S]`, the size of the largest finite cost.
     """
 
     state: int = static()
-    leak: Array
     largest_cost: Array
 
 
@@ -94,6 +92,7 @@ class Stage:
         free_weight: `[S]`, 1 - w.
         dead: `[S]`, true where the value is infinite.
         pinned: `[S]`, true in dead and terminal states, whose values are not backed up.
+        leak: `[S]`, 1 - gamma.
         ending: What terminal states add, or None if there are none.
         apart: What separate weights add, or None. The two weights above are then the ideal
             probabilities that both pointers are 1, and that both are 0.
@@ -109,6 +108,7 @@ class Stage:
     free_weight: Array
     dead: Array
     pinned: Array
+    leak: Array
     ending: Ending | None
     apart: Apart | None
     randomised: bool = static()
@@ -213,7 +213,6 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         largest = jnp.where(prices.allowed, abs(jax.lax.stop_gradient(prices.cost)), 0).max()
         ending = Ending(
             state=ideal.terminal_states[0],
-            leak=jnp.full(states, 1 - prices.gamma),
             largest_cost=jnp.full(states, largest),
         )
     return Stage(
@@ -227,6 +226,7 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         dead=dead,
         pinned=pinned,
         randomised=ideal.rule is not None,
+        leak=jnp.full(states, 1 - prices.gamma),
         ending=ending,
         pointer=pointer,
     )

@@ -102,6 +102,22 @@ def test_dead_ends_are_avoided_and_a_model_with_no_single_gain_is_refused(states
         dfpd.solve(halves, dfpd.ideal(loss=losses(states) + upper[..., 0]))
 
 
+@SIZES
+@pytest.mark.parametrize("seed", range(8))
+def test_drifting_values_never_pass_for_a_solution(seed, states):
+    """Moves lead only downwards, to two ends that differ in cost, which is often just a little."""
+    rng = np.random.default_rng(seed)
+    successors = np.maximum(
+        np.arange(states)[:, None, None] - rng.integers(4, size=(states, 2, 3)), 0
+    )
+    successors[1] = 1
+    model = dfpd.sparse_model(successors, rng.dirichlet(np.ones(3), (states, 2)))
+    loss = rng.random((states, 2)) * np.where(rng.random((states, 2)) < 0.1, 1e6, 1)
+    loss[:2] = [[0.0], [10.0 ** -rng.integers(4)]]
+    with pytest.raises(ValueError, match="differ in long-run cost"):
+        dfpd.solve(model, dfpd.ideal(loss=loss))
+
+
 def test_a_long_episode_and_its_gradient_match_the_gamblers_ruin():
     """A fair walk from s takes s (n - s) steps to reach 0 or n."""
     slots = walks(600, [(1, 0.5), (-1, 0.5), (0, 0)])

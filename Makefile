@@ -3,8 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= results/demo-$(shell date +%Y%m%d-%H%M%S)
 OUT := $(OUT)
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test benchmark notebooks
+# The newer releases of jax need Python 3.12 or later.
+JAX_VERSIONS := 0.10.2 0.11.2 newest
+BENCHMARK := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m experiments.benchmarks
+
+.PHONY: demo test test-versions benchmark benchmark-gpu notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/dfpd study thesis --out "$(OUT)/thesis"
@@ -14,10 +19,23 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(BIN)/pytest $(PARALLEL)
+
+test-versions: $(addprefix test-jax-,$(JAX_VERSIONS))
+
+test-jax-%:
+	$(PYTHON) -m venv .venv-jax-$*
+	.venv-jax-$*/bin/pip install --quiet --upgrade --editable ".[dev]" $(if $(filter newest,$*),jax jaxlib,jax==$*)
+	.venv-jax-$*/bin/pytest $(PARALLEL) $(PYTEST_OPTIONS)
 
 benchmark: $(VENV)/.installed-dev
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m experiments.benchmarks.sweep
+	$(BENCHMARK).sweep
+	$(BENCHMARK).solvers
+
+# Naming the platform makes this fail without a GPU, where JAX would fall back on the CPU.
+benchmark-gpu: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet "jax[cuda12]"
+	JAX_PLATFORMS=cuda NUMBA_NUM_THREADS=2 $(MAKE) benchmark
 
 notebooks: $(VENV)/.installed-dev
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb

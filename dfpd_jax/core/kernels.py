@@ -161,12 +161,42 @@ def evenly(chosen: Array, dtype: Any) -> Array:
     return ones * (1 / row_sum(ones))[..., None]
 
 
+def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `vmap` loop over a LAPACK routine on a CPU. The result cannot be differentiated.
+
+    A batched routine waits for helpers from XLA's threads. If as many run at once as there are
+    threads, they wait for ever.
+    """
+    if jax.default_backend() != "cpu":
+        return function
+
+    @jax.jit
+    def one_at_a_time(*args: Any) -> Any:
+        return jax.custom_batching.sequential_vmap(function)(*args)
+
+    return one_at_a_time
+
+
+def factorise(matrix: Array) -> tuple[Callable[[Array], Array], Array]:
+    """A function that solves systems with `matrix`, and the size of its smallest pivot."""
+    factors = one_at_a_time(jax.scipy.linalg.lu_factor)(lax.stop_gradient(matrix))
+
+    def substitute(_: Any, vector: Array, transposed: int) -> Array:
+        return one_at_a_time(lambda *x: jax.scipy.linalg.lu_solve(*x, transposed))(factors, vector)
+
+    def solve(vector: Array) -> Array:
+        ways = (functools.partial(substitute, transposed=flag) for flag in (0, 1))
+        return lax.custom_linear_solve(functools.partial(dot, matrix), vector, *ways)
+
+    return solve, jnp.abs(jnp.diag(factors[0])).min()
+
+
 def solve_linear(matrix: Array, vector: Array) -> tuple[Array, Array]:
     """Solves a system whose leading minors are positive, and gives its smallest pivot's size."""
     size = len(vector)
     if size > SMALL:
-        factors = jax.scipy.linalg.lu_factor(matrix)
-        return jax.scipy.linalg.lu_solve(factors, vector), jnp.abs(jnp.diag(factors[0])).min()
+        solve, pivot = factorise(matrix)
+        return solve(vector), pivot
     pivots = []
     for k, unit in enumerate(np.eye(size, dtype=vector.dtype)):
         column, matrix = matrix[:, 0], matrix[:, 1:]

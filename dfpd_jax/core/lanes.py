@@ -108,7 +108,7 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
         return [_Value(x, False) for x in bind(*(x.array for x in inputs))]
     if name == "jit" and params["name"] == "computed_once":
         return [_Value(computed_once(inputs[0].array), True)]
-    if name in CALLS:
+    if name in CALLS and params.get("name") != "one_at_a_time":
         return _replay(called(equation), inputs, size)
     if name == "scan":
         return _scan(equation, inputs, size)

@@ -1,6 +1,7 @@
 """Scoring a fixed rule without sampling."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 
 from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.checks import raise_unless, spoil
-from dfpd_jax.core.kernels import SMALL
+from dfpd_jax.core.kernels import SMALL, factorise
 from dfpd_jax.core.timing import durations
 from dfpd_jax.core.tracing import differentiated_as
 from dfpd_jax.loop.scores import Score, build_score
@@ -90,12 +91,12 @@ def _long_run(problem: Problem, plan: Plan) -> dict[str, Array]:
         # A change sums to 0, so the last term only makes the system better conditioned.
         return advance(change) - shift * change - change.sum() * start
 
+    solve: Callable[[Array], Array]
     if is_matrix_free(world.model):
         solve = functools.partial(solve_fully, follow)
     else:
         units = jnp.eye(len(start), dtype=start.dtype)
-        factors = jax.scipy.linalg.lu_factor(units - jax.vmap(follow, out_axes=1)(units))
-        solve = functools.partial(jax.scipy.linalg.lu_solve, factors)
+        solve, _ = factorise(units - jax.vmap(follow, out_axes=1)(units))
 
     def improve(here: Array, _: None) -> tuple[Array, Array]:
         change = solve(advance(here) - here)

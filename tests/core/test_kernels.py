@@ -4,6 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dfpd_jax.core import kernels, sampling
+from dfpd_jax.core.batching import batched_well
 
 pytestmark = pytest.mark.heavy
 
@@ -60,3 +61,22 @@ def test_derived_keys_give_independent_uniform_numbers(dtype):
     samples = np.array(jax.jit(jax.vmap(numbers))(np.arange(40_000)))
     assert abs(samples.mean(1) - 0.5).max() < 4.5 * (12 * 40_000) ** -0.5
     assert abs(np.corrcoef(samples) - np.eye(len(samples))).max() < 4.5 / 200
+
+
+def test_a_batch_of_large_systems_never_reaches_lapack_as_a_batch():
+    """Two batched LAPACK calls at once can deadlock."""
+    rng = np.random.default_rng(0)
+    matrices, vector = rng.normal(size=(9, 30, 30)), rng.normal(size=30)
+
+    def total(matrix):
+        return kernels.solve_linear(matrix, vector)[0].sum()
+
+    def truth(matrix):
+        return jax.numpy.linalg.solve(matrix, vector).sum()
+
+    for ours, theirs in ((batched_well(total, 900), truth), (jax.grad(total), jax.grad(truth))):
+        batch = jax.jit(jax.vmap(ours))
+        assert_allclose(batch(matrices), jax.lax.map(theirs, matrices), rtol=1e-8)
+        calls = [line for line in batch.lower(matrices).as_text().splitlines() if "@lapack" in line]
+        assert calls or jax.default_backend() != "cpu"
+        assert not any("9x30" in line for line in calls)

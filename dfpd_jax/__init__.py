@@ -34,7 +34,7 @@ from dfpd_jax.tabular.solving import solve
 from dfpd_jax.tabular.sparse import sparse_model
 from dfpd_jax.tabular.transitions import SparseModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AdaptiveAgent",

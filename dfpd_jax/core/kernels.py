@@ -172,7 +172,7 @@ def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @jax.jit
     def one_at_a_time(*args: Any) -> Any:
-        return jax.custom_batching.sequential_vmap(function)(*args)
+        return jax.custom_batching.sequential_vmap(lambda *args: function(*args))(*args)
 
     return one_at_a_time
 

@@ -104,6 +104,11 @@ def map_values(function: Callable[..., Any], tree: T, *others: Any) -> T:
     )
 
 
+def detached(tree: T) -> T:
+    """`tree` with copies of its NumPy arrays, which their owner may yet change."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
+
+
 def cast(tree: T, dtype: Any) -> T:
     """Converts every leaf of `tree` but its indices to an array of `dtype`."""
     return map_values(lambda x: jnp.asarray(x, dtype), tree)

@@ -9,7 +9,6 @@ The other entries' effects then average out over the runs, and an array costs tw
 whatever its size. Arrays are moved apart, since moving a table can break ties that others rely on.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -102,22 +101,17 @@ def _summary(samples: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Array
     means, errors = {}, {}
     for name, x in samples.items():
         runs = len(x.amount if is_visits(x) else x)
-        means[name] = x.total(jnp.ones_like(x.amount)) / runs if is_visits(x) else x.mean(0)
+        means[name] = x.mean() if is_visits(x) else x.mean(0)
         errors[name] = jnp.sqrt((x.variance() if is_visits(x) else x.var(0, ddof=1)) / runs)
     return means, errors
 
 
 def _mean_tangent(of_runs: Callable[..., Array], *values: Any) -> Array:
-    """The mean of `of_runs(*values)`, which is linear in each run's values."""
+    """The mean of `of_runs(*values)` over the runs."""
     if not is_visits(values[0]):
         return of_runs(*values).mean(0)
-    # A failed run's NaN goes along, so that a one-sided difference can still leave it out.
-    units = (
-        0 * x.amount[:, None] + np.eye(3, dtype=x.amount.dtype)[[i]] for i, x in enumerate(values)
-    )
-    weights = of_runs(*units)
-    whole = (dataclasses.replace(x, amount=values[0].amount) for x in values)
-    return sum(x.total(w) for x, w in zip(whole, weights.T, strict=True)) / len(weights)  # type: ignore[return-value]
+    places = jnp.sort(jnp.concatenate([x.places for x in values], -1))
+    return values[0].summed(places, of_runs(*(x.at(places) for x in values))) / len(places)
 
 
 def _groups(sizes: list[int]) -> list[_Group]:

@@ -37,26 +37,35 @@ class Visits:
         """One step's table."""
         return (one_hot(self.places, self.size) * self.amount).reshape(self.shape)
 
-    def total(self, weights: Array) -> Array:
-        """The sum of the runs' tables, each times its entry of `weights`, `[R]`."""
-        return (
-            self._count(weights[:, None] * jnp.ones(self.places.shape, weights.dtype), self.places)
-            * self.amount.max()
-        )
+    def at(self, places: Array) -> Array:
+        """`[R, N]`, each run's table at that run's `places`, `[R, N]`."""
+
+        def count(visited: Array, wanted: Array) -> Array:
+            return jnp.searchsorted(visited, wanted, "right") - jnp.searchsorted(visited, wanted)
+
+        return jax.vmap(count)(jnp.sort(self.places), places) * self.amount[:, None]
+
+    def summed(self, places: Array, terms: Array) -> Array:
+        """A table of the sums of `terms` over the runs, each run's repeats counting once.
+
+        Args:
+            places: `[R, N]`, sorted in each run.
+            terms: `[R, N]`, the same at a run's repeats of a place.
+        """
+        terms = jnp.where(jnp.diff(places, prepend=-1) != 0, terms, 0)
+        return jnp.zeros(self.size, terms.dtype).at[places].add(terms).reshape(self.shape)
+
+    def mean(self) -> Array:
+        """The mean of the runs' tables."""
+        counts = jnp.zeros(self.size, jnp.int32).at[self.places].add(1).reshape(self.shape)
+        return counts * (self.amount.max() / len(self.places))
 
     def variance(self) -> Array:
-        """The sample variance of the runs' tables."""
-        runs, places = len(self.places), jnp.sort(self.places)
-        steps = jnp.broadcast_to(jnp.arange(places.shape[1]), places.shape)
-        is_first = jnp.diff(places, prepend=-1) != 0
-        # The n-th visit to a place raises the square of its count by 2n - 1.
-        earlier = steps - jax.lax.cummax(jnp.where(is_first, steps, 0), axis=1)
-        squares = self._count((2 * earlier + 1).astype(self.amount.dtype), places)
-        counts = self._count(jnp.ones(places.shape, self.amount.dtype), places)
-        return jnp.maximum(squares - counts**2 / runs, 0) / (runs - 1) * self.amount.max() ** 2
-
-    def _count(self, terms: Array, places: Array) -> Array:
-        return jnp.zeros(self.size, terms.dtype).at[places].add(terms).reshape(self.shape)
+        """Their sample variance."""
+        runs, places, mean = len(self.places), jnp.sort(self.places), self.mean()
+        squares = self.summed(places, (self.at(places) - mean.ravel()[places]) ** 2)
+        absent = runs - self.summed(places, jnp.ones_like(places))
+        return (squares + absent * mean**2) / (runs - 1)
 
 
 def is_visits(x: Any) -> bool:

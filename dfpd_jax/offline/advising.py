@@ -104,11 +104,8 @@ def advise(
         raise ValueError("Every episode of the log starts in a terminal state of the ideal.")
     mean = learner.model(belief)
 
-    def first_rule(weight: float) -> Array:
-        plan = solve(mean, ideal, weight=weight, **options)
-        return plan.rule if plan.horizon is None else plan.rule[0]
-
-    rules = jnp.stack([first_rule(weight) for weight in weights.tolist()])
+    plans = (solve(mean, ideal, weight=weight, **options) for weight in weights.tolist())
+    rules = jnp.stack([plan.rule_at(0) for plan in plans])
 
     def experiment(key: Array) -> Array:
         model = learner.sample(key, belief)  # Drawing is slow, so the weights share one draw.
@@ -143,7 +140,7 @@ def _check_settings(measure: str, draws: int, options: Any) -> None:
     check_choice("measure", measure, ("cost", "stage_cost"))
     if check_count("draws", draws) < 4:
         raise ValueError(f"draws must be 4 or more, to choose a weight and score it, not {draws}.")
-    if "weight" in options:
+    if "weight" in options or options.keys() >= {"model_weight", "rule_weight"}:
         raise ValueError("advise chooses the weight. List the ones to try as weights=[...].")
 
 

@@ -15,6 +15,7 @@ from dfpd_jax.core.records import (
     Domain,
     as_numbers,
     cast,
+    detached,
     float_dtype,
     is_traced,
     leaf,
@@ -208,7 +209,7 @@ def ideal(
     aims = Ideal(**arrays, terminal_states=tuple(np.unique(terminal).tolist()), forbid=bool(forbid))
     aims.check(Checks(), aims.size)
     aims = dataclasses.replace(aims, model=tables.stored(aims.model), rule=tables.stored(aims.rule))
-    return cast(aims, float_dtype(aims))
+    return cast(detached(aims), float_dtype(aims))
 
 
 def require_ideal(x: Any) -> None:

@@ -13,7 +13,6 @@ from jax import Array
 from dfpd_jax.tabular.backup import Backup, hidden_scale
 from dfpd_jax.tabular.chains import Chain, chain_of_actions
 from dfpd_jax.tabular.equations import (
-    EASY,
     FIRST_EFFORT,
     Follow,
     most_effort,
@@ -55,7 +54,6 @@ class _Search(NamedTuple):
     long_drifts: Array
     was_enough: Array
     steps: Array
-    near_rounding: Array  # Steps at which the residual was only the largest value's rounding.
     settled: Array
 
 
@@ -66,13 +64,14 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
     may_split = stage.leak[0] <= SINGULAR_ULPS * jnp.finfo(start.dtype).eps
 
     def improve(now: _Search, result: Backup, residual: Array) -> _Search:
+        # One huge value's rounding must not drown the other states' residuals.
+        noise = rounding / 2 * (abs(result.value) + hidden_scale(stage, now.value))
+        residual = jnp.where(abs(residual) <= noise, 0, residual)
         size = _span(residual)
         linear = _span(residual - now.expected) < size / 2
         more = ~now.was_enough & (linear | (now.effort < _USUAL_EFFORT))
         less = ~linear & ~now.was_enough & (now.effort > _USUAL_EFFORT)
         effort = jnp.where(more, 2 * now.effort, jnp.where(less, now.effort // 2, now.effort))
-        noise = rounding * (abs(result.value) + hidden_scale(stage, now.value))
-        residual = jnp.where((effort > EASY) & (abs(residual) <= noise), 0, residual)
 
         discount = now.shift * may_split
 
@@ -106,11 +105,10 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
             shift=shift,
             was_enough=_span(left) <= 0.1 * size,
             steps=jnp.where(hopeless, limit, now.steps) + 1,
-            near_rounding=now.near_rounding + (size <= 4 * noise.max()),
         )
 
     def step(now: _Search) -> _Search:
-        result, residual, settled = examine(stage, now.value, tolerance, now.near_rounding > 20)
+        result, residual, settled = examine(stage, now.value, tolerance)
         moved = jax.lax.cond(settled, lambda: now, lambda: improve(now, result, residual))
         return moved._replace(settled=settled)
 
@@ -123,7 +121,6 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
         long_drifts=jnp.int32(0),
         was_enough=jnp.array(True),
         steps=jnp.int32(0),
-        near_rounding=jnp.int32(0),
         settled=jnp.array(False),
     )
     last = jax.lax.while_loop(lambda now: ~now.settled & (now.steps <= limit), step, first)

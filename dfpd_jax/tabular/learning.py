@@ -19,9 +19,9 @@ from dfpd_jax.core.kernels import one_hot, pick
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.timing import at_time, unwrap
+from dfpd_jax.core.timing import at_time
 from dfpd_jax.tabular.aims import Ideal
-from dfpd_jax.tabular.sparse import SLOT_AXES, as_successors
+from dfpd_jax.tabular.sparse import SLOT_AXES, as_successors, possible_slots
 from dfpd_jax.tabular.tables import check_model_shape, check_successors, model_size, normalise
 from dfpd_jax.tabular.transitions import SparseModel, first_slots, merged
 
@@ -120,8 +120,14 @@ class Dirichlet:
         self.check(checks, size)
         learner = cast(self, float_dtype((self, ideal)))
         successors, scalar = self.successors, not np.ndim(self.prior)
-        if scalar and successors is None and self.counts is None and ideal is not None:
-            successors = getattr(ideal.model, "successors", None)
+        wanted = None if ideal is None else ideal.model
+        if (
+            scalar
+            and successors is None
+            and self.counts is None
+            and isinstance(wanted, SparseModel)
+        ):
+            successors, _ = possible_slots(wanted)
         shape = (*size, size[0]) if successors is None else successors.shape
         require_memory(
             _TABLES_HELD * math.prod(shape) * learner.prior.dtype.itemsize,
@@ -229,12 +235,9 @@ def dirichlet(
         >>> belief.counts[0, 0].tolist()
         [1.0, 1.5]
     """
+    possible = None
     if isinstance(successors, SparseModel):
-        # A slot that is only padding becomes a repeat of one that is not.
-        possible = unwrap(successors.probabilities) > 0
-        possible = possible.reshape(-1, *successors.successors.shape).any(0)
-        first = jnp.take_along_axis(successors.successors, possible.argmax(-1, keepdims=True), -1)
-        successors = jnp.where(possible, successors.successors, first)
+        successors, possible = possible_slots(successors)
     learner = Dirichlet(
         successors=None if successors is None else as_successors(successors),
         prior=as_numbers("prior", prior),
@@ -242,4 +245,7 @@ def dirichlet(
         counts=None if counts is None else as_numbers("counts", counts),
     )
     learner.check(Checks(), learner.size)
-    return learner
+    if possible is None:
+        return learner
+    prior, counts = (x * possible if np.ndim(x) else x for x in (learner.prior, learner.counts))
+    return dataclasses.replace(learner, prior=prior, counts=counts)

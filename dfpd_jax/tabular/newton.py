@@ -1,5 +1,6 @@
 """Newton's method for a stationary design, with each step solved as a matrix."""
 
+import math
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from dfpd_jax.tabular.backup import Backup, backup, hidden_scale
 from dfpd_jax.tabular.residuals import (
     ROUNDING_ULPS,
     SINGULAR_ULPS,
+    cancelled,
     centred,
     drifts,
     examine,
@@ -73,7 +75,9 @@ def _sweep(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
 def find(stage: Stage, value: Array, tolerance: Any) -> tuple[Array, Array]:
     """Iterates from the centred `value`. Gives the last values, and whether they converged."""
     eps, (damping, least) = float(jnp.finfo(value.dtype).eps), shifts(value.dtype)
-    rounding, limit = ROUNDING_ULPS * eps, min(200 + 2 * len(value), int(damping / (32 * eps)))
+    rounding, limit = ROUNDING_ULPS * eps, 200 + 2 * len(value)
+    # So many discounted steps could add up to a drift that rounding hides.
+    toll = math.ceil(limit * 32 * eps / damping)
 
     def step(state: Any) -> Any:
         value, count, shift, _ = state
@@ -90,11 +94,11 @@ def find(stage: Stage, value: Array, tolerance: Any) -> tuple[Array, Array]:
         scale = abs(value) + jnp.minimum(
             size, abs(result.value + change) + hidden_scale(stage, value)
         )
-        # Costs of opposite signs can cancel, and leave a small value with a large one's rounding.
-        excess = excess_of(stage, left, jnp.where(count < limit, scale, scale.max()), tolerance)
+        excess = excess_of(stage, left, scale + (count > limit // 2) * cancelled(result), tolerance)
+        count += jnp.where(shift > 0, toll, 1).astype(count.dtype)
         shift = jnp.where(singular, damping, shift / 2 * drifts(shift, change, residual))
         hopeless = jnp.isnan(residual.sum()) | ((shift > 0) & (shift < least))
-        return value, jnp.where(hopeless, limit, count) + 1, shift, (excess <= 0) & ~singular
+        return value, jnp.where(hopeless, limit + 1, count), shift, (excess <= 0) & ~singular
 
     settled = jnp.array(False)
     if len(value) > _NEWTON_STATES:

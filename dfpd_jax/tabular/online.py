@@ -155,6 +155,10 @@ def self_tuning(
     check_constant("A self-tuning agent's weight", agent.weight)
     if callable(agent.weight):
         raise ValueError("A self-tuning agent's weight must start from a number, not a function.")
+    if agent.model_weight is not None and agent.rule_weight is not None:
+        raise ValueError(
+            "With both model_weight and rule_weight given, there is no weight to tune."
+        )
     rate = as_numbers("rate", rate)
     check_shape("rate", rate, (), meaning="a scalar")
     Checks().non_negative("rate", rate)

@@ -70,7 +70,9 @@ class Rules:
     def of(cls, result: Backup, soft_rule: Array, free_rule: Array) -> "Rules":
         """The tables of one backup, given its rules with their ties settled."""
         weight, split = result.optimal_weight, result.split
-        share = split and weight * split.given_soft + (1 - weight) * split.given_free
+        share = (
+            None if split is None else weight * split.given_soft + (1 - weight) * split.given_free
+        )
         return cls(
             optimal_weight=weight, soft_rule=soft_rule, free_rule=free_rule, model_share=share
         )
@@ -157,7 +159,7 @@ class Plan:
 
     def rule_at(self, t: Any) -> Array:
         """`[S, A]`, the rule to apply at step `t`, which needs no memory for the other steps."""
-        check_instant(t, 0, 1, self.horizon)
+        check_instant(t, 0, self.size[0], self.horizon)
         return _rule_at(self, t)
 
     def ready(self) -> "Plan":

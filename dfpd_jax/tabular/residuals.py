@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dfpd_jax.core.kernels import evenly, row_min
@@ -44,12 +45,18 @@ def excess_of(stage: Stage, error: Array, scale: Array, tolerance: Any) -> Array
     return jnp.where(stage.pinned, 0, error - jnp.maximum(tolerance, rounding)).max()
 
 
-def examine(stage: Stage, value: Array, tolerance: Any, lenient: Any = False) -> tuple[Any, ...]:
+def cancelled(result: Backup) -> Array:
+    """`[S]`, the best action's future. A negative cost can cancel it, and leave its rounding."""
+    best = result.soft_costs == row_min(result.soft_costs)[..., None]
+    future = row_min(jnp.where(best, result.free_costs, np.inf))
+    return jnp.where(future == np.inf, 0, abs(future))
+
+
+def examine(stage: Stage, value: Array, tolerance: Any) -> tuple[Backup, Array, Array]:
     """The backup of `value`, its residual, and whether that is small enough to stop."""
     result = backup(stage, value)
     residual = residual_of(stage, value, result)
-    scale = abs(value) + abs(result.value) + hidden_scale(stage, value)
-    scale = scale if lenient is False else jnp.where(lenient, scale.max(), scale)
+    scale = abs(value) + abs(result.value) + hidden_scale(stage, value) + cancelled(result)
     return result, residual, excess_of(stage, abs(residual), scale, tolerance) <= 0
 
 

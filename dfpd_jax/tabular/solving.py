@@ -14,7 +14,7 @@ from dfpd_jax.core.checks import Checks, raise_unless, spoil
 from dfpd_jax.core.kernels import SMALL
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.options import Options, option_fields
-from dfpd_jax.core.records import cast, float_dtype, is_traced
+from dfpd_jax.core.records import cast, detached, float_dtype, is_traced
 from dfpd_jax.core.timing import check_durations
 from dfpd_jax.core.tracing import differentiated_as, unfolded
 from dfpd_jax.tabular.aims import Ideal, require_ideal
@@ -25,6 +25,8 @@ from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.stages import build_stage, price
 from dfpd_jax.tabular.stationary import NO_FIXED_POINT, earning_rules, fixed_point
 from dfpd_jax.tabular.tables import model_size
+
+_SMALL_RULE_BYTES = 1 << 20
 
 
 def solve(
@@ -87,11 +89,8 @@ def solve(
         raise_unless(plan.converged, overflow if horizon else no_solution)
     if isinstance(plan.source, Rules):
         return plan
-    # The inputs are attached here since compiled code would copy them. A caller may yet change a
-    # NumPy array, so those are copied.
-    model, options = jax.tree.map(
-        lambda x: x.copy() if type(x) is np.ndarray else x, (model, options)
-    )
+    # The inputs are attached here, since compiled code would copy them.
+    model, options = detached((model, options))
     recipe = Recipe(model=model, ideal=ideal, options=options, following=plan.source)
     return dataclasses.replace(plan, source=recipe)
 
@@ -110,7 +109,8 @@ def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
     inputs = unfolded(cast((model, ideal, options), dtype))
     states, actions = model_size("model", model)
     column = (options.horizon or 1) * states * dtype.itemsize
-    with_rules = options.horizon is None or 2 * actions * column <= bytes_of(inputs)
+    most = max(bytes_of(inputs), _SMALL_RULE_BYTES)
+    with_rules = options.horizon is None or 2 * actions * column <= most
     require_memory(
         bytes_of(inputs) + column * (2 + 2 * actions * with_rules),
         f"A plan for {states:,} states and a horizon of {options.horizon}",
@@ -146,7 +146,8 @@ def _stationary(model: Any, ideal: Ideal, options: Options) -> tuple[Array, Arra
     stage = build_stage(price(model, ideal, temperature, gamma), ideal, options)
     # A value's error can be 1 / (1 - gamma) times the residual.
     tolerance = options.tolerance * (1 - gamma) / jnp.maximum(temperature, 1) / 2
-    relative, converged = fixed_point(stage, jnp.zeros(len(stage.dead), gamma.dtype), tolerance)
+    start = jnp.full(len(stage.dead), 0 * temperature)  # XLA is slow to fold a large constant.
+    relative, converged = fixed_point(stage, start, tolerance)
     relative, _ = centre(relative, stage.dead, stage.pinned)
     result = backup(stage, relative)
     soft_rule, free_rule, earned = earning_rules(stage, relative, result, options.ties, gamma)

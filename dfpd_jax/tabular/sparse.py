@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dfpd_jax.core.checks import Checks, check_constant, check_shape
+from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers, cast, float_dtype, is_traced
-from dfpd_jax.core.timing import tabulate
+from dfpd_jax.core.timing import tabulate, unwrap
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.transitions import SparseModel, merged
 
@@ -42,7 +42,9 @@ def sparse_model(successors: Any, probabilities: Any = None) -> SparseModel:
     successors = as_successors(successors)
     probabilities = as_numbers("probabilities", probabilities)
     check_shape("probabilities", probabilities, successors.shape, meaning=SLOT_AXES)
-    tables.check_rows(Checks(), "probabilities", probabilities, may_be_empty=True)
+    checks = Checks(traced=True)  # Merging could hide a negative entry from later checks.
+    tables.check_rows(checks, "probabilities", probabilities, may_be_empty=True)
+    probabilities = probabilities if checks.passed is True else spoil(probabilities, checks.passed)
     numbers = cast(tables.stored(probabilities), float_dtype(probabilities))
     if not from_scipy:
         numbers = tabulate(lambda x: merged(successors, x), numbers)
@@ -59,6 +61,14 @@ def as_successors(successors: Any) -> jax.Array:
         raise ValueError(f"successors must be whole numbers, but has the type {array.dtype}.")
     tables.check_successors(Checks(), "successors", array)
     return array.astype(np.int32) if is_traced(array) else jnp.array(array, np.int32)
+
+
+def possible_slots(model: SparseModel) -> tuple[jax.Array, jax.Array]:
+    """A model's successors with its padding made repeats of another, and the slots that are not."""
+    successors = model.successors
+    possible = (unwrap(model.probabilities) > 0).reshape(-1, *successors.shape).any(0)
+    first = jnp.take_along_axis(successors, possible.argmax(-1, keepdims=True), -1)
+    return jnp.where(possible, successors, first), possible
 
 
 def as_model(name: str, model: Any) -> Any:

@@ -150,16 +150,17 @@ def _couple(prices: Prices, options: Options) -> tuple[Array, Array, Apart | Non
     if not others or prices.ideal_rule is None:
         return model, 1 - model, None
     (rule,) = others
-    # At the corner, these forms give each weight its one-sided derivative.
-    corner = (model == 1) & (rule == 1)
-    both = jnp.where(corner, model + rule - 1, jnp.minimum(model, rule))
+    # At the corners, these forms give each weight its one-sided derivative.
+    top, bottom = (model == 1) & (rule == 1), (model == 0) & (rule == 0)
+    both = jnp.where(top, model + rule - 1, jnp.where(bottom, 0, jnp.minimum(model, rule)))
+    either = jnp.where(top, 1, jnp.where(bottom, model + rule, jnp.maximum(model, rule)))
     apart = Apart(
         stage_cost=computed_once(prices.stage_cost),
         ideal_rule=prices.ideal_rule,
         model_only=model - both,
         rule_only=rule - both,
     )
-    return both, jnp.where(corner, 0, 1 - jnp.maximum(model, rule)), apart
+    return both, 1 - either, apart
 
 
 def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any = None) -> Stage:

@@ -8,6 +8,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dfpd_jax as dfpd
+from dfpd_jax.loop.visits import Visits
 from tests import oracles
 
 KEY = jax.random.key(0)
@@ -66,6 +67,33 @@ def test_plans_scores_and_gradients_are_those_of_the_dense_table(horizon):
         assert_allclose(a, b, atol=1e-10)
 
 
+def test_rules_that_are_worked_out_on_demand_are_the_stored_ones():
+    """Only the longer plan's rules are large. One state dies, and NumPy input changes."""
+    successors, chances = oracles.random_slots(4, 30, 3, 2)
+    loss, weight = RNG.random((30, 3)), np.full(30, 0.7)
+    final = np.where(np.arange(30) == 3, np.inf, 0)
+    ideal = dfpd.ideal(loss=loss, rule=np.full((30, 3), 1 / 3), final_loss=final)
+    model = dfpd.sparse_model(successors, chances)
+    stored, derived = (dfpd.solve(model, ideal, weight=weight, horizon=x) for x in (20, 800))
+    loss += 5 * RNG.random((30, 3))
+    weight[:] = 0.1
+    assert sum(x.size for x in jax.tree.leaves(derived)) < derived.rule.size
+    assert_allclose(derived.rule[-20:], stored.rule, atol=1e-14)
+    assert_allclose(derived.rule_at(790), stored.rule[10], atol=1e-14)
+    batch = jax.tree.map(lambda x: jnp.stack([x, x]), derived)
+    assert_allclose(batch.optimal_weight[1, -20:], stored.optimal_weight, atol=1e-14)
+    with pytest.raises(ValueError, match="batch of plans"):
+        batch.rule_at(0)
+
+
+def test_many_visits_to_one_place_keep_their_precision_in_float32():
+    places = np.where(RNG.random((18_000, 1000)) < 0.99, 0, 1).astype(np.int32)
+    visits = Visits(places=places, amount=np.full(18_000, 1e-3, np.float32), shape=(5,))
+    assert_allclose(visits.mean()[0], (places == 0).mean(), rtol=1e-6)
+    few = Visits(places=places[:300], amount=visits.amount[:300], shape=(5,))
+    assert_allclose(few.variance()[0], (places[:300] == 0).mean(1).var(ddof=1), rtol=1e-3)
+
+
 def test_a_transition_that_a_sparse_ideal_leaves_out_is_forbidden():
     stay, move = [[[0], [0]], [[1], [1]]], [[[0], [1]], [[1], [0]]]
     ideal = dfpd.ideal(model=dfpd.sparse_model(stay, np.ones((2, 2, 1))))
@@ -116,8 +144,10 @@ def test_a_learner_takes_its_transitions_from_a_sparse_model_and_mixes():
     padded = dfpd.sparse_model([[[0, 1]], [[0, 1]]], [[[0.0, 1.0]], [[0.5, 0.5]]])
     mixed = dfpd.mixture(dfpd.dirichlet(forgetting=x, successors=padded) for x in (0.5, 1.0))
     from_ideal = dfpd.dirichlet()
+    by_slot = dfpd.dirichlet(prior=np.ones((2, 1, 2)), successors=padded)
+    assert by_slot.init().counts.sum() == 3
     for learner, ideal in ((mixed, None), (from_ideal, dfpd.ideal(model=padded))):
-        model = learner.model(learner.init(ideal))
+        model = learner.model(learner.update(learner.init(ideal), 0, 0, 0))
         table = oracles.densify(model.successors, model.probabilities)
         assert_allclose(table[:, 0], [[0, 1], [0.5, 0.5]])
     unlike = dfpd.mixture(dfpd.dirichlet(successors=[[[i]], [[0]]]) for i in (0, 1))
@@ -212,13 +242,15 @@ def test_bad_input(arguments, message):
         dfpd.sparse_model(*arguments)
 
 
-def test_a_traced_successor_out_of_range_spoils_the_plan():
-    def solve(successors):
-        return dfpd.solve(dfpd.sparse_model(successors, CHANCES), dfpd.ideal(loss=LOSS))
+def test_invalid_traced_slots_spoil_the_plan():
+    @jax.jit
+    def solve(*slots):
+        return dfpd.solve(dfpd.sparse_model(*slots), dfpd.ideal(loss=LOSS), gamma=0.5)
 
-    plan = jax.jit(solve)(SUCCESSORS + 1)
-    assert not plan.converged
-    assert np.isnan(plan.value).all()
+    hidden = np.zeros_like(SUCCESSORS), np.broadcast_to([-0.5, 1.5, 0], CHANCES.shape)
+    for plan in (solve(SUCCESSORS + 1, CHANCES), solve(*hidden)):
+        assert not plan.converged
+        assert np.isnan(plan.value).all()
 
 
 def test_work_that_cannot_fit_is_refused_with_its_size_and_a_remedy():

@@ -118,6 +118,34 @@ def test_drifting_values_never_pass_for_a_solution(seed, states):
         dfpd.solve(model, dfpd.ideal(loss=loss))
 
 
+@SIZES
+def test_one_huge_cost_does_not_excuse_the_other_states(states):
+    """A corridor to the free state 1. Nothing enters state 0."""
+    slots, loss = (
+        walks(states, [(1, 1), (0, 0), (0, 0)], [(-1, 1), (0, 0), (0, 0)]),
+        np.ones((states, 2)),
+    )
+    slots[0][1], slots[0][-1, 0], loss[1], loss[0] = 1, states - 1, 0, 1e20
+    slots[0][0] = 1
+    plan = dfpd.solve(dfpd.sparse_model(*slots), dfpd.ideal(loss=loss), gamma=0.999)
+    assert_allclose(plan.value[1:], (1 - 0.999 ** np.arange(states - 1)) / 0.001, atol=1e-9)
+
+
+@SIZES
+def test_a_rare_move_between_two_wells_gives_the_right_average_or_an_error(states):
+    drift = np.where(np.arange(states) < states // 2, 0.01, 0.99)
+    successors = np.clip(np.arange(states)[:, None, None] + [[[1, -1, 0]] * 2], 0, states - 1)
+    chances = np.stack([drift, 1 - drift, 0 * drift], -1)[:, None].repeat(2, 1)
+    ideal = dfpd.ideal(loss=np.tile(drift[:, None], 2))
+    problem = dfpd.problem(true_model=dfpd.sparse_model(successors, chances), ideal=ideal, steps=1)
+    plan = dfpd.solve(problem.true_model, ideal, gamma=0.5)
+    if states <= 512:
+        assert_allclose(dfpd.evaluate_exact(problem, plan, long_run=True).cost, 0.5)
+    else:
+        with pytest.raises(ValueError, match="mixes too slowly"):
+            dfpd.evaluate_exact(problem, plan, long_run=True)
+
+
 def test_a_long_episode_and_its_gradient_match_the_gamblers_ruin():
     """A fair walk from s takes s (n - s) steps to reach 0 or n."""
     slots = walks(600, [(1, 0.5), (-1, 0.5), (0, 0)])

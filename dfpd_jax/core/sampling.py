@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.kernels import pick, take
+from dfpd_jax.core.philox import PHILOX
 
 # A longer distribution is searched by bisection.
 _LONGEST_SCANNED = 24
@@ -30,25 +31,25 @@ def as_key(key: Any) -> Array:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
-def _read_as(impl: str, key: Array) -> Array:
+def _read_as(impl: Any, key: Array) -> Array:
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=impl)
 
 
 def derive(key: Array, number: Any) -> Array:
     """An independent key for each `number`."""
-    return _read_as("threefry2x32", jax.random.fold_in(_read_as("philox4x32", key), number))
+    return _read_as("threefry2x32", jax.random.fold_in(_read_as(PHILOX, key), number))
 
 
 def uniform(key: Array, dtype: Any) -> Array:
     """One number from (0, 1), with up to 31 random bits. Both precisions get the same number."""
     width = min(jnp.finfo(dtype).nmant, 31)
-    bits = jax.random.bits(_read_as("philox4x32", key), (), jnp.uint32) >> (32 - width)
+    bits = jax.random.bits(_read_as(PHILOX, key), (), jnp.uint32) >> (32 - width)
     return (bits.astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-width
 
 
 def signs(key: Array, size: int) -> Array:
     """`[size]` fair coin flips, as booleans."""
-    words = jax.random.bits(_read_as("philox4x32", key), (-(-size // 32), 1), jnp.uint32)
+    words = jax.random.bits(_read_as(PHILOX, key), (-(-size // 32), 1), jnp.uint32)
     return (words >> np.arange(32, dtype=np.uint32)[None] & 1).ravel()[:size] == 1
 
 

@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Primitive
 
+from dfpd_jax.core.devices import unplaced
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.tracing import CALLS, hoist, is_numeric, select_leaves
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def fingerprint(jaxpr: Any) -> Hashable:
@@ -26,16 +30,11 @@ def fingerprint(jaxpr: Any) -> Hashable:
             return var.aval, _contents(var.val)
         return var.aval, numbers.setdefault(var, len(numbers))
 
-    def setting(x: Any) -> Hashable:
-        if hasattr(x, "eqns"):
-            return fingerprint(getattr(x, "jaxpr", x)), *map(_contents, getattr(x, "consts", ()))
-        return tuple(map(setting, x)) if type(x) is tuple else x
-
     def operation(equation: Any) -> Hashable:
         params, call = equation.params, equation.primitive.name
         if call != "jit":
             chosen = [CALLS[call]] if call in CALLS else params
-            params = {key: setting(params[key]) for key in chosen}
+            params = {key: _setting(params[key]) for key in chosen}
         return (
             equation.primitive,
             *params.items(),
@@ -44,6 +43,44 @@ def fingerprint(jaxpr: Any) -> Hashable:
 
     inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
     return inputs, tuple(map(operation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
+
+
+def _setting(x: Any) -> Hashable:
+    if hasattr(x, "eqns"):
+        return fingerprint(getattr(x, "jaxpr", x)), *map(_contents, getattr(x, "consts", ()))
+    return tuple(map(_setting, x)) if type(x) is tuple else x
+
+
+def digest(tree: Any) -> tuple[str, set[str]]:
+    """A fingerprint of nested traces and arrays that is the same in every process.
+
+    Unlike `fingerprint` it looks inside jitted functions, and at all constants there. It cannot see
+    into a Python function, so it also gives the names of all operations, which show a callback.
+    """
+    operations: set[str] = set()
+
+    @functools.cache
+    def trace(jaxpr: Any) -> str:
+        return hashlib.sha256(spell(_setting(jaxpr)).encode()).hexdigest()
+
+    def spell(x: Any) -> str:
+        if isinstance(x, tuple | list):
+            return f"({','.join(map(spell, x))})"
+        if isinstance(x, set | frozenset):
+            return spell(sorted(map(spell, x)))
+        if isinstance(x, jax.Array | np.ndarray):
+            return spell((jax.typeof(x), _contents(x)))
+        if isinstance(x, Primitive):
+            operations.add(x.name)
+        if hasattr(x, "eqns"):
+            return trace(x)
+        return (
+            type(x).__name__
+            if callable(x) and not isinstance(x, type)
+            else _ADDRESS.sub("", repr(x))
+        )
+
+    return hashlib.sha256(spell(tree).encode()).hexdigest(), operations
 
 
 def _contents(x: Any) -> bytes:
@@ -61,7 +98,7 @@ class _Call:
 
 @jax.jit(static_argnums=0)
 def _jitted(call: _Call, numbers: list[Any]) -> Any:
-    return call.function(numbers)
+    return call.function(list(map(unplaced, numbers)))
 
 
 def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

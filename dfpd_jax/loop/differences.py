@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.batching import batched_well
+from dfpd_jax.core.devices import runs_mesh, vmap_over
 from dfpd_jax.core.records import Domain, float_dtype
 from dfpd_jax.core.sampling import derive, signs
 from dfpd_jax.core.tracing import is_moving, not_differentiable, select_leaves
@@ -49,10 +50,11 @@ def by_differences(
         domains: The domain of each array in `numbers`.
         width: About how many numbers one run keeps at work.
     """
+    mesh = runs_mesh.value
 
     @jax.custom_jvp
     def estimate(numbers: list[Array], keys: Array) -> Any:
-        return _summary(jax.vmap(batched_well(run, width), (None, 0))(numbers, keys))
+        return _summary(vmap_over(mesh, batched_well(run, width), (None, 0))(numbers, keys))
 
     def rule(primals: Any, tangents: Any) -> Any:
         numbers, keys = primals
@@ -72,7 +74,7 @@ def by_differences(
 
         # Variant 0 is the unmoved point. It rides along, so that the run is compiled only once.
         many = batched_well(varied, width + sum(x.size for x in xs) // 64)
-        many = jax.vmap(jax.vmap(many, (None, 0, None)), (None, None, 0))
+        many = jax.vmap(vmap_over(mesh, many, (None, 0, None)), (None, None, 0))
         many = not_differentiable(many, "Only first derivatives of a learning agent's score exist.")
         everything = many(numbers, keys, jnp.arange(2 * len(groups) + 1))
 

@@ -12,6 +12,9 @@ import dfpd_jax as dfpd
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# The command would otherwise fill the user's cache, from this process or from one that it starts.
+jax.config.update("jax_enable_compilation_cache", False)
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 matplotlib.use("Agg")
 gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and little garbage.
 

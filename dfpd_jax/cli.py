@@ -1,5 +1,6 @@
 """The `dfpd` command."""
 
+import contextlib
 import enum
 import io
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
+import platformdirs
 import typer
 
 from dfpd_jax.studies.request import DEFAULT_GRID, Request
@@ -168,6 +170,7 @@ def study(
     }
     request = Request(source=problem, out=out, overwrite=overwrite, key=key, given=given)
     jax.config.update("jax_enable_x64", True)
+    _cache_compiled_code()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label must not cost the results.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -179,6 +182,17 @@ def study(
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
     typer.echo(f"Results and figures are in {out}.")
+
+
+def _cache_compiled_code() -> None:
+    """Keeps compiled code between commands, unless the user has chosen a folder or no cache."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
+        folder = platformdirs.user_cache_path("dfpd_jax")
+        with contextlib.suppress(OSError):  # Without a cache the command is only slower.
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o700)  # JAX runs the code that it finds there.
+            jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
 def _carry_out(request: Request) -> None:

@@ -4,6 +4,7 @@ import jax
 import matplotlib.image
 import numpy as np
 import pandas
+import platformdirs
 import pytest
 import xarray
 from numpy.testing import assert_allclose
@@ -166,6 +167,30 @@ def test_bad_options_get_a_message_and_write_nothing(tmp_path, monkeypatch, argu
 def test_the_folder_must_not_be_a_file(tmp_path):
     (tmp_path / "file").touch()
     assert "must be a folder" in study("paper", "--out", tmp_path / "file").stderr
+
+
+@pytest.mark.parametrize(("enabled", "chosen"), [(True, None), (True, "mine"), (False, None)])
+def test_compiled_code_is_cached_privately_unless_the_user_chooses(
+    tmp_path, monkeypatch, enabled, chosen
+):
+    folder, seen = tmp_path / "cache", []
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: folder)
+    monkeypatch.setattr(
+        "dfpd_jax.cli._carry_out", lambda _: seen.append(jax.config.jax_compilation_cache_dir)
+    )
+    settings = {"jax_enable_compilation_cache": enabled, "jax_compilation_cache_dir": chosen}
+    before = {name: jax.config.values[name] for name in settings}
+    try:
+        for setting in settings.items():
+            jax.config.update(*setting)
+        study("paper", "--out", tmp_path)
+    finally:
+        for setting in before.items():
+            jax.config.update(*setting)
+    if enabled and chosen is None:
+        assert (seen, folder.stat().st_mode & 0o777) == ([str(folder)], 0o700)
+    else:
+        assert (seen, folder.exists()) == ([chosen], False)
 
 
 def test_results_of_format_1_still_open():

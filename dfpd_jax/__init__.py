@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from dfpd_jax import examples
+from dfpd_jax.core.devices import all_devices
 from dfpd_jax.core.records import record
 from dfpd_jax.core.timing import Varying, varying
 from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
@@ -20,6 +21,7 @@ from dfpd_jax.readers.files import read_problem
 from dfpd_jax.readers.live import LiveRun, run_gymnasium
 from dfpd_jax.readers.logs import Log, read_log
 from dfpd_jax.search.comparing import compare, compare_best
+from dfpd_jax.search.storing import open_sweep
 from dfpd_jax.search.sweeping import sweep
 from dfpd_jax.search.tuning import Tuned, tune
 from dfpd_jax.tabular.aims import Ideal, ideal
@@ -58,6 +60,7 @@ __all__ = [
     "Varying",
     "adaptive_agent",
     "advise",
+    "all_devices",
     "compare",
     "compare_best",
     "dirichlet",
@@ -70,6 +73,7 @@ __all__ = [
     "ideal",
     "mixture",
     "normalised_ideal",
+    "open_sweep",
     "preferences",
     "problem",
     "read_log",

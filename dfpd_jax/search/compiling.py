@@ -14,8 +14,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dfpd_jax.core.caching import fingerprint
+from dfpd_jax.core.devices import runs_mesh, vmap_over
 from dfpd_jax.core.tracing import hoist
 
 _REMEMBERED = 64
@@ -23,26 +25,36 @@ _executables: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
 
 class Batched:
-    """A function of one instance, traced now, that can be compiled for batches of any size."""
+    """A function of one instance, traced now, that can be compiled for batches of any size.
+
+    Attributes:
+        jaxpr: The trace.
+        constants: The arrays that it closes over.
+        results: The shapes of one instance's results.
+    """
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
         """Traces `function` on one instance's arguments."""
-        self._replay, constants, jaxpr = hoist(function, *example)
-        self._constants = jax.device_put(constants)
+        self._replay, self.constants, self.jaxpr = hoist(function, *example)
         self._example = example
-        self.results = jax.eval_shape(self._replay, self._constants, *example)
-        self._identity = fingerprint(jaxpr), jax.tree.structure((example, self.results))
+        self.results = jax.eval_shape(self._replay, self.constants, *example)
+        self._identity = fingerprint(self.jaxpr), jax.tree.structure((example, self.results))
 
-    def compile(self, size: int) -> tuple[Callable[..., Any], int]:
-        """The function over a first axis of `size`, and the bytes that one call needs."""
+    def compile(self, size: int, mesh: Mesh | None = None) -> tuple[Callable[..., Any], int]:
+        """The function over a first axis of `size`, and the bytes that a call needs on a device.
+
+        The devices of a `mesh` each take an equal part of the batch.
+        """
+        place = None if mesh is None else NamedSharding(mesh, PartitionSpec())
+        constants = jax.device_put(self.constants, place)
 
         @functools.cache
         def lower() -> Any:
             def batch(x: Any) -> jax.ShapeDtypeStruct:
                 return jax.ShapeDtypeStruct((size, *np.shape(x)), jax.typeof(x).dtype)
 
-            batched = jax.vmap(self._replay, (None, *(0 for _ in self._example)))
-            return jax.jit(batched).lower(self._constants, *jax.tree.map(batch, self._example))
+            batched = vmap_over(mesh, self._replay, (None, *(0 for _ in self._example)))
+            return jax.jit(batched).lower(constants, *jax.tree.map(batch, self._example))
 
         def build() -> tuple[Any, int]:
             executable = lower().compile()
@@ -57,9 +69,9 @@ class Batched:
             return _remember((digest, self._identity[1], device), build)
 
         # Lowering a simulator takes as long as a small sweep, so the fingerprint is tried first.
-        device = jax.config.values["jax_default_device"]
+        device = mesh or jax.config.values["jax_default_device"]
         executable, needed = _remember((self._identity, size, device), by_text)
-        return functools.partial(executable, self._constants), needed
+        return functools.partial(executable, constants), needed
 
 
 def _remember(key: Hashable, make: Callable[[], Any]) -> Any:
@@ -69,19 +81,25 @@ def _remember(key: Hashable, make: Callable[[], Any]) -> Any:
     return executable
 
 
-def worker_count() -> int:
-    """How many batches to run at once. One call on a CPU makes little use of a second core."""
-    if jax.default_backend() != "cpu":
+def worker_count(mesh: Mesh | None = None) -> int:
+    """How many batches to run at once. One call on a CPU device makes little use of a second core.
+
+    Devices that wait for each other, as under `all_devices`, must get one batch at a time.
+    """
+    if jax.default_backend() != "cpu" or runs_mesh.value is not None:
         return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return -(-(cores or 1) // (mesh.size if mesh else 1))
 
 
-def run_all(executable: Callable[..., Any], batches: Iterable[Any]) -> Iterator[Any]:
+def run_all(
+    executable: Callable[..., Any], batches: Iterable[Any], mesh: Mesh | None = None
+) -> Iterator[Any]:
     """Runs `executable(*batch)` on all cores, and yields NumPy results in order.
 
     Only a few batches are in flight, so memory stays bounded and an interruption is prompt.
     """
-    workers, x64 = worker_count(), jax.config.values["jax_enable_x64"]
+    workers, x64 = worker_count(mesh), jax.config.values["jax_enable_x64"]
 
     def run(batch: Any) -> Any:
         with jax.enable_x64(x64):  # A caller's `with jax.enable_x64()` holds for its thread alone.

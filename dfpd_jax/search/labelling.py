@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from dfpd_jax.core.tracing import is_numeric
 from dfpd_jax.loop.scores import Score
@@ -15,21 +16,24 @@ FORMAT = {"dfpd_format_version": 1}
 Layout = tuple[tuple[str, tuple[Any, ...]], ...]
 
 
-def variables(result: Any, prefix: str = "") -> dict[str, tuple[Any, Layout]]:
-    """Names each array in a score, a dict of scores and arrays, or one array, called "value"."""
+def variables(result: Any, prefix: str = "", *, errors: bool) -> dict[str, tuple[Any, Layout]]:
+    """Names each array in a score, a dict of scores and arrays, or one array, called "value".
+
+    A score's standard errors are left out unless `errors`.
+    """
     found: dict[str, tuple[Any, Layout]]
     if isinstance(result, Score):
         found = {prefix + "converged": (result.converged, ())}
         for name, x in result.measures.items():
-            layout = dict(result.axes).get(name) or _numbered(prefix + name, x)
+            layout = _plain(dict(result.axes).get(name, ())) or _numbered(prefix + name, x)
             found[prefix + name] = x, layout
-            if result.error is not None and (result.runs or 1) > 1:
+            if errors and result.error is not None and (result.runs or 1) > 1:
                 found[f"{prefix}{name}_error"] = result.error.measures[name], layout
         return found
     if isinstance(result, Mapping):
         found = {}
         for name, x in result.items():
-            more = variables(x, f"{prefix}{name}_")
+            more = variables(x, f"{prefix}{name}_", errors=errors)
             if clash := found.keys() & more.keys():
                 raise ValueError(
                     f"Two of the experiment's results are both called {clash.pop()!r}."
@@ -43,6 +47,10 @@ def variables(result: Any, prefix: str = "") -> dict[str, tuple[Any, Layout]]:
         )
     name = prefix[:-1] or "value"
     return {name: (result, _numbered(name, result))}
+
+
+def _plain(layout: Layout) -> Layout:
+    return tuple((axis, tuple(np.asarray(labels).tolist())) for axis, labels in layout)
 
 
 def _numbered(name: str, x: Any) -> Layout:

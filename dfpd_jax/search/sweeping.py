@@ -1,9 +1,11 @@
 """Mapping an experiment over a grid of parameters and a set of seeds."""
 
-import itertools
-import math
+import contextlib
+import json
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,19 +13,21 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from dfpd_jax.core.checks import check_count
+from dfpd_jax.core.checks import check_choice, check_count
+from dfpd_jax.core.devices import runs_mesh
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.search.compiling import Batched, run_all, worker_count
-from dfpd_jax.search.labelling import FORMAT, Layout, variables
+from dfpd_jax.search import hosts
+from dfpd_jax.search.chunks import Gaps
+from dfpd_jax.search.experiments import Experiment
+from dfpd_jax.search.grids import Grid
+from dfpd_jax.search.keeping import KEEPERS
+from dfpd_jax.search.storing import Writer
 
 if TYPE_CHECKING:
     import xarray
 
-MAX_RESULT_BYTES = 8 << 30
-
-_CPU_CHUNK_BYTES = 256 << 20
-_ACCELERATOR_CHUNK_BYTES = 4 << 30
+_MOST_SEEDS = 2**31
 
 
 def sweep(
@@ -32,11 +36,15 @@ def sweep(
     grid: Mapping[str, Any],
     *,
     seeds: int = 1,
+    keep: str = "all",
+    store: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> "xarray.Dataset":
-    """Runs `experiment(key, **parameters)` in every cell of a grid, for each seed, on all cores.
+    """Runs `experiment(key, **parameters)` in every cell of a grid, for each seed.
 
-    Seed `i` gets `jax.random.fold_in(key, i)` in every cell, so the cells' results are paired.
+    Seed `i` gets `jax.random.fold_in(key, i)` in every cell, so the cells' results are paired. The
+    work is shared by all cores and devices, and by all hosts after `jax.distributed.initialize`.
+    Each host must then make the same call, and gets the whole result.
 
     Args:
         key: A random key.
@@ -44,16 +52,22 @@ def sweep(
         grid: The values of each parameter. Floats, or arrays of floats, are batched. Anything else,
             such as a horizon or a pointer, is looped over and compiled once for each value.
         seeds: The number of seeds.
+        keep: "all" for every run, or "means" for the means over seeds and their standard errors.
+        store: A folder that gets the results as they arrive. Runs that it already has are not
+            computed again. `open_sweep` reads it.
         progress: Whether to show a progress bar once the sweep has taken a second.
 
     Returns:
         A dataset whose variables have the grid's dimensions, then "seed", then their own. A score
         gives its measures, "converged", and "<measure>_error" if it has more than one run.
         A single array is called "value". A warning names any cells that failed or hold NaN.
+        With `keep="means"` there is no "seed". Each variable is a mean in float64, with its
+        standard error in "<name>_error", and "converged" says whether every seed did.
 
     Raises:
-        ValueError: If the grid or the experiment's result is malformed, or the results would take
-            more than 8 GiB.
+        ValueError: If the grid or the experiment's result is malformed, the results would take
+            more than 8 GiB, or `store` holds a different sweep.
+        OSError: If `store` cannot be written. What it held is intact.
 
     Example:
         >>> def experiment(key, slope):
@@ -63,143 +77,55 @@ def sweep(
         (('slope', 'seed'), [1.0, 2.0])
     """
     key, seeds = as_key(key), check_count("seeds", seeds)
+    check_choice("keep", keep, tuple(KEEPERS))
+    if seeds > _MOST_SEEDS:
+        raise ValueError(f"seeds is {seeds:,}, but only {_MOST_SEEDS:,} seeds are distinct.")
     if is_traced((key, grid)):
         raise ValueError("sweep cannot run inside jit, vmap or grad. Use jax.vmap there.")
-    axes = _read_grid(grid)
-    traced = {name: axis for name, axis in axes.items() if isinstance(axis, np.ndarray)}
-    looped = {name: axis for name, axis in axes.items() if name not in traced}
-    shape = (*map(len, looped.values()), *map(len, traced.values()), seeds)
-    jobs = math.prod(shape[len(looped) :])
-    layouts: dict[str, Layout] = {}
-    arrays: dict[str, np.ndarray] = {}
 
-    with tqdm(
-        total=math.prod(shape), desc="sweep", unit="run", delay=1, disable=not progress
-    ) as bar:
-        for number, values in enumerate(itertools.product(*looped.values())):
-            setting = dict(zip(looped, values, strict=True))
-            function, found = _trace(key, experiment, traced, setting)
-            if number == 0:
-                layouts = found
-                arrays = _allocate(function.results, math.prod(shape), layouts, axes)
-            elif found != layouts:
-                raise ValueError(
-                    f"The experiment's results change their names or shapes at {setting}."
-                )
-            for first, chunk in _chunks(function, traced, seeds):
-                count = min(len(next(iter(chunk.values()))), jobs - first)
-                for name, x in chunk.items():
-                    arrays[name] = arrays[name].astype(np.result_type(arrays[name], x), copy=False)
-                    arrays[name][number * jobs + first :][:count] = x[:count]
-                bar.update(count)
+    # The sweep shares out its own runs, so an `evaluate` inside it must not.
+    with runs_mesh(None), hosts.in_step():
+        traced = Experiment(key, experiment, Grid(grid), keep)
+        outline = traced.outline
+        results, gaps = KEEPERS[keep](outline, seeds), Gaps(outline.cells, seeds)
+        total, silent = outline.cells * seeds, not progress or jax.process_index() > 0
+        with (
+            _saving(traced, seeds, store) as writer,
+            tqdm(total=total, desc="sweep", unit="run", delay=1, disable=silent) as bar,
+        ):
+            saved = writer.read(Gaps(outline.cells, seeds)) if writer else ()
+            for chunk in hosts.from_all_hosts(saved):
+                results.add(gaps.fill(chunk))
+                bar.update(int(chunk.counts.sum()))
+            for chunk in hosts.from_all_hosts(map(results.condense, traced.run(gaps, seeds))):
+                if writer:
+                    writer.add(chunk)
+                results.add(chunk)
+                bar.update(int(chunk.counts.sum()))
 
-    dimensions = (*looped, *traced, "seed")
-    results = _dataset(arrays, layouts, dimensions, shape, axes).transpose(*axes, "seed", ...)
-    _warn_of_failures(results, tuple(axes))
-    return results
+    dataset = results.dataset()
+    _warn_of_failures(dataset[list(outline.layouts)], tuple(outline.axes))
+    return dataset
 
 
-def _read_grid(grid: Mapping[str, Any]) -> dict[str, Any]:
-    """Each axis as an array of floats if it can be traced, and otherwise as a list."""
-    if not isinstance(grid, Mapping):
-        raise ValueError(f"grid must map names to values, but got a {type(grid).__name__}.")
-    axes: dict[str, Any] = {}
-    for name, values in grid.items():
-        if name == "seed":
-            raise ValueError("The grid cannot have an axis called 'seed'. Pass seeds=N instead.")
-        listed = isinstance(values, list | tuple | range)
-        if not (listed or getattr(values, "shape", None)) or len(values) == 0:
-            raise ValueError(f"grid[{name!r}] must list one or more values, but got {values!r}.")
-        if not listed or all(np.asarray(x).dtype.kind in "iuf" for x in values):
-            array = np.asarray(values)
-            axes[name] = array if array.dtype.kind == "f" else array.tolist()
-        else:
-            axes[name] = list(values)
-    return axes
-
-
-def _trace(
-    key: Array, experiment: Callable[..., Any], traced: dict[str, np.ndarray], setting: Any
-) -> tuple[Batched, dict[str, Layout]]:
-    layouts: dict[str, Layout] = {}
-
-    def job(seed: Array, parameters: dict[str, Array]) -> dict[str, Array]:
-        found = variables(experiment(jax.random.fold_in(key, seed), **parameters, **setting))
-        layouts.update({name: layout for name, (_, layout) in found.items()})
-        return {name: x for name, (x, _) in found.items()}
-
-    return Batched(job, np.int32(0), {name: axis[0] for name, axis in traced.items()}), layouts
-
-
-def _allocate(
-    shapes: dict[str, Any], jobs: int, layouts: dict[str, Layout], axes: dict[str, Any]
-) -> dict[str, np.ndarray]:
-    if not shapes:
-        raise ValueError("The experiment returned nothing to record.")
-    own = {dimension for layout in layouts.values() for dimension, _ in layout}
-    if clash := ({*axes, "seed"} & (own | shapes.keys())) | (own & shapes.keys()):
-        raise ValueError(f"{clash.pop()!r} names both an axis and a result. Rename one of them.")
-    needed = jobs * sum(x.size * x.dtype.itemsize for x in shapes.values())
-    if needed > MAX_RESULT_BYTES:
-        raise ValueError(
-            f"The results of {jobs:,} runs would take {needed / 2**30:.0f} GiB, and the limit is "
-            f"{MAX_RESULT_BYTES >> 30}. Return fewer measures, or average inside the experiment "
-            "with evaluate(runs=...) and use fewer seeds."
-        )
-    return {name: np.empty((jobs, *x.shape), x.dtype) for name, x in shapes.items()}
-
-
-def _chunks(
-    function: Batched, traced: dict[str, np.ndarray], seeds: int
-) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-    """Runs every job, and yields each chunk's first job and results. The last chunk is padded."""
-    shape = (*map(len, traced.values()), seeds)
-    jobs, on_cpu = math.prod(shape), jax.default_backend() == "cpu"
-    # Few sizes are used, so that sweeps of different lengths share their compiled code.
-    size = min(-(-jobs // worker_count()), (768 if jobs < 1 << 17 else 3072) if on_cpu else 1 << 18)
-    executable, needed = function.compile(size)
-    budget = _CPU_CHUNK_BYTES if on_cpu else _ACCELERATOR_CHUNK_BYTES
-    while needed > budget and size > 1:
-        size = max(1, min(size // 2, size * budget // needed))
-        executable, needed = function.compile(size)
-
-    def batch(first: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        *cell, seed = np.unravel_index(np.minimum(np.arange(first, first + size), jobs - 1), shape)
-        parameters = {name: axis[i] for (name, axis), i in zip(traced.items(), cell, strict=True)}
-        return seed.astype(np.int32), parameters
-
-    firsts = range(0, jobs, size)
-    return zip(firsts, run_all(executable, map(batch, firsts)), strict=True)
-
-
-def _coordinate(axis: Any) -> np.ndarray:
-    """An axis's labels: its values if a file can hold them, and otherwise text or positions."""
-    if isinstance(axis, np.ndarray):
-        return axis if axis.ndim == 1 else np.arange(len(axis))
-    if len(set(map(type, axis))) == 1 and isinstance(axis[0], int | str):
-        return np.asarray(axis)
-    if all(x is None or isinstance(x, int | float | str) for x in axis):
-        return np.asarray([str(x) for x in axis])
-    return np.arange(len(axis))
-
-
-def _dataset(
-    arrays: dict[str, np.ndarray],
-    layouts: dict[str, Layout],
-    dimensions: tuple[str, ...],
-    shape: tuple[int, ...],
-    axes: dict[str, Any],
-) -> "xarray.Dataset":
-    import xarray
-
-    coordinates = {name: _coordinate(axis) for name, axis in axes.items()}
-    coordinates["seed"] = np.arange(shape[-1])
-    data = {}
-    for name, layout in layouts.items():
-        x = arrays[name]
-        coordinates |= {dimension: np.asarray(labels) for dimension, labels in layout}
-        data[name] = (*dimensions, *dict(layout)), x.reshape(*shape, *x.shape[1:])
-    return xarray.Dataset(data, coordinates, dict(FORMAT))
+@contextlib.contextmanager
+def _saving(traced: Experiment, seeds: int, store: Any) -> Iterator[Writer | None]:
+    """Makes sure that the hosts and the store have the same sweep. Only the first host writes."""
+    if store is not None:
+        if not isinstance(store, str | os.PathLike) or store == "":
+            raise ValueError(f"store must be the path of a folder, but got {store!r}.")
+        traced.outline.check_names("finished")
+    if store is not None or jax.process_count() > 1:
+        description = traced.describe(lasting=store is not None)
+        hosts.require_agreement(json.dumps([description, seeds]))
+    if store is None or jax.process_index() > 0:
+        yield None
+        return
+    writer = Writer(Path(store), description, seeds)
+    try:
+        yield writer
+    finally:
+        writer.save()
 
 
 def _warn_of_failures(results: "xarray.Dataset", axes: tuple[str, ...]) -> None:

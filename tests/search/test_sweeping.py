@@ -6,7 +6,7 @@ import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dfpd_jax as dfpd
-from dfpd_jax.search import compiling, sweeping
+from dfpd_jax.search import compiling, experiments
 from tests import oracles
 from tests.compilations import count_compilations
 
@@ -86,8 +86,7 @@ def test_chunks_are_bounded_and_do_not_change_the_numbers(monkeypatch):
     assert_array_equal(whole[1], 2 * whole[0])
     assert len(np.unique(whole[0])) == 1001
     needs, compile_ = [], compiling.Batched.compile
-    monkeypatch.setattr(sweeping, "_CPU_CHUNK_BYTES", 1 << 20)
-    monkeypatch.setattr(sweeping, "_ACCELERATOR_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(experiments, "capacity", lambda: 8 << 20)
     monkeypatch.setattr(
         compiling.Batched, "compile", lambda *a: needs.append(compile_(*a)) or needs[-1]
     )

@@ -1,0 +1,76 @@
+"""What the processes of test_processes.py do: `python -m tests.search.processes ROLE ...`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import dfpd_jax as dfpd
+from dfpd_jax.search import compiling, hosts, storing
+from tests.search import subjects
+
+
+def killed(folder):
+    """Begins a store on three devices, and dies half way through writing its second chunk."""
+    jax.config.update("jax_num_cpu_devices", 3)
+    write = storing._write
+
+    def fatal(path, data):
+        if any(path.parent.glob("*.npz")):
+            write(path, data[: len(data) // 2])
+            os.kill(os.getpid(), signal.SIGKILL)
+        write(path, data)
+
+    storing._write = fatal
+    subjects.sweep(2000, store=folder)
+
+
+def devices(folder):
+    """Simulates on three devices, and saves what it found."""
+    jax.config.update("jax_num_cpu_devices", 3)
+    key = jax.random.key(0)
+    with dfpd.all_devices():
+        subjects.simulated(13, store=folder / "store")
+        value = subjects.cost(key, 0.9, runs=13)
+        assert len(value.sharding.device_set) == 3
+        np.save(folder / "slope.npy", jax.value_and_grad(subjects.cost, 1)(key, value / 4, 13))
+    (executable, _) = next(reversed(compiling._executables.values()))
+    assert len(executable.output_shardings["value"].device_set) == 3
+
+
+def host(folder, port, number):
+    """One of two hosts with two devices each. Only the first is given the real folder."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    address, number = f"127.0.0.1:{port}", int(number)
+    jax.distributed.initialize(
+        address,
+        2,
+        number,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        initialization_timeout=120,
+    )
+    own = folder if number == 0 else folder / "unseen"
+    hosts._ROUND_SECONDS = number  # The hosts then need different numbers of rounds.
+    subjects.check(subjects.sweep(2000, store=own / "noise"), 2000)
+    subjects.check(subjects.sweep(2501, keep="means"), 2501)
+    assert_allclose(
+        subjects.simulated(15, store=own / "store"), np.load(folder / "cost.npy"), 1e-12
+    )
+    with pytest.raises(ValueError, match="were given different sweeps"):
+        subjects.sweep(3 + number)
+    with pytest.raises((ValueError, RuntimeError)[number], match="different value of keep"):
+        subjects.sweep(3, store=own / "noise", keep="means")
+    assert dfpd.sweep(jax.random.key(0), lambda key: 7, {}).value.item() == 7
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_disable_most_optimizations", True)
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

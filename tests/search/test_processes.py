@@ -1,0 +1,59 @@
+"""Stores pass between real processes with different numbers of devices and hosts."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from numpy.testing import assert_allclose
+
+import dfpd_jax as dfpd
+from tests.search import subjects
+
+
+def run(*commands, status=0):
+    """Runs processes side by side, each with a hash seed of its own."""
+    environment = {name: x for name, x in os.environ.items() if not name.lower().endswith("proxy")}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.search.processes", *map(str, command)],
+            cwd=Path(__file__).parents[2],
+            env=environment | {"PYTHONHASHSEED": "random"},
+        )
+        for command in commands
+    ]
+    try:
+        assert [process.wait(timeout=400) for process in processes] == [status] * len(commands)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def test_stores_pass_from_three_devices_to_one_and_on_to_two_hosts(tmp_path, computed):
+    run(("killed", tmp_path / "noise"), status=-signal.SIGKILL)
+    assert len(list(tmp_path.glob("noise/runs/*.partial"))) == 1
+    partial = dfpd.open_sweep(tmp_path / "noise")
+    assert 0 < partial.finished.sum() < partial.finished.size
+
+    run(("devices", tmp_path))
+    expected = subjects.simulated(15)
+    computed.clear()
+    assert_allclose(subjects.simulated(13, store=tmp_path / "store"), expected[:, :13], 1e-12)
+    assert computed == []
+    key, slope = jax.random.key(0), jax.value_and_grad(subjects.cost, 1)
+    alone = slope(key, slope(key, np.float64(0.9), 13)[0] / 4, 13)
+    assert_allclose(np.load(tmp_path / "slope.npy"), alone, 1e-10)
+
+    np.save(tmp_path / "cost.npy", expected)
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    run(*(("host", tmp_path, port, number) for number in (0, 1)))
+    subjects.check(dfpd.open_sweep(tmp_path / "noise"), 2000)
+    assert_allclose(dfpd.open_sweep(tmp_path / "store").value, expected, 1e-12)
+    assert not (tmp_path / "unseen").exists()

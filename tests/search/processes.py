@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
+from dfpd_jax.core.devices import local_mesh
 from dfpd_jax.search import compiling, hosts, storing
 from tests.search import subjects
 
@@ -36,9 +37,12 @@ def devices(folder):
     key = jax.random.key(0)
     with dfpd.all_devices():
         subjects.simulated(13, store=folder / "store")
-        value = subjects.cost(key, 0.9, runs=13)
-        assert len(value.sharding.device_set) == 3
-        np.save(folder / "slope.npy", jax.value_and_grad(subjects.cost, 1)(key, value / 4, 13))
+        # The weight is on all devices, as it is after one step of a user's own descent.
+        weight = jax.device_put(0.4, jax.NamedSharding(local_mesh(), jax.P()))
+        slope = jax.jit(jax.value_and_grad(subjects.cost, 1), static_argnums=2)
+        compiled = slope.lower(key, weight, 13).compile()
+        assert "all-gather" in compiled.as_text() or "all-reduce" in compiled.as_text()
+        np.save(folder / "slope.npy", compiled(key, weight))
     (executable, _) = next(reversed(compiling._executables.values()))
     assert len(executable.output_shardings["value"].device_set) == 3
 

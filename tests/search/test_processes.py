@@ -45,8 +45,7 @@ def test_stores_pass_from_three_devices_to_one_and_on_to_two_hosts(tmp_path, com
     computed.clear()
     assert_allclose(subjects.simulated(13, store=tmp_path / "store"), expected[:, :13], 1e-12)
     assert computed == []
-    key, slope = jax.random.key(0), jax.value_and_grad(subjects.cost, 1)
-    alone = slope(key, slope(key, np.float64(0.9), 13)[0] / 4, 13)
+    alone = jax.value_and_grad(subjects.cost, 1)(jax.random.key(0), 0.4, 13)
     assert_allclose(np.load(tmp_path / "slope.npy"), alone, 1e-10)
 
     np.save(tmp_path / "cost.npy", expected)

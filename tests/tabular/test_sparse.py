@@ -77,7 +77,7 @@ def test_rules_that_are_worked_out_on_demand_are_the_stored_ones():
     stored, derived = (dfpd.solve(model, ideal, weight=weight, horizon=x) for x in (20, 800))
     loss += 5 * RNG.random((30, 3))
     weight[:] = 0.1
-    assert sum(x.size for x in jax.tree.leaves(derived)) < derived.rule.size
+    assert sum(map(np.size, jax.tree.leaves(derived))) < derived.rule.size
     assert_allclose(derived.rule[-20:], stored.rule, atol=1e-14)
     assert_allclose(derived.rule_at(790), stored.rule[10], atol=1e-14)
     batch = jax.tree.map(lambda x: jnp.stack([x, x]), derived)

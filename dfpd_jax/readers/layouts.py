@@ -92,6 +92,11 @@ class Layout:
 
 def find_layout(model: Any, axes: Any) -> Layout:
     """The layout that `axes` names, or without them the only one in which `model` is a model."""
+    if hasattr(model, "toarray"):
+        raise ValueError(
+            f"model is one sparse matrix of shape {model.shape}. Save a cell array with one for "
+            "each action, or successors and probabilities."
+        )
     if axes is None:
         return Layout(_deduce(model))
     first, *rest = map(parse_order, axes.split(";") if isinstance(axes, str) else [axes])

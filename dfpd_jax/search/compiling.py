@@ -8,6 +8,8 @@ import collections
 import functools
 import hashlib
 import os
+import re
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -21,6 +23,7 @@ from dfpd_jax.core.devices import runs_mesh, vmap_over
 from dfpd_jax.core.tracing import hoist
 
 _REMEMBERED = 64
+_BATCHED_LAPACK = re.compile(r'@lapack.*num_batch_dims = "[1-9]')
 _executables: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
 
@@ -59,6 +62,8 @@ class Batched:
         def build() -> tuple[Any, int]:
             executable = lower().compile()
             memory = executable.memory_analysis()
+            if _BATCHED_LAPACK.search(lower().as_text()):
+                executable = _in_turn(executable)
             return executable, memory.temp_size_in_bytes + memory.output_size_in_bytes
 
         def by_text() -> Any:
@@ -72,6 +77,17 @@ class Batched:
         device = mesh or jax.config.values["jax_default_device"]
         executable, needed = _remember((self._identity, size, device), by_text)
         return functools.partial(executable, constants), needed
+
+
+def _in_turn(executable: Callable[..., Any]) -> Callable[..., Any]:
+    """Batched LAPACK calls wait for XLA's threads, so several at once can wait for ever."""
+    turn = threading.Lock()
+
+    def call(*args: Any) -> Any:
+        with turn:
+            return jax.block_until_ready(executable(*args))
+
+    return call
 
 
 def _remember(key: Hashable, make: Callable[[], Any]) -> Any:

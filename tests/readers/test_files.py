@@ -150,6 +150,11 @@ def test_a_cell_array_of_sparse_matrices_stays_sparse(read, reward):
     assert_allclose(problem.ideal.loss, (MODEL * LOSS).sum(-1))
 
 
+def test_one_large_sparse_matrix_is_refused_without_being_made_dense(read):
+    with pytest.raises(ValueError, match="one sparse matrix of shape"):
+        read(".mat", {"P": scipy.sparse.eye_array(10**6).tocsc(), "R": np.ones((2, 2))})
+
+
 def test_sparse_matrices_whose_columns_sum_to_one_are_transposed(read):
     problem = read(".mat", {"P": by_action(MODEL.T, scipy.sparse.csc_array), "cost": RULE})
     assert_allclose(dense(problem.true_model), MODEL)

@@ -142,3 +142,11 @@ def test_a_local_precision_setting_reaches_every_worker():
         results = dfpd.sweep(KEY, lambda key, x: 2 * x, {"x": np.array([0.1, 0.2])}, seeds=4)
     assert results.value.dtype == np.float32
     assert results.x.values.tolist() == [0.1, 0.2]
+
+
+def test_an_experiment_that_factorises_matrices_does_not_deadlock():
+    def experiment(key):
+        matrix = jax.random.normal(key, (60, 60))
+        return abs(jax.numpy.linalg.inv(matrix) @ matrix - np.eye(60)).max()
+
+    assert dfpd.sweep(jax.random.key(0), experiment, {}, seeds=4000).value.max() < 1e-6

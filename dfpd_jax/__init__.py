@@ -9,6 +9,7 @@ from dfpd_jax.core.records import record
 from dfpd_jax.core.timing import Varying, varying
 from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
 from dfpd_jax.loop.evaluation import evaluate
+from dfpd_jax.loop.exact import evaluate_exact
 from dfpd_jax.loop.mixing import mixture
 from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
 from dfpd_jax.loop.running import Run, simulate
@@ -25,7 +26,6 @@ from dfpd_jax.search.storing import open_sweep
 from dfpd_jax.search.sweeping import sweep
 from dfpd_jax.search.tuning import Tuned, tune
 from dfpd_jax.tabular.aims import Ideal, ideal
-from dfpd_jax.tabular.exact import evaluate_exact
 from dfpd_jax.tabular.exporting import Export, normalised_ideal
 from dfpd_jax.tabular.learning import Dirichlet, dirichlet
 from dfpd_jax.tabular.online import self_tuning

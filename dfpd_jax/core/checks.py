@@ -1,7 +1,7 @@
 """Checks on values, each written once for concrete arrays and for traced ones."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -118,3 +118,14 @@ def check_index(name: str, x: Any, size: int) -> None:
         raise ValueError(f"{name} must be one whole number, but got {x!r}.")
     must = f"lie between 0 and {size - 1}, since numbering starts at 0"
     Checks().entries(name, x, lambda a: (a >= 0) & (a < size), must)
+
+
+def as_labels(name: str, labels: Any, count: int) -> tuple[str, ...] | None:
+    """Requires `count` different labels in a definite order, unless there are none."""
+    if labels is None:
+        return None
+    ordered = isinstance(labels, Iterable) and not isinstance(labels, str | set)
+    texts = tuple(map(str, labels)) if ordered else ()
+    if len(texts) != count or len(set(texts)) != count:
+        raise ValueError(f"{name} must list {count} different names in order, but got {labels!r}.")
+    return texts

@@ -12,12 +12,12 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_choice, check_count
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
+from dfpd_jax.loop.exact import evaluate_exact
 from dfpd_jax.offline.fitting import Fit
 from dfpd_jax.readers.logs import Log
 from dfpd_jax.search.comparing import compare_best
 from dfpd_jax.search.sweeping import sweep
 from dfpd_jax.tabular.aims import Ideal, require_ideal
-from dfpd_jax.tabular.exact import evaluate_exact
 from dfpd_jax.tabular.naming import Labels
 from dfpd_jax.tabular.problems import problem
 from dfpd_jax.tabular.solving import solve

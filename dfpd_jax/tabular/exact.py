@@ -10,33 +10,15 @@ from dfpd_jax.core.checks import raise_unless
 from dfpd_jax.core.kernels import SMALL
 from dfpd_jax.core.timing import durations
 from dfpd_jax.core.tracing import differentiated_as
+from dfpd_jax.loop.exact import exact_score
 from dfpd_jax.loop.scores import Score, build_score
 from dfpd_jax.tabular.limits import averages
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.problems import Problem
 
 
-def evaluate_exact(problem: Problem, plan: Any, *, long_run: bool = False) -> Score:
-    """Gives the expected score of a fixed rule, by carrying the state's distribution forward.
-
-    Args:
-        problem: A problem from `problem`.
-        plan: A plan, or a bare rule `[S, A]` that may be `varying`.
-        long_run: Whether to average over endless steps from the problem's start, and not over its
-            `steps`. Nothing may then vary with time.
-
-    Returns:
-        The score, with errors of 0. Under tracing, invalid input makes it NaN and not `converged`.
-
-    Raises:
-        ValueError: If the rule does not fit the problem, or the agent learns.
-
-    Example:
-        >>> problem = dfpd.examples.paper()
-        >>> plan = dfpd.solve(problem.design_model, problem.ideal, weight=0.4)
-        >>> print(f"{dfpd.evaluate_exact(problem, plan).state_share[2]:.4f}")
-        0.3245
-    """
+@exact_score.register
+def _exact_score(problem: Problem, plan: Any, long_run: bool) -> Score:
     if type(problem) is not Problem:
         raise ValueError(
             f"problem must come from dfpd.problem(), but got a {type(problem).__name__}."
@@ -49,7 +31,7 @@ def evaluate_exact(problem: Problem, plan: Any, *, long_run: bool = False) -> Sc
         )
     if long_run and (plan.horizon or durations(problem=(problem.true_model, problem.ideal))):
         raise ValueError("long_run needs a stationary rule, and a problem that does not vary.")
-    score = _score(problem, plan, bool(long_run))
+    score = _score(problem, plan, long_run)
     too_slow = " Or the chain mixes too slowly for a long-run average in this precision."
     invalid = "The plan or the problem holds NaN or invalid numbers."
     raise_unless(score.converged, invalid + too_slow * long_run)

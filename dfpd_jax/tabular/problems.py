@@ -1,14 +1,20 @@
 """A true system, the ideal that it is judged by, and the length of a run."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, check_constant, check_count, check_index, check_shape
+from dfpd_jax.core.checks import (
+    Checks,
+    as_labels,
+    check_constant,
+    check_count,
+    check_index,
+    check_shape,
+)
 from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record, static
 from dfpd_jax.core.timing import check_durations, is_varying
@@ -148,7 +154,7 @@ def problem(
     require_ideal(ideal)
     true_model = as_model("true_model", true_model)
     states, actions = size = tables.model_size("true_model", true_model)
-    names = _labels("state_names", state_names, states)
+    names = as_labels("state_names", state_names, states)
     result = Problem(
         true_model=true_model,
         design_model=None,
@@ -156,7 +162,7 @@ def problem(
         start=_start(start, states, names),
         steps=check_count("steps", steps),
         state_names=names,
-        action_names=_labels("action_names", action_names, actions),
+        action_names=as_labels("action_names", action_names, actions),
     )
     result.check(Checks())
     if design_model is not None:
@@ -171,16 +177,6 @@ def problem(
     if design_model is None:
         stored["design_model"] = stored["true_model"]
     return dataclasses.replace(result, **stored)
-
-
-def _labels(name: str, labels: Any, count: int) -> tuple[str, ...] | None:
-    if labels is None:
-        return None
-    ordered = isinstance(labels, Iterable) and not isinstance(labels, str | set)
-    texts = tuple(map(str, labels)) if ordered else ()
-    if len(texts) != count or len(set(texts)) != count:
-        raise ValueError(f"{name} must list {count} different names in order, but got {labels!r}.")
-    return texts
 
 
 def _start(start: Any, states: int, names: tuple[str, ...] | None) -> Any:

@@ -16,9 +16,11 @@ class Domain(enum.Enum):
     """Where a leaf's values live, which decides how a difference quotient may move them."""
 
     REAL = enum.auto()
+    SENSITIVE = enum.auto()  # Real, but a change of 1% may make a stable loop unstable.
     UNIT = enum.auto()
     POSITIVE = enum.auto()
     ROWS = enum.auto()
+    COVARIANCE = enum.auto()
     SETTING = enum.auto()
     INDEX = enum.auto()
 

@@ -26,7 +26,7 @@ from dfpd_jax.core.tracing import is_moving, not_differentiable, select_leaves
 from dfpd_jax.loop.visits import is_visits
 
 _MOST_SEPARATE = 8
-_RELATIVE_STEP = 0.05
+_RELATIVE_STEP, _SENSITIVE_STEP = 0.05, 0.002
 _LEAST_UNIT_STEP, _UNIT_STEP, _LONGEST_UNIT_STEP = 0.004, 0.02, 0.15
 _SIGN_STREAM = 3
 
@@ -127,6 +127,9 @@ def _groups(sizes: list[int]) -> list[_Group]:
 
 def _offsets(x: Array, domain: Domain, alone: bool) -> tuple[Array, Array]:
     """Two moves of each entry of `x` that stay in its domain. Both are 0 where none is possible."""
+    if domain is Domain.COVARIANCE:
+        step = _covariance_step(jax.lax.stop_gradient(x)).ravel()
+        return -step, step
     x = jax.lax.stop_gradient(x).ravel()
     if domain is Domain.UNIT:
         # An entry that moves with many others has a small effect, which must stand out from theirs.
@@ -137,14 +140,23 @@ def _offsets(x: Array, domain: Domain, alone: bool) -> tuple[Array, Array]:
         beyond = -2 * step if alone else 1 - x
         return jnp.where(x > 0, -step, 2 * step), jnp.where(x + step <= 1, step, beyond)
     size = jnp.where(jnp.isfinite(x), abs(x), 0)
-    if domain is Domain.REAL:
+    if domain in (Domain.REAL, Domain.SENSITIVE):
         # The zero of a table such as a loss is arbitrary, so no step goes beyond a share of the
         # typical distance between its entries.
         finite = jnp.where(jnp.isfinite(x), x, np.nan)
         distance = abs(finite - jnp.nanmedian(finite))
         spread = jnp.nanmedian(jnp.where(distance > 0, distance, np.nan))
         size = jnp.where(x == 0, jnp.nan_to_num(spread, nan=1), jnp.fmin(size, spread))
-    return -_RELATIVE_STEP * size, _RELATIVE_STEP * size
+    step = (_SENSITIVE_STEP if domain is Domain.SENSITIVE else _RELATIVE_STEP) * size
+    return -step, step
+
+
+def _covariance_step(x: Array) -> Array:
+    """Steps for `[..., N, N]` that keep it positive definite, whatever their signs."""
+    # Each variable's deviation, given all the others.
+    deviations = jnp.linalg.inv(x).diagonal(0, -2, -1) ** -0.5
+    share = min(_RELATIVE_STEP, 0.5 / x.shape[-1] ** 2)
+    return share * deviations[..., None] * deviations[..., None, :]
 
 
 def _signs(key: Array, group: _Group, size: int) -> Array:
@@ -167,6 +179,8 @@ def _moved(
 
     def shifted(x: Array, shift: Array, kind: Domain) -> Array:
         moved = x + shift.reshape(x.shape)
+        if kind is Domain.COVARIANCE:
+            return (moved + moved.mT) / 2
         if kind is not Domain.ROWS:
             return moved
         return moved * (x.sum(-1, keepdims=True) / jnp.maximum(moved.sum(-1, keepdims=True), 0.5))

@@ -40,11 +40,16 @@ def derive(key: Array, number: Any) -> Array:
     return _read_as("threefry2x32", jax.random.fold_in(_read_as(PHILOX, key), number))
 
 
-def uniform(key: Array, dtype: Any) -> Array:
-    """One number from (0, 1), with up to 31 random bits. Both precisions get the same number."""
+def uniform(key: Array, dtype: Any, shape: tuple[int, ...] = ()) -> Array:
+    """Numbers from (0, 1), with up to 31 random bits. Both precisions get the same numbers."""
     width = min(jnp.finfo(dtype).nmant, 31)
-    bits = jax.random.bits(_read_as(PHILOX, key), (), jnp.uint32) >> (32 - width)
+    bits = jax.random.bits(_read_as(PHILOX, key), shape, jnp.uint32) >> (32 - width)
     return (bits.astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-width
+
+
+def normal(key: Array, size: int, dtype: Any) -> Array:
+    """`[size]` standard normal numbers, which both precisions share too."""
+    return 2**0.5 * jax.lax.erf_inv(2 * uniform(key, dtype, (size,)) - 1)
 
 
 def signs(key: Array, size: int) -> Array:

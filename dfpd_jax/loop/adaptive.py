@@ -77,7 +77,7 @@ def adaptive_agent(
     model_weight: Any = None,
     rule_weight: Any = None,
     horizon: int | None = None,
-    pointer: str = "optimal",
+    pointer: str | None = None,
     temperature: Any = 1.0,
     gamma: Any = 1.0,
     ties: str = "soft",
@@ -89,6 +89,8 @@ def adaptive_agent(
     the present weight and ideal. With one it looks that many steps ahead, and anything `varying`
     keeps its last value beyond the end of the run. `weight` may also be a function of the learner's
     belief, such as `lambda belief: belief.forgetting` for a `mixture`.
+
+    With a linear ideal they are those of `linear.solve`, so the default `pointer` is "fixed".
 
     Raises:
         ValueError: If a shape or a concrete value is wrong.
@@ -113,6 +115,8 @@ def adaptive_agent(
         "gamma": gamma,
         "tolerance": tolerance,
     }
+    if pointer is None:
+        pointer = getattr(ideal, "default_pointer", "optimal")
     options = option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers)
     agent = AdaptiveAgent(ideal=ideal, learner=learner, **options)
     common_duration(agent=agent)

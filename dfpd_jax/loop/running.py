@@ -23,7 +23,7 @@ from dfpd_jax.loop.visits import is_visits
 FAILED = (
     "The run is invalid. Either the agent could not plan on its model, or a decision was not "
     "lawful: its rule must be a distribution that gives its action some probability. Calling the "
-    "agent's init and act yourself shows which."
+    "agent's init and act yourself shows which. A continuous state may also have overflowed."
 )
 
 

@@ -110,6 +110,8 @@ class Dirichlet:
 
     def init(self, ideal: Ideal | None = None) -> Belief:
         """The belief before any data. A scalar prior takes its shape and its zeros from `ideal`."""
+        if not isinstance(ideal, Ideal | None):
+            raise ValueError("A Dirichlet learner needs an ideal from dfpd.ideal().")
         size = (None if ideal is None else ideal.size) or self.size
         if size is None:
             raise ValueError(

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from dfpd_jax import examples
+from dfpd_jax import examples, linear
 from dfpd_jax.core.devices import all_devices
 from dfpd_jax.core.records import record
 from dfpd_jax.core.timing import Varying, varying
@@ -71,6 +71,7 @@ __all__ = [
     "from_axes",
     "from_gymnasium",
     "ideal",
+    "linear",
     "mixture",
     "normalised_ideal",
     "open_sweep",

@@ -1,0 +1,27 @@
+"""Discounted FPD for linear-Gaussian systems, x' = A x + B u + noise.
+
+The adaptive agent, `mixture`, `simulate`, `evaluate`, `evaluate_exact`, `compare`, `sweep` and
+`tune` are those of the main package.
+"""
+
+from dfpd_jax.linear.aims import Ideal, ideal
+from dfpd_jax.linear.exact import stability
+from dfpd_jax.linear.learning import Regression, regression
+from dfpd_jax.linear.models import Model, model
+from dfpd_jax.linear.plans import Plan
+from dfpd_jax.linear.problems import Problem, problem
+from dfpd_jax.linear.solving import solve
+
+__all__ = [
+    "Ideal",
+    "Model",
+    "Plan",
+    "Problem",
+    "Regression",
+    "ideal",
+    "model",
+    "problem",
+    "regression",
+    "solve",
+    "stability",
+]

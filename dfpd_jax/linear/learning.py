@@ -1,0 +1,227 @@
+"""Bayesian regression of the next state on [x, u, 1], with forgetting toward the prior.
+
+The posterior of the coefficients and the noise is normal-inverse-Wishart. It is held as a
+triangular root R of its extended information matrix, the weighted sum of the squares of the data
+rows [x, u, 1, x' - the prior's prediction]. After a row is added, that matrix moves to
+`forgetting * R'R + (1 - forgetting) * R0'R0`. So it never falls below the prior's, and the
+estimate cannot blow up while nothing excites the system.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln
+
+from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
+from dfpd_jax.core.kernels import dot
+from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record
+from dfpd_jax.core.timing import at_time, durations
+from dfpd_jax.linear.algebra import (
+    by_columns,
+    diagonal,
+    entry_at,
+    outer,
+    product,
+    row_at,
+    solve_upper,
+    square_root,
+)
+from dfpd_jax.linear.arrays import Size
+from dfpd_jax.linear.models import Model, require_model
+from dfpd_jax.linear.plans import as_state
+
+# From here on, a series for a ratio of gamma functions is good to 1e-14.
+_SERIES_FROM = 40
+
+
+@record
+class Belief:
+    """What a regression learner knows.
+
+    Attributes:
+        root: `[D + X, D + X]`, the upper-triangular R, where `D = X + U + 1`.
+        prior_root: R0, which forgetting returns to.
+        count: The observations that the estimate of the noise is worth. The posterior has
+            `count + X + 1` degrees of freedom.
+        step: The number of transitions seen.
+    """
+
+    root: Array
+    prior_root: Array
+    count: Array
+    step: Array
+
+
+@record
+class Regression:
+    """A learner of linear models. Build it with `regression`, which describes the fields."""
+
+    prior: Model
+    precision: Any = leaf(Domain.POSITIVE)
+    noise_count: Any = leaf(Domain.POSITIVE)
+    forgetting: Any = leaf(Domain.UNIT)
+
+    @property
+    def size(self) -> Size:
+        """The numbers of states and inputs."""
+        return self.prior.size
+
+    def check(self, checks: Checks, size: Any) -> None:
+        """Checks the values, and the shapes against the ideal's `size`."""
+        if not isinstance(size, Size):
+            raise ValueError("A regression learner needs an ideal from dfpd.linear.ideal().")
+        if durations(prior=self.prior):
+            raise ValueError("prior cannot vary with time.")
+        self.prior.check(checks, size, "the prior")
+        meaning = "a scalar, or one number for each state, each input and the offset"
+        check_shape("precision", self.precision, (), (sum(size) + 1,), meaning=meaning)
+        for name in ("noise_count", "forgetting"):
+            check_shape(name, getattr(self, name), (), meaning="a scalar")
+        for name in ("precision", "noise_count"):
+            check_constant(name, getattr(self, name))
+            checks.positive(name, getattr(self, name))
+        checks.unit("forgetting", self.forgetting)
+
+    def init(self, ideal: Any = None) -> Belief:
+        """The belief before any data."""
+        checks = Checks(traced=True)
+        self.check(checks, self.size if ideal is None else ideal.size)
+        return _first_belief(cast(self, float_dtype((self, ideal))), checks.passed)
+
+    def update(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Belief:
+        """Learns from one transition, and then forgets."""
+        return _update(self, belief, *self._transition(state, action, next_state))
+
+    def model(self, belief: Belief) -> Model:
+        """The posterior means of the coefficients and of the noise's covariance."""
+        return _model(self.prior, belief)
+
+    def log_predictive(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Array:
+        """The log density, a Student's t, that the belief gives to a transition not yet learnt."""
+        return _log_predictive(self.prior, belief, *self._transition(state, action, next_state))
+
+    def _transition(self, state: Any, action: Any, next_state: Any) -> tuple[Array, ...]:
+        states, inputs = self.size
+        return (
+            as_state("state", state, states),
+            as_state("action", action, inputs),
+            as_state("next_state", next_state, states),
+        )
+
+
+@jax.jit
+def _first_belief(learner: Regression, valid: Any) -> Belief:
+    precision = jnp.broadcast_to(learner.precision, sum(learner.size) + 1)
+    scatter = square_root(learner.noise_count * learner.prior.noise).T
+    root = spoil(
+        jax.scipy.linalg.block_diag(jnp.diag(jnp.sqrt(precision)), jnp.triu(scatter)), valid
+    )
+    return Belief(root=root, prior_root=root, count=learner.noise_count, step=jnp.int32(0))
+
+
+def _row(prior: Model, belief: Belief, *transition: Array) -> Array:
+    prior, (state, action, next_state) = cast((prior, transition), belief.root.dtype)
+    surprise = next_state - prior.mean(state, action)
+    return jnp.concatenate([state, action, jnp.ones(1, state.dtype), surprise])
+
+
+@jax.jit
+def _update(learner: Regression, belief: Belief, *transition: Array) -> Belief:
+    forgetting, noise_count = cast(
+        (at_time(learner.forgetting, belief.step), learner.noise_count), belief.root.dtype
+    )
+    size, row = len(belief.root), _row(learner.prior, belief, *transition)
+    rows = jnp.concatenate([belief.root, row[None], belief.prior_root])
+    shares = jnp.where(np.arange(len(rows)) <= size, forgetting, 1 - forgetting)
+
+    # Weighted Gram-Schmidt needs no root of a share, which would have no derivative at 0 or 1.
+    def orthogonalise(carry: Any, marked: Array) -> Any:
+        rows, root = carry
+        column = row_at(rows.T, marked)
+        overlaps = dot(rows.T, shares * column)
+        scale = jax.lax.rsqrt(entry_at(overlaps, marked))
+        root = jnp.where(marked[:, None], (overlaps * scale)[None], root)
+        return jnp.where(marked[None], 0, rows - outer(column * scale, overlaps * scale)), root
+
+    return dataclasses.replace(
+        belief,
+        root=by_columns(orthogonalise, (rows, belief.root), size)[1],
+        count=forgetting * (belief.count + 1) + (1 - forgetting) * noise_count,
+        step=belief.step + 1,
+    )
+
+
+@jax.jit
+def _model(prior: Model, belief: Belief) -> Model:
+    prior, root, (states, inputs) = cast(prior, belief.root.dtype), belief.root, prior.size
+    known = states + inputs + 1
+    change = solve_upper(root[:known, :known], root[:known, known:]).T
+    scatter = root[known:, known:]
+    return Model(
+        A=prior.A + change[:, :states],
+        B=prior.B + change[:, states:-1],
+        offset=change[:, -1] if prior.offset is None else prior.offset + change[:, -1],
+        noise=product(scatter.T, scatter) / belief.count,
+    )
+
+
+@jax.jit
+def _log_predictive(prior: Model, belief: Belief, *transition: Array) -> Array:
+    states, row = prior.size.states, _row(prior, belief, *transition)
+    # Reversing both axes makes R' upper-triangular. The first entries of the solution measure how
+    # new the regressor is, and the last ones how far the next state is from its prediction.
+    whitened = solve_upper(belief.root.T[::-1, ::-1], row[::-1, None])[::-1, 0]
+    novelty, miss = (whitened[:-states] ** 2).sum(), (whitened[-states:] ** 2).sum()
+    half_degrees = belief.count / 2 + 1
+    return (
+        _log_gamma_ratio(half_degrees, states)
+        - states / 2 * (math.log(math.pi) + jnp.log1p(novelty))
+        - jnp.log(diagonal(belief.root)[-states:]).sum()
+        - (half_degrees + states / 2) * jnp.log1p(miss / (1 + novelty))
+    )
+
+
+def _log_gamma_ratio(x: Array, halves: int) -> Array:
+    """The log of Gamma(x + halves / 2) / Gamma(x), without subtracting two large numbers."""
+    whole = jnp.log(x + halves % 2 / 2 + jnp.arange(halves // 2, dtype=x.dtype)).sum()
+    series = jnp.log(x) / 2 - 1 / (8 * x) + 1 / (192 * x**3) - 1 / (640 * x**5)
+    half = jnp.where(x > _SERIES_FROM, series, gammaln(x + 0.5) - gammaln(x))
+    return whole + halves % 2 * half
+
+
+def regression(
+    prior: Model, *, precision: Any = 1.0, noise_count: Any = 1.0, forgetting: Any = 1.0
+) -> Regression:
+    """Builds a learner of A, B, the offset and the noise, which forgets toward its prior.
+
+    Args:
+        prior: The model to expect before any data, from `linear.model`.
+        precision: How firmly the coefficients are held. The column of `[A, B, offset]` for each
+            state, input and the offset has the prior covariance `noise / precision`. A scalar, or
+            `[X + U + 1]`.
+        noise_count: The number of observations that `prior.noise` is worth.
+        forgetting: A scalar, which may be `varying`. 1 keeps everything, and 0 only the prior.
+
+    Raises:
+        ValueError: If a shape or a concrete value is wrong.
+
+    Example:
+        >>> learner = dfpd.linear.regression(dfpd.linear.model(1.0, 1.0, noise=1.0))
+        >>> belief = learner.update(learner.init(), [0.0], [1.0], [4.0])
+        >>> print(f"{learner.model(belief).B[0, 0]:.1f}")
+        2.0
+    """
+    require_model("prior", prior)
+    learner = Regression(
+        prior=prior,
+        precision=as_numbers("precision", precision),
+        noise_count=as_numbers("noise_count", noise_count),
+        forgetting=as_numbers("forgetting", forgetting),
+    )
+    learner.check(Checks(), learner.size)
+    return learner

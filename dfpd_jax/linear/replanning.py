@@ -1,0 +1,83 @@
+"""Planning afresh at each step, for the adaptive agent."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.core.checks import Checks, check_index, spoil
+from dfpd_jax.core.options import Options
+from dfpd_jax.core.records import cast, float_dtype, is_traced, record
+from dfpd_jax.core.timing import at_time, common_duration
+from dfpd_jax.linear.backup import build_stage
+from dfpd_jax.linear.designs import NOT_CONVERGED, check_options, recurse, why_unsolved
+from dfpd_jax.linear.models import Model, require_model
+from dfpd_jax.linear.plans import as_state, in_time, rule_of
+from dfpd_jax.linear.stationary import fixed_point, stabilises
+from dfpd_jax.loop.protocols import Decision
+
+if TYPE_CHECKING:
+    from dfpd_jax.linear.aims import Ideal
+
+
+@record
+class Replanner:
+    """Designs a rule for whatever model it is given, starting from its last value's curvature."""
+
+    ideal: "Ideal"
+    options: Options
+
+    def check(self, checks: Checks, size: Any) -> None:
+        """Checks the ideal, which always shows its own size, and the options."""
+        self.ideal.check(checks)
+        check_options(checks, self.options)
+
+    def init(self, model: Model) -> Array:
+        """`[X, X]`, the curvature to start from. It is NaN if a traced setting is invalid."""
+        require_model("the learner's model", model)
+        checks, size = Checks(traced=True), self.ideal.size
+        self.check(checks, size)
+        model.check(checks, size, "the learner's model")
+        return spoil(jnp.zeros((size.states,) * 2, float_dtype((self, model))), checks.passed)
+
+    def decide(
+        self, key: Array, start: Array, model: Model, t: Any, state: Any
+    ) -> tuple[Decision, Array]:
+        """Plans on `model` and draws an action. Also returns what to start from next time.
+
+        Without a horizon, `decision.info["stabilising"]` says whether the rule stabilises `model`.
+        """
+        if steps := common_duration(agent=self):
+            check_index("t", t, steps)
+        state = as_state("state", state, len(start))
+        decision, curvature = _replan(key, self, start, model, t, state)
+        if not is_traced(decision.converged) and not decision.converged:
+            reason = why_unsolved(at_time(model, t)) or NOT_CONVERGED
+            raise ValueError(f"Planning on the learnt model failed. {reason}")
+        return decision, curvature
+
+
+@jax.jit
+def _replan(
+    key: Array, planner: Replanner, start: Array, model: Model, t: Array, state: Array
+) -> tuple[Decision, Array]:
+    planner, model, state = cast((planner, model, state), start.dtype)
+    valid = in_time(t, common_duration(agent=planner)) & jnp.isfinite(start).all()
+    horizon, info = planner.options.horizon, {}
+    if horizon is None:
+        model, ideal, options = at_time((model, planner.ideal, planner.options), t)
+        origin, _ = ideal.targets()
+        # With no weight every action ties exactly, which a value left from earlier would blur.
+        warm = start * (options.weight > 0)
+        stage = build_stage(model, ideal, options, origin)
+        result, solved = fixed_point(stage, warm, options.tolerance)
+        rule = rule_of(result, options.weight, origin, options.pointer)
+        curvature, info["stabilising"] = result.form[1:, 1:], stabilises(result)
+        valid &= solved
+    else:
+        rules, _ = recurse(model, planner.ideal, planner.options, t + jnp.arange(horizon))
+        rule, curvature = jax.tree.map(lambda x: x[0], rules), start
+    decision = rule.decide(key, state, valid)
+    return dataclasses.replace(decision, info=decision.info | info), spoil(curvature, valid)

@@ -1,0 +1,136 @@
+"""Designing the optimal rule for a known linear model."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.core.batching import batched_well
+from dfpd_jax.core.checks import Checks, spoil
+from dfpd_jax.core.options import Options, option_fields
+from dfpd_jax.core.records import cast, float_dtype, is_traced
+from dfpd_jax.core.timing import check_durations
+from dfpd_jax.core.tracing import differentiated_as
+from dfpd_jax.linear.aims import Ideal, require_ideal
+from dfpd_jax.linear.backup import build_stage
+from dfpd_jax.linear.designs import NOT_CONVERGED, check_options, recurse, why_unsolved
+from dfpd_jax.linear.lyapunov import working_size
+from dfpd_jax.linear.models import Model, require_model
+from dfpd_jax.linear.plans import Plan, Quadratic, Rule, rule_of
+from dfpd_jax.linear.stationary import fixed_point, stabilises
+
+_OVERFLOW = "The values overflowed. Shorten the horizon, or use float64."
+_UNSTABLE = (
+    "The stationary rule does not stabilise the design model in mean square. That can happen with "
+    "gamma below 1, with weight 0, or with an ideal that does not mind an unstable mode. Pass "
+    "allow_unstable=True to get the rule all the same."
+)
+
+
+def solve(
+    model: Model,
+    ideal: Ideal,
+    *,
+    weight: Any = 1.0,
+    horizon: int | None = None,
+    pointer: str = "fixed",
+    temperature: Any = 1.0,
+    gamma: Any = 1.0,
+    tolerance: Any = 0.0,
+    allow_unstable: bool = False,
+) -> Plan:
+    """Finds the linear-Gaussian rule whose closed loop is nearest to the ideal.
+
+    Args:
+        model: The system, from `linear.model`.
+        ideal: The aims, from `linear.ideal`.
+        weight: The ideal probability that a step counts, a scalar that may be `varying`. At 1 the
+            mean action is that of a linear-quadratic regulator.
+        horizon: The number of steps, or None for the stationary rule.
+        pointer: "fixed" holds the probability that a step counts at `weight`, and is exact.
+            "approximate" keeps those rules and values, and lowers it where counting costs most.
+        temperature: The stage cost is divided by it, and values are multiplied back.
+        gamma: Classical geometric discounting.
+        tolerance: The relative error that a stationary value may have. By default, only rounding.
+        allow_unstable: Whether to return a stationary rule that does not stabilise `model`.
+
+    Returns:
+        The plan. Under tracing, invalid values or a failure make it NaN and not `converged`.
+
+    Raises:
+        ValueError: If a shape or a concrete value is wrong, or there is no stationary solution, or
+            it does not stabilise `model`.
+
+    Example:
+        >>> model = dfpd.linear.model(1.0, 1.0, noise=1.0)
+        >>> ideal = dfpd.linear.ideal(state_covariance=1.0, action_covariance=1.0)
+        >>> print(f"{dfpd.linear.solve(model, ideal).feedback[0, 0]:.6f}")
+        -0.618034
+    """
+    require_model("model", model)
+    require_ideal(ideal)
+    numbers = {"weight": weight, "temperature": temperature, "gamma": gamma, "tolerance": tolerance}
+    options = Options(**option_fields(pointer=pointer, ties="soft", horizon=horizon, **numbers))
+    plan, solved = _solve(model, ideal, options, bool(allow_unstable))
+    if is_traced(plan.converged) or not plan.converged:
+        # The compiled code makes the same checks much faster, but cannot say what is wrong.
+        _check(Checks(), model, ideal, options)
+    if is_traced(plan.converged) or plan.converged:
+        return plan
+    if horizon:
+        raise ValueError(_OVERFLOW)
+    raise ValueError(why_unsolved(model) or (_UNSTABLE if solved else NOT_CONVERGED))
+
+
+def _check(checks: Checks, model: Model, ideal: Ideal, options: Options) -> None:
+    check_options(checks, options)
+    check_durations(options.horizon, "horizon", model=model, ideal=ideal, weight=options.weight)
+    ideal.check(checks)
+    model.check(checks, ideal.size)
+
+
+@jax.jit(static_argnums=3)
+def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: bool) -> Any:
+    """The plan, and whether it was found, stabilising or not."""
+    _check(Checks(), model, ideal, options)
+    inputs = cast((model, ideal, options), float_dtype((model, ideal, options)))
+
+    def design(model: Model, ideal: Ideal, options: Options) -> tuple[Plan, Array]:
+        checks = Checks(traced=True)
+        _check(checks, model, ideal, options)
+        # This stops a solver at once.
+        temperature = spoil(options.temperature, checks.passed)
+        options = dataclasses.replace(options, temperature=temperature)
+        if options.horizon is None:
+            rule, value, gain, solved, stable = _stationary(model, ideal, options)
+        else:
+            rule, value = recurse(model, ideal, options, jnp.arange(options.horizon))
+            gain, solved, stable = None, jnp.isfinite(value.curvature).all(), True
+            solved &= jnp.isfinite(value.level).all()
+        converged = solved & checks.passed & (allow_unstable | stable)
+        scaled = jax.tree.map(lambda x: x * temperature, (value, gain))
+        value, gain = dataclasses.replace(scaled[0], origin=value.origin), scaled[1]
+        rule, value, gain = spoil((rule, value, gain), converged)
+        fields = {"value": value, "gain": gain, "converged": converged, "horizon": options.horizon}
+        return Plan(**vars(rule), **fields), solved
+
+    return differentiated_as(batched_well(design, working_size(*ideal.size)), design)(*inputs)
+
+
+def _stationary(
+    model: Model, ideal: Ideal, options: Options
+) -> tuple[Rule, Quadratic, Array, Array, Array]:
+    origin, gamma = ideal.targets()[0], options.gamma
+    stage = build_stage(model, ideal, options, origin)
+    result, solved = fixed_point(stage, jnp.zeros_like(model.A), options.tolerance)
+    value = Quadratic.of(result.form, origin)
+    level = jnp.where(gamma < 1, value.level / jnp.where(gamma < 1, 1 - gamma, 1), 0)
+    return (
+        rule_of(result, options.weight, origin, options.pointer),
+        dataclasses.replace(value, level=level),
+        jnp.where(gamma < 1, 0, value.level),
+        solved,
+        stabilises(result),
+    )

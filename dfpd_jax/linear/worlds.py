@@ -1,0 +1,171 @@
+"""A linear problem in motion: drawing its steps, measuring them, and their exact expectation."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.core.checks import check_index, spoil
+from dfpd_jax.core.kernels import dot
+from dfpd_jax.core.records import record, static
+from dfpd_jax.core.sampling import as_key, normal
+from dfpd_jax.core.timing import at_time, tabulate
+from dfpd_jax.linear.aims import Ideal
+from dfpd_jax.linear.algebra import diagonal, outer, product, square_root, symmetric
+from dfpd_jax.linear.backup import Costs
+from dfpd_jax.linear.lyapunov import Jumps
+from dfpd_jax.linear.models import Model
+from dfpd_jax.linear.plans import Plan, Rule, as_state, in_time
+from dfpd_jax.loop.protocols import Decision
+from dfpd_jax.loop.scores import time_average
+
+
+def full_feedbacks(model: Model, rule: Rule) -> list[Array]:
+    """The rule's two feedbacks, `[U, N]`, with zeros for the model's hidden states."""
+    return [jnp.pad(x, ((0, 0), (0, model.hidden))) for x in (rule.feedback, rule.free_feedback)]
+
+
+def close_loop(model: Model, rule: Rule, weight: Array) -> Jumps:
+    """The loop of a model and a rule in which nothing varies."""
+    return Jumps.of(weight, *(model.A + product(model.B, x) for x in full_feedbacks(model, rule)))
+
+
+@record
+class Instant:
+    """A problem at one step. `N` counts the hidden states too.
+
+    Attributes:
+        model: The true model.
+        noise_root: `[N, N]`, the Cholesky factor of its noise.
+        costs: The costs, with the state measured from `state_target`.
+        state_target: `[N]`, which is 0 for the hidden states.
+        action_target: `[U]`.
+    """
+
+    model: Model
+    noise_root: Array
+    costs: Costs
+    state_target: Array
+    action_target: Array
+
+    def measures(self, state: Array, action: Array, next_state: Array) -> dict[str, Array]:
+        """The measures of one transition."""
+        pair = jnp.concatenate([jnp.ones(1, state.dtype), state - self.state_target, action])
+        stage_cost = self.costs.least + (dot(self.costs.model_error, pair) ** 2).sum() / 2
+        action_cost = (dot(self.costs.rule_error, pair) ** 2).sum() / 2
+        return {
+            "cost": stage_cost + action_cost,
+            "stage_cost": stage_cost,
+            "action_cost": action_cost,
+            "state_mean": next_state,
+            "state_square": (next_state - self.state_target) ** 2,
+            "action_mean": action,
+            "action_square": (action - self.action_target) ** 2,
+        }
+
+    def advance(self, rule: Rule, mean: Array, covariance: Array) -> tuple[Any, dict[str, Array]]:
+        """The next state's mean and covariance, and the step's expected measures."""
+        model, order, weight = self.model, len(mean), rule.weight
+        law = rule.law(mean[: model.size.states])
+        action, gap = weight * law.mean + (1 - weight) * law.free_action, law.mean - law.free_action
+
+        # The covariance of [x, u] comes from the state's, and from the rule's own randomness.
+        identity = jnp.eye(order, dtype=mean.dtype)
+        lifts = (jnp.concatenate([identity, x]) for x in full_feedbacks(model, rule))
+        own = weight * (law.covariance + (1 - weight) * outer(gap, gap))
+        joint = Jumps.of(weight, *lifts)(covariance) + jnp.pad(own, ((order, 0), (order, 0)))
+        motion = jnp.concatenate([model.A, model.B], 1)
+        following = symmetric(product(motion, joint, motion.T) + model.noise)
+
+        def raised(error: Array) -> Array:
+            return (product(error[:, 1:], joint) * error[:, 1:]).sum() / 2
+
+        stage_cost, action_cost = raised(self.costs.model_error), raised(self.costs.rule_error)
+        spread = {
+            "cost": stage_cost + action_cost,
+            "stage_cost": stage_cost,
+            "action_cost": action_cost,
+            "state_square": diagonal(following),
+            "action_square": diagonal(joint)[order:],
+        }
+        next_mean = model.mean(mean, action)
+        central = self.measures(mean, action, next_mean)
+        return (next_mean, following), {
+            name: x + spread.get(name, 0) for name, x in central.items()
+        }
+
+
+@record
+class World:
+    """A problem that is checked and ready to run.
+
+    Attributes:
+        instant: The problem at each step, which may be varying.
+        start: `[N]`, the first state's mean.
+        start_covariance: `[N, N]`, or None if the first state is certain.
+        valid: Whether the problem passed its checks.
+        steps: The length of a run.
+    """
+
+    instant: Instant
+    start: Array
+    start_covariance: Array | None
+    valid: Any
+    steps: int = static()
+
+    def reset(self, key: Array) -> Array:
+        """Draws a first state."""
+        start = spoil(self.start, self.valid)
+        if self.start_covariance is None:
+            return start
+        shock = normal(as_key(key), len(start), start.dtype)
+        return start + dot(square_root(self.start_covariance), shock)
+
+    def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
+        """Draws the next state, which is NaN for invalid traced input. No episode ever ends."""
+        check_index("t", t, self.steps)
+        now, dtype = at_time(self.instant, t), self.start.dtype
+        shock = dot(now.noise_root, normal(as_key(key), len(self.start), dtype))
+        next_state = now.model.mean(*self._pair(state, action)) + shock
+        return spoil(next_state, self.valid & in_time(t, self.steps)), False
+
+    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
+        """One step's measures."""
+        next_state = as_state("next_state", next_state, len(self.start))
+        measures = at_time(self.instant, t).measures(
+            *self._pair(state, decision.action), next_state
+        )
+        return spoil(measures, self.valid)
+
+    def expectation(self, plan: Plan) -> dict[str, Array]:
+        """The exact means of the measures under a plan with a fixed pointer."""
+
+        def step(moments: Any, t: Array) -> Any:
+            return at_time(self.instant, t).advance(plan.rule_at(t), *moments)
+
+        mean = self.start.astype(jnp.result_type(self.start, plan.feedback))
+        covariance = jnp.zeros((len(mean),) * 2, mean.dtype)
+        if self.start_covariance is not None:
+            covariance += self.start_covariance
+        return spoil(time_average(step, (mean, covariance), self.steps), self.valid)
+
+    def _pair(self, state: Any, action: Any) -> tuple[Array, Array]:
+        inputs, dtype = self.instant.model.size.inputs, self.start.dtype
+        return (
+            as_state("state", state, len(self.start)).astype(dtype),
+            as_state("action", action, inputs).astype(dtype),
+        )
+
+
+def build_instant(model: Model, ideal: Ideal) -> Instant:
+    """Works out what the steps share, at every step if the model or the ideal varies."""
+
+    def at(model: Model, ideal: Ideal) -> tuple[Any, ...]:
+        state_target, action_target = ideal.targets()
+        origin = jnp.pad(state_target, (0, model.hidden))
+        return square_root(model.noise), ideal.costs(model, origin), origin, action_target
+
+    root, costs, origin, action_target = tabulate(at, model, ideal)
+    return Instant(
+        model=model, noise_root=root, costs=costs, state_target=origin, action_target=action_target
+    )

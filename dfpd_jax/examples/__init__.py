@@ -1,13 +1,17 @@
 """Built-in problems."""
 
 from dfpd_jax.examples.generated import drifting_problem, random_problem, switching_problem
+from dfpd_jax.examples.plants import cart_pole, drifting_gain, unmodelled_lag
 from dfpd_jax.examples.published import paper, switching, thesis
 
 __all__ = [
+    "cart_pole",
+    "drifting_gain",
     "drifting_problem",
     "paper",
     "random_problem",
     "switching",
     "switching_problem",
     "thesis",
+    "unmodelled_lag",
 ]

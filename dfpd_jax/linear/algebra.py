@@ -13,9 +13,10 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.core.kernels import SMALL, one_hot
+from dfpd_jax.core.kernels import SMALL, computed_once
 
 _MOST_SPELT_TERMS = 1000
+_MOST_SPELT_UNKNOWNS = 6
 
 
 def product(*factors: Array) -> Array:
@@ -92,26 +93,28 @@ def is_definite(matrix: Array) -> Array:
     return jnp.isfinite(whitener(lax.stop_gradient(matrix))).all()
 
 
+def largest(scores: Array) -> Array:
+    """A one-hot mark on the first largest entry. Under `vmap` it is quicker than `argmax`."""
+    scores, numbers = (
+        computed_once(lax.stop_gradient(scores)),
+        np.arange(len(scores), dtype=np.float32),
+    )
+    return numbers == jnp.where(scores == scores.max(), numbers, np.inf).min()
+
+
 def solve_square(matrix: Array, vector: Array) -> Array:
     """Solves `matrix @ x = vector`, with partial pivoting."""
-    size = len(vector)
-    if size > SMALL:
+    if len(vector) > _MOST_SPELT_UNKNOWNS:
         return jnp.linalg.solve(matrix, vector)
-
-    def eliminate(carry: Any, marked: Array) -> Any:
-        matrix, vector, order = carry
-        column = row_at(matrix.T, marked)
-        chosen = one_hot(jnp.argmax(jnp.where(order.any(0), -1, abs(column))), size)
-        inverse = 1 / entry_at(column, chosen)
-        row, entry = row_at(matrix, chosen) * inverse, entry_at(vector, chosen) * inverse
-        return (
-            jnp.where(chosen[:, None], row[None], matrix - outer(column, row)),
-            jnp.where(chosen, entry, vector - column * entry),
-            order | (marked[:, None] & chosen[None]),
-        )
-
-    _, vector, order = by_columns(eliminate, (matrix, vector, jnp.zeros(matrix.shape, bool)), size)
-    return jnp.where(order, vector[None], 0).sum(1)
+    columns = jnp.concatenate([matrix.T, vector[None]])
+    used, pivots = jnp.zeros(len(vector), bool), []
+    for _ in range(len(vector)):
+        column, columns = columns[0], columns[1:]
+        chosen = largest(jnp.where(used, -1, abs(column)))
+        row = row_at(columns.T, chosen) * (1 / entry_at(column, chosen))
+        columns = jnp.where(chosen[None], row[:, None], columns - outer(row, column))
+        used, pivots = used | chosen, [*pivots, chosen]
+    return jnp.where(jnp.stack(pivots), columns, 0).sum(1)
 
 
 def solve_upper(matrix: Array, columns: Array) -> Array:

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.records import record
 from dfpd_jax.linear.algebra import (
     by_columns,
     diagonal,
     entry_at,
     half_log_determinant,
+    largest,
     outer,
     product,
     row_at,
@@ -155,8 +155,8 @@ def _nearest_inverse(bend: Array, metric: Array, rounding: Array) -> Array:
 
     def eliminate(carry: Any, _: Array) -> Any:
         rest, directions, inverse, used = carry
-        clearance = jax.lax.stop_gradient(diagonal(rest) / rounding)
-        chosen = one_hot(jnp.argmax(clearance), size) & (clearance > 1)
+        clearance = diagonal(rest) / rounding
+        chosen = largest(clearance) & (clearance > 1)
         row, direction = row_at(rest, chosen), row_at(directions, chosen)
         scale = 1 / jnp.where(chosen.any(), entry_at(row, chosen), 1)
         return (

@@ -18,10 +18,12 @@ from dfpd_jax.core.tracing import not_differentiable
 from dfpd_jax.linear.algebra import is_definite, product, solve_square, symmetric
 
 # Up to this many states, L is written out as a matrix.
-MOST_DIRECT = 12
+_MOST_DIRECT = 12
 _MOST_DOUBLINGS = 48
 _MOST_SEARCHES = 200
-_REMEMBERED = 12
+_REMEMBERED = 8
+# The share of its series that the preconditioner may leave out.
+_NEGLECTED = 1e-4
 _INVERSE_ITERATIONS = 3
 
 
@@ -77,13 +79,14 @@ class Jumps:
         return p * square(a) + q * square(b)
 
 
-def settle(loop: Jumps, source: Array, *, tolerance: float = 0.0) -> Array:
+def settle(loop: Jumps, source: Array, *, tolerance: Any = 0.0) -> Array:
     """Solves `X = loop(X) + source` for symmetric matrices, or gives NaN.
 
-    A large loop is solved only if its mean is stable, and to a relative residual of `tolerance`.
+    A large loop is solved only if its mean is stable, and until the norm of the residual is within
+    `tolerance`, or is only rounding.
     """
     size, source = len(source), symmetric(source)
-    if size > MOST_DIRECT:
+    if size > _MOST_DIRECT:
         solution = lax.custom_linear_solve(
             lambda x: x - loop(x),
             source,
@@ -103,16 +106,16 @@ def is_stable(loop: Jumps) -> Array:
     loop = lax.stop_gradient(loop)
     identity = jnp.eye(len(loop.mean), dtype=loop.mean.dtype)
     # Any residual of norm below 1 leaves the solution a Lyapunov function.
-    moments = settle(loop, identity, tolerance=0.5 / len(identity) ** 0.5)
+    moments = settle(loop, identity, tolerance=0.5)
     return is_definite(moments) & (moments.max() * jnp.finfo(moments.dtype).eps < 0.25)
 
 
 def _settle_one(matrix: Array, source: Array) -> Array:
-    """Solves `X = matrix X matrix' + source`, doubling the terms of its series at each step."""
+    """Roughly solves `X = matrix X matrix' + source`, doubling its series' terms at each step."""
 
     def going(carry: Any) -> Array:
         size = (carry[1] ** 2).sum()
-        return (size > jnp.finfo(size.dtype).eps) & (size < np.inf) & (carry[2] < _MOST_DOUBLINGS)
+        return (size > _NEGLECTED) & (size < np.inf) & (carry[2] < _MOST_DOUBLINGS)
 
     def double(carry: Any) -> Any:
         total, power, count = carry
@@ -121,11 +124,11 @@ def _settle_one(matrix: Array, source: Array) -> Array:
     return lax.while_loop(going, double, (source, matrix, 0))[0]
 
 
-def _search(loop: Jumps, source: Array, tolerance: float) -> Array:
-    """Conjugate residuals, preconditioned by the mean loop, which is exact at weight 1."""
-    total, scale = sum(loop.shares), jnp.linalg.norm(source)
+def _search(loop: Jumps, source: Array, tolerance: Any) -> Array:
+    """Conjugate residuals, preconditioned by the mean loop, which is the loop at weight 1."""
+    total = sum(loop.shares)
     mean = loop.mean * lax.rsqrt(jnp.where(total > 0, total, 1))
-    goal = max(tolerance, 4 * jnp.finfo(source.dtype).eps) * scale
+    goal = jnp.maximum(tolerance, 4 * jnp.finfo(source.dtype).eps * jnp.linalg.norm(source))
 
     def search(carry: Any) -> Any:
         solution, residual, steps, images, count = carry
@@ -179,6 +182,6 @@ def _radius_slope(matrix: Array, radius: Array) -> Array:
 def working_size(states: int, inputs: int) -> int:
     """About how many numbers a design or an exact score keeps at work."""
     matrices = (1 + states + inputs) ** 2
-    if states > MOST_DIRECT:
+    if states > _MOST_DIRECT:
         return max(2 * _REMEMBERED * matrices, MAX_WIDTH + 1)
     return (states * (states + 1) // 2) ** 2 + matrices

@@ -16,12 +16,14 @@ from jax import Array, lax
 from dfpd_jax.core.tracing import jvp_of_moving
 from dfpd_jax.linear.algebra import diagonal, is_definite, outer, solve_square
 from dfpd_jax.linear.backup import Backup, Stage, backup
-from dfpd_jax.linear.lyapunov import MOST_DIRECT, Jumps, is_stable, settle
+from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle
 
 _MOST_ROUNDS = 100
 _MOST_SWEEPS = 256
-# On a large model a Newton step costs dozens of backups, so each round has some of those too.
-_LARGE_SWEEPS = 16
+# A Newton step costs several backups, so a search starts with some of those.
+_FIRST_SWEEPS = 8
+# The share of the residual that a Newton step on a large model may leave.
+_ROUGH = 1e-4
 
 
 class _Progress(NamedTuple):
@@ -45,15 +47,18 @@ def _units(curvature: Array) -> Array:
     return jnp.sqrt(jnp.where(squares == 0, 1, squares))
 
 
-def _newton_step(loop: Jumps, gamma: Array, residual: Array, units: Array, **options: Any) -> Array:
+def _newton_step(loop: Jumps, gamma: Array, residual: Array, units: Array, *, rough: bool) -> Array:
     scales = outer(units, units)
-    return settle(loop.adjoint(gamma).in_units(units), residual / scales, **options) * scales
+    residual, tolerance = residual / scales, 0.0
+    if rough:
+        rounding = len(units) * jnp.finfo(residual.dtype).eps
+        tolerance = jnp.maximum(_ROUGH * jnp.linalg.norm(residual), rounding)
+    return settle(loop.adjoint(gamma).in_units(units), residual, tolerance=tolerance) * scales
 
 
 @jax.custom_jvp
 def _fixed_curvature(stage: Stage, start: Array, tolerance: Array) -> tuple[Array, Array]:
     eps = float(jnp.finfo(start.dtype).eps)
-    fewest = jnp.int32(1 if len(start) <= MOST_DIRECT else _LARGE_SWEEPS)
 
     def sweep(_: Any, carry: Any) -> Any:
         return carry[1], *_sweep(stage, carry[1])
@@ -62,7 +67,7 @@ def _fixed_curvature(stage: Stage, start: Array, tolerance: Array) -> tuple[Arra
         blank = Jumps.of(stage.weight, start, start)
         before, after, loop = lax.fori_loop(0, last.sweeps, sweep, (start, last.curvature, blank))
         units = _units(after)
-        step = _newton_step(loop, stage.gamma, after - before, units, tolerance=1e-4)
+        step = _newton_step(loop, stage.gamma, after - before, units, rough=True)
         slack = jnp.diag(eps**0.5 * _units(before + step) ** 2)
         usable = is_definite(before + step + slack)
         change = abs(jnp.where(usable, step, after - before) / outer(units, units)).max()
@@ -72,7 +77,7 @@ def _fixed_curvature(stage: Stage, start: Array, tolerance: Array) -> tuple[Arra
         return _Progress(
             curvature=jnp.where(usable, before + step, after),
             change=change,
-            sweeps=jnp.where(usable, fewest, jnp.minimum(2 * last.sweeps, _MOST_SWEEPS)),
+            sweeps=jnp.where(usable, 1, jnp.minimum(2 * last.sweeps, _MOST_SWEEPS)),
             rounds=last.rounds + 1,
             settled=small | stalled,
         )
@@ -80,7 +85,8 @@ def _fixed_curvature(stage: Stage, start: Array, tolerance: Array) -> tuple[Arra
     def going(last: _Progress) -> Array:
         return ~last.settled & (last.rounds < _MOST_ROUNDS) & ~jnp.isnan(last.change)
 
-    first = _Progress(start, jnp.array(np.inf, start.dtype), fewest, jnp.int32(0), jnp.array(False))
+    sweeps = jnp.where(start.any(), 1, jnp.int32(_FIRST_SWEEPS))
+    first = _Progress(start, jnp.array(np.inf, start.dtype), sweeps, jnp.int32(0), jnp.array(False))
     last = lax.while_loop(going, improve, first)
     return last.curvature, last.settled
 
@@ -90,7 +96,7 @@ def _fixed_curvature_jvp(primals: Any, tangents: Any) -> Any:
     stage = primals[0]
     curvature, settled = _fixed_curvature(*primals)
     (_, loop), (moved, _) = jvp_of_moving(lambda x: _sweep(x, curvature), (stage,), tangents[:1])
-    change = _newton_step(loop, stage.gamma, moved, _units(curvature))
+    change = _newton_step(loop, stage.gamma, moved, _units(curvature), rough=False)
     return (curvature, settled), (change, np.zeros((), jax.dtypes.float0))
 
 

@@ -12,7 +12,7 @@ import jax
 import platformdirs
 import typer
 
-from dfpd_jax.studies.request import DEFAULT_GRID, Request
+from dfpd_jax.studies.request import DEFAULT_GRID, PLANT_GRIDS, Request
 
 app = typer.Typer(
     add_completion=False,
@@ -66,7 +66,8 @@ def study(
         typer.Argument(
             help="A Gymnasium id, a .npz or .mat problem, a .csv log, or a built-in problem. "
             "paper: a fixed rule on a wrong model. thesis: learning a system that drifts "
-            "slightly. switching: learning one whose actions change places.",
+            "slightly. switching: learning one whose actions change places. cart_pole, "
+            "drifting_gain and unmodelled_lag: linear plants with a wrong design model.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for results and figures.")],
@@ -87,14 +88,18 @@ def study(
         _option(
             "The weights to sweep: a list such as 0.1,0.5,1 or FIRST:LAST:COUNT. 1 is always "
             "added, as the baseline.",
-            f"{DEFAULT_GRID}, or 0.1 to 0.9, 0.95 and 0.99 for a log",
+            f"{DEFAULT_GRID}, {PLANT_GRIDS[0]} for a plant, or 0.1 to 0.9, 0.95 and 0.99 for a log",
             metavar="GRID",
         ),
     ] = None,
     temperature: Annotated[float | None, _option("Lower makes the rule greedier.", 1)] = None,
     gamma: Annotated[float | None, _option("Classical discounting.", 1)] = None,
     prior: Annotated[
-        float | None, _option("A learner's prior count.", "1, 0.3 for switching, fitted for a log")
+        float | None,
+        _option(
+            "A learner's prior count, or its precision for a plant.",
+            "1, 0.3 for switching, fitted for a log",
+        ),
     ] = None,
     steps: Annotated[
         int | None, _option("The length of a run.", "the problem's own, or 200", min=1)
@@ -103,12 +108,17 @@ def study(
         AgentKind | None,
         _option(
             "Problems: plan on the design model, or learn while acting.",
-            "adaptive for up to 8 states without a design model, otherwise plan",
+            "adaptive for thesis, switching, drifting_gain, and up to 8 states without a design "
+            "model, otherwise plan",
         ),
     ] = None,
     forgettings: Annotated[
         str | None,
-        _option("Problems: the forgetting factors to sweep.", DEFAULT_GRID, metavar="GRID"),
+        _option(
+            "Problems: the forgetting factors to sweep.",
+            f"{DEFAULT_GRID}, or {PLANT_GRIDS[1]} for a plant",
+            metavar="GRID",
+        ),
     ] = None,
     seeds: Annotated[int | None, _option("Problems: runs in each cell.", 200, min=1)] = None,
     fresh_seeds: Annotated[
@@ -196,13 +206,14 @@ def _cache_compiled_code() -> None:
 
 
 def _carry_out(request: Request) -> None:
-    from dfpd_jax.studies import decisions, factors, report
+    from dfpd_jax.studies import decisions, factors, plants, report
 
     if Path(request.source).suffix.lower() in decisions.SUFFIXES:
         findings = decisions.study_log(request)
     else:
         request.refuse(decisions.OPTIONS, "applies only to a log in a .csv, .tsv or .txt file")
-        findings = factors.study_problem(request)
+        is_plant = request.source.lower() in plants.AGENTS
+        findings = (plants.study_plant if is_plant else factors.study_problem)(request)
     typer.echo(findings.files[report.SUMMARY])
     report.write(request, findings)
 

@@ -12,10 +12,19 @@ from matplotlib.axes import Axes
 from dfpd_jax.loop.scores import Score
 from dfpd_jax.search.tuning import Tuned
 
-__all__ = ["action_histogram", "curve", "heat_map", "state_histogram", "tuning_path"]
+__all__ = [
+    "action_histogram",
+    "curve",
+    "heat_map",
+    "stability_region",
+    "state_histogram",
+    "trajectories",
+    "tuning_path",
+]
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
+_DASHES = "-", "--", ":", "-."
 _TITLES = {"weight": "weight w", "forgetting": "forgetting factor \N{GREEK SMALL LETTER LAMDA}"}
 _MOST_PRINTED_CELLS = 13
 
@@ -113,6 +122,50 @@ def tuning_path(
     ax.plot(best[x][-1], best[y][-1], "*", ms=16, color=_COLOURS[5], mec="white", label="tuned")
     ax.set(xlabel=_title(x), ylabel=ax.get_ylabel() or _title(y))
     _legend(ax)
+    return ax
+
+
+def trajectories(paths: Mapping[str, Any], *, label: str = "state", ax: Axes | None = None) -> Axes:
+    """Draws one variable over time: each agent's median, and a band that holds 80% of its runs.
+
+    Args:
+        paths: By the agent's name, one run `[T]` or several `[R, T]`, such as `run.states[..., 0]`.
+        label: The variable's name.
+        ax: Where to draw.
+    """
+    if not isinstance(paths, Mapping) or any(np.ndim(x) not in (1, 2) for x in paths.values()):
+        raise ValueError("paths must map names to arrays [step] or [run, step] of one variable.")
+    ax = _axes(ax)
+    for i, (name, runs) in enumerate(paths.items()):
+        low, median, high = np.quantile(np.atleast_2d(runs), [0.1, 0.5, 0.9], axis=0)
+        colour = _COLOURS[i % len(_COLOURS)]
+        ax.plot(median, color=colour, ls=_DASHES[i % len(_DASHES)], label=_text(name))
+        ax.fill_between(range(len(median)), low, high, color=colour, alpha=0.2, lw=0)
+    ax.set(xlabel="step", ylabel=_text(label))
+    _legend(ax)
+    return ax
+
+
+def stability_region(
+    data: xarray.DataArray, *, x: str = "weight", y: str, ax: Axes | None = None
+) -> Axes:
+    """Draws `linear.stability` over two swept numbers, with a line where it crosses 1.
+
+    Args:
+        data: One radius per cell. Cells without one are left blank.
+        x: The dimension to run across.
+        y: The dimension to run up, such as an error in the model.
+        ax: Where to draw.
+    """
+    radius, _ = _over_seeds(data, y, x)
+    if min(radius.shape) < 2:
+        raise ValueError(f"A region needs two or more values of both {x} and {y}.")
+    ax, grid = _axes(ax), (radius[x].values, radius[y].values, radius.values)
+    filled = ax.contourf(*grid, np.linspace(0, 2, 21), cmap="RdBu_r", extend="max")
+    bar = ax.figure.colorbar(filled, ax=ax, label="growth of second moments (stable below 1)")
+    if radius.min() < 1 < radius.max():
+        bar.add_lines(ax.contour(*grid, [1], colors="black"))
+    ax.set(xlabel=_title(x), ylabel=_title(y))
     return ax
 
 

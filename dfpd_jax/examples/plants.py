@@ -17,7 +17,7 @@ def _sampled(A: list[list[float]], B: list[float], period: float) -> tuple[np.nd
     return whole[:-1, :-1], whole[:-1, -1]
 
 
-def cart_pole(mass: float = 1.5) -> linear.Problem:
+def cart_pole(mass: float = 2.0) -> linear.Problem:
     """A pole on a cart, linearised about upright, whose design model has the wrong mass.
 
     The pole is a mass of 0.1 kg on a light rod of 0.5 m. The force is held for 0.05 s at a time,
@@ -72,7 +72,7 @@ def drifting_gain(final_gain: float = 3.0) -> linear.Problem:
     )
 
 
-def unmodelled_lag(lag: float = 0.05) -> linear.Problem:
+def unmodelled_lag(lag: float = 0.1) -> linear.Problem:
     """A mass of 1 kg to be brought to rest, by a force that lags behind its command.
 
     The design model takes the force to be the command, which is held for 0.1 s at a time. The

@@ -106,15 +106,16 @@ def solve_square(matrix: Array, vector: Array) -> Array:
     """Solves `matrix @ x = vector`, with partial pivoting."""
     if len(vector) > _MOST_SPELT_UNKNOWNS:
         return jnp.linalg.solve(matrix, vector)
-    columns = jnp.concatenate([matrix.T, vector[None]])
-    used, pivots = jnp.zeros(len(vector), bool), []
+    columns, used, pivots = matrix.T, jnp.zeros(len(vector), bool), []
     for _ in range(len(vector)):
         column, columns = columns[0], columns[1:]
         chosen = largest(jnp.where(used, -1, abs(column)))
-        row = row_at(columns.T, chosen) * (1 / entry_at(column, chosen))
+        inverse = 1 / entry_at(column, chosen)
+        row, entry = row_at(columns.T, chosen) * inverse, entry_at(vector, chosen) * inverse
         columns = jnp.where(chosen[None], row[:, None], columns - outer(row, column))
+        vector = jnp.where(chosen, entry, vector - column * entry)
         used, pivots = used | chosen, [*pivots, chosen]
-    return jnp.where(jnp.stack(pivots), columns, 0).sum(1)
+    return jnp.where(jnp.stack(pivots), vector[None], 0).sum(1)
 
 
 def solve_upper(matrix: Array, columns: Array) -> Array:

@@ -23,7 +23,8 @@ class Size(NamedTuple):
 
     def __str__(self) -> str:
         """The size in words."""
-        return f"{self.states} states and {self.inputs} inputs"
+        counts = zip(self, ("state", "input"), strict=True)
+        return " and ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
 
 
 def as_array(name: str, x: Any, rank: int) -> Any:

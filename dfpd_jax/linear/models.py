@@ -49,7 +49,7 @@ class Model:
         check_array(checks, "offset", self.offset, (order,), "[state]")
         check_covariance(checks, "noise", self.noise, order, "state")
         if self.size != size:
-            raise ValueError(f"There are {self.size} in {name}, but {size} in the ideal.")
+            raise ValueError(f"The ideal is for {size}, but {name} has {self.size}.")
 
     def mean(self, state: Array, action: Array) -> Array:
         """`[X]`, the mean of the next state, for a model in which nothing varies."""
@@ -79,7 +79,7 @@ def model(A: Any, B: Any = None, *, noise: Any, offset: Any = None, hidden: int 
 
     Example:
         >>> print(dfpd.linear.model([[1.0, 0.1], [0.0, 1.0]], [0.0, 0.1], noise=[0.01, 0.02]).size)
-        2 states and 1 inputs
+        2 states and 1 input
     """
     if B is None:
         A, B = _matrices(A)

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray
 from jax import Array
@@ -47,28 +48,32 @@ class Study:
 
 
 def study_problem(request: Request) -> report.Report:
-    """Checks the request, and then carries it out."""
+    """Checks the request for a tabular problem, and then carries it out."""
     chosen = subject(request)
-    grid = {"weight": sorted({*request.grid("weights"), 1.0})}
-    if chosen.learns:
-        grid["forgetting"] = request.grid("forgettings")
-    problem = chosen.problem
-    states = problem.state_names or tuple(map(str, range(problem.size[0])))
+    states = chosen.problem.state_names or tuple(map(str, range(chosen.problem.size[0])))
     target = request.target(chosen.score, states)
-    report.check_folder(request, report.PROBLEM_FILES)
+    study, files = carry_out(request, chosen, target, report.PROBLEM_FILES)
+    files["histograms.png"] = _histograms(study)
+    return report.Report(files=files, settings=chosen.settings | {"score": target.name})
 
+
+def carry_out(
+    request: Request, chosen: Subject, target: Target, names: Collection[str]
+) -> tuple[Study, dict[str, Any]]:
+    """Runs a study that will write the files `names`, and makes those that every problem has."""
+    grid = {"weight": sorted({*request.grid("weights", chosen.grids[0]), 1.0})}
+    if chosen.learns:
+        grid["forgetting"] = request.grid("forgettings", chosen.grids[1])
+    report.check_folder(request, names)
     seeds = {"seeds": 200, "fresh_seeds": 2000} | request.only("seeds", "fresh_seeds")
     study = run(jax.random.key(request.key), chosen, grid, target, **seeds)
-    contents = (
-        study.swept,
-        study.tuned.paths.assign_attrs(winner=study.tuned.winner),
-        study.comparison,
-        _landscape(study),
-        _histograms(study),
-        f"{chosen.description}\n\n{_table(study)}",
-    )
-    files = dict(zip(report.PROBLEM_FILES, contents, strict=True))
-    return report.Report(files=files, settings=chosen.settings | {"score": target.name})
+    return study, {
+        "sweep.nc": study.swept,
+        "tuning.nc": study.tuned.paths.assign_attrs(winner=study.tuned.winner),
+        "comparison.nc": study.comparison,
+        "sweep.png": _landscape(study),
+        report.SUMMARY: f"{chosen.description}\n\n{_table(study)}",
+    }
 
 
 def run(
@@ -148,6 +153,8 @@ def _tune(key: Array, subject: Subject, target: Target, best: dict[str, float]) 
             score = dfpd.evaluate(key, subject.problem, agent, runs=_RUNS_PER_STEP)
         else:
             score = dfpd.evaluate_exact(subject.problem, agent)
+        if subject.is_linear:  # The cost of an unstable loop spans many orders of magnitude.
+            return jnp.log(target.of(score))
         return -target.of(score) if target.maximise else target.of(score)
 
     start, starts = dict.fromkeys(best, 0.5), _STARTS

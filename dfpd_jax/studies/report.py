@@ -17,7 +17,9 @@ from dfpd_jax import __version__, plot
 from dfpd_jax.studies.request import Request, Target
 
 SUMMARY = "summary.txt"
-PROBLEM_FILES = "sweep.nc", "tuning.nc", "comparison.nc", "sweep.png", "histograms.png", SUMMARY
+_SHARED_FILES = "sweep.nc", "tuning.nc", "comparison.nc", "sweep.png", SUMMARY
+PROBLEM_FILES = *_SHARED_FILES, "histograms.png"
+PLANT_FILES = *_SHARED_FILES, "stability.nc", "stability.png", "trajectories.png"
 LOG_FILES = "advice.nc", "sweep.png", "rule.csv", "visits.csv", SUMMARY
 BASELINE = "no discounting"
 CONFIDENCE = 0.95
@@ -42,7 +44,8 @@ def check_folder(request: Request, names: Collection[str]) -> None:
     folder = request.out
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, but --out must be a folder.")
-    taken = [name for name in dict.fromkeys(PROBLEM_FILES + LOG_FILES) if (folder / name).exists()]
+    known = dict.fromkeys(PROBLEM_FILES + PLANT_FILES + LOG_FILES)
+    taken = [name for name in known if (folder / name).exists()]
     if any((folder / name).resolve() == Path(request.source).resolve() for name in names):
         raise ValueError(f"The results would replace {request.source}. Choose another --out.")
     if foreign := [name for name in taken if name not in names and name.endswith(".nc")]:
@@ -112,6 +115,8 @@ def table(paired: pandas.DataFrame, factors: list[str], target: Target, samples:
 
 def _with_error(value: float, error: float, sign: str = "") -> str:
     """Four decimals, or up to ten if the error would otherwise show as 0."""
+    if abs(value) >= 1e6:
+        return f"{value:{sign}.3e} +- {error:.1e}"
     digits = next((n for n in range(4, 11) if round(error, n)), 4)
     return f"{value:{sign}.{digits}f} +- {error:.{digits}f}"
 

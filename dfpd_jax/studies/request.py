@@ -10,6 +10,8 @@ import numpy as np
 from dfpd_jax.tabular.naming import suggest
 
 DEFAULT_GRID = "0:1:11"
+# At weight 0 a linear design ignores the future, and a short memory learns nothing of a plant.
+PLANT_GRIDS = "0.1:1:10", "0.8:1:11"
 MEASURES = "cost", "stage_cost"
 
 _MOST_GRID_VALUES = 10_000
@@ -43,9 +45,9 @@ class Request:
         for name in self.only(*names):
             raise ValueError(f"--{name.replace('_', '-')} {reason}.")
 
-    def grid(self, name: str) -> list[float]:
+    def grid(self, name: str, default: str = DEFAULT_GRID) -> list[float]:
         """The values of an option that is written as a list or as FIRST:LAST:COUNT."""
-        text = self.given.get(name, DEFAULT_GRID)
+        text = self.given.get(name, default)
         try:
             if ":" in text:
                 first, last, count = text.split(":")
@@ -75,6 +77,8 @@ class Request:
         alike = [name for name in targets if name.casefold() == text.casefold()]
         if text in targets or len(alike) == 1:
             return targets[text if text in targets else alike[0]]
+        if not states:
+            raise ValueError(f"--score must be stage_cost or cost, but got {text!r}.")
         few = len(states) <= _MOST_LISTED_STATES
         raise ValueError(
             f"--score must be stage_cost, cost or one of the states"

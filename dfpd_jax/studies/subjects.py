@@ -10,15 +10,16 @@ import numpy as np
 
 import dfpd_jax as dfpd
 from dfpd_jax.core.timing import common_duration
-from dfpd_jax.studies.request import Request
+from dfpd_jax.studies.request import DEFAULT_GRID, Request
 
 # The priors and the tie rules that the documented figures use.
 _LEARNING_EXAMPLES = {"thesis": (1.0, "last"), "switching": (0.3, "soft")}
 # Beyond this, a run is too short to learn the model, and replanning at each step is slow.
 _MOST_STATES_TO_LEARN = 8
 _SOURCES = (
-    "The problem must be one of 'paper', 'thesis', 'switching', a Gymnasium id such as "
-    "FrozenLake-v1, a .npz or .mat file, or a log in a .csv, .tsv or .txt file."
+    "The problem must be one of 'paper', 'thesis', 'switching', 'cart_pole', 'drifting_gain', "
+    "'unmodelled_lag', a Gymnasium id such as FrozenLake-v1, a .npz or .mat file, or a log in a "
+    ".csv, .tsv or .txt file."
 )
 
 
@@ -33,14 +34,21 @@ class Subject:
         score: The default of --score.
         description: A sentence on the problem and the agent.
         settings: What the files record of the choices made.
+        grids: The defaults of --weights and --forgettings.
     """
 
-    problem: dfpd.Problem
+    problem: Any
     agent: Callable[..., Any]
     learns: bool
     score: str
     description: str
     settings: dict[str, Any]
+    grids: tuple[str, str] = DEFAULT_GRID, DEFAULT_GRID
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the problem is linear-Gaussian, and not tabular."""
+        return isinstance(self.problem, dfpd.linear.Problem)
 
 
 def subject(request: Request) -> Subject:
@@ -56,8 +64,7 @@ def subject(request: Request) -> Subject:
     settings |= options | {"agent": kind, "steps": problem.steps}
 
     if kind == "plan":
-        reason = f"does not apply to '{request.source}', whose agent does not learn"
-        request.refuse(["forgettings", "prior"], f"{reason}. Pass --agent adaptive")
+        refuse_learning(request)
         agent = _planner(problem, options)
         acting = f"plans on the {'true' if known else 'design'} model"
     else:
@@ -74,6 +81,12 @@ def subject(request: Request) -> Subject:
         f"The agent {acting}.",
         settings=settings,
     )
+
+
+def refuse_learning(request: Request) -> None:
+    """Refuses the options that only an adaptive agent has."""
+    reason = f"does not apply to '{request.source}', whose agent does not learn"
+    request.refuse(["forgettings", "prior"], f"{reason}. Pass --agent adaptive")
 
 
 def _load(request: Request) -> tuple[dfpd.Problem, str, dict[str, Any]]:

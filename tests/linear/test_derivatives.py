@@ -39,7 +39,8 @@ def summary(point, **static):
     """One number that depends on every part of a plan."""
     plan = linear.solve(*systems.build(*point[:2]), **point[2], **static)
     rules = plan.feedback, plan.offset, plan.covariance, plan.free_feedback, plan.free_offset
-    return sum(jax.numpy.sin(x).sum() for x in (*rules, plan.value.slope, plan.value.level))
+    parts = *rules, plan.value.curvature, plan.value.slope, plan.value.level
+    return sum(x.ravel() @ np.cos(np.arange(x.size, dtype=x.dtype)) for x in parts)
 
 
 GRADIENT = jax.jit(jax.grad(summary))

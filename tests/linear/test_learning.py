@@ -92,7 +92,10 @@ IDEAL = linear.ideal(state_covariance=np.eye(3), action_covariance=np.eye(2))
         (lambda: dfpd.adaptive_agent(TABULAR, linear.regression(PRIOR)), "dfpd.linear.ideal"),
         (lambda: dfpd.adaptive_agent(IDEAL, dfpd.dirichlet()).init(), "from dfpd.ideal"),
         (lambda: dfpd.adaptive_agent(IDEAL, linear.regression(PRIOR), ties="last"), "ties"),
-        (lambda: dfpd.adaptive_agent(IDEAL, linear.regression(PRIOR), rule_weight=0.5), "one weight"),
+        (
+            lambda: dfpd.adaptive_agent(IDEAL, linear.regression(PRIOR), rule_weight=0.5),
+            "one weight",
+        ),
     ],
 )
 def test_bad_input(call, message):

@@ -37,7 +37,10 @@ def hiding(steps):
 
 def test_exact_scores_agree_with_simulation():
     problem, plan = hiding(6)
-    exact, sampled = dfpd.evaluate_exact(problem, plan), dfpd.evaluate(KEY, problem, plan, runs=40_000)
+    exact, sampled = (
+        dfpd.evaluate_exact(problem, plan),
+        dfpd.evaluate(KEY, problem, plan, runs=40_000),
+    )
     assert sampled.error.cost < 0.004 * exact.cost
     for name, truth in exact.measures.items():
         assert_within_noise(sampled.measures[name], truth, sampled.error.measures[name])
@@ -83,13 +86,16 @@ def test_an_adaptive_agent_acts_on_the_plan_for_its_learners_model(horizon):
     decision, _ = agent.act(KEY, memory, 1, [2.5])
     plan = linear.solve(learner.model(memory.belief), IDEAL, **options)
     expected, _ = plan.act(KEY, None, 0, [2.5])
-    jax.tree.map(assert_allclose, (decision.action, decision.rule), (expected.action, expected.rule))
+    jax.tree.map(
+        assert_allclose, (decision.action, decision.rule), (expected.action, expected.rule)
+    )
 
 
 def test_an_adaptive_agent_reports_trouble_with_its_learnt_model():
-    agent = dfpd.adaptive_agent(IDEAL, linear.regression(SCALAR), gamma=0.05)
+    timid = dataclasses.replace(IDEAL, action_covariance=0.2 * IDEAL.action_covariance)
+    agent = dfpd.adaptive_agent(timid, linear.regression(SCALAR), gamma=0.4)
     assert not agent.act(KEY, agent.init(), 0, [0.3])[0].info["stabilising"]
-    agent = dfpd.adaptive_agent(IDEAL, linear.regression(SCALAR))
+    agent = dfpd.adaptive_agent(timid, linear.regression(SCALAR))
     assert agent.act(KEY, agent.init(), 0, [0.3])[0].info["stabilising"]
     agent = dfpd.adaptive_agent(IDEAL, linear.regression(linear.model(1.2, 0.0, noise=1.0)))
     with pytest.raises(ValueError, match="cannot be stabilised"):
@@ -144,12 +150,18 @@ TABULAR = dfpd.adaptive_agent(dfpd.ideal(loss=[[0.0]]), dfpd.dirichlet())
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: linear.problem(true_model=SCALAR, ideal=IDEAL, steps=6, start=[0, 0]), "start has"),
+        (
+            lambda: linear.problem(true_model=SCALAR, ideal=IDEAL, steps=6, start=[0, 0]),
+            "start has",
+        ),
         (lambda: linear.problem(true_model=np.eye(1), ideal=IDEAL, steps=6), "true_model must"),
         (lambda: dfpd.simulate(KEY, PROBLEM, [[1.0, 2.0]]), "the feedback has shape"),
         (lambda: dfpd.simulate(KEY, PROBLEM, TABULAR), "for a tabular problem"),
-        (lambda: dfpd.simulate(KEY, PROBLEM, hiding(6)[1]), "for 2 states and 1 inputs"),
-        (lambda: dfpd.simulate(KEY, PROBLEM, linear.solve(SCALAR, IDEAL, horizon=3)), "horizon is 3"),
+        (lambda: dfpd.simulate(KEY, PROBLEM, hiding(6)[1]), "for 2 states and 1 input"),
+        (
+            lambda: dfpd.simulate(KEY, PROBLEM, linear.solve(SCALAR, IDEAL, horizon=3)),
+            "horizon is 3",
+        ),
         (lambda: linear.stability(SCALAR, linear.solve(SCALAR, IDEAL, horizon=3)), "stationary"),
     ],
 )

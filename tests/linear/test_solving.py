@@ -181,7 +181,9 @@ def test_slow_modes_and_very_different_units():
         arrays["A"] = arrays["A"] * units[:, None] / units
     ideal["state_covariance"] *= np.outer(units, units)
     ideal["feedback"] /= units
-    assert_allclose(linear.solve(*systems.build(model, ideal)).feedback * units[None], expected, rtol=1e-8)
+    assert_allclose(
+        linear.solve(*systems.build(model, ideal)).feedback * units[None], expected, rtol=1e-8
+    )
 
 
 def test_new_numbers_are_not_compiled_again():
@@ -230,9 +232,12 @@ def solve(model=SCALAR, ideal=SCALAR_IDEAL, **options):
         (lambda: linear.model(1.0, np.inf, noise=1.0), r"B\[0, 0\] is inf"),
         (lambda: linear.model(1j, 1.0, noise=1.0), "A must hold real numbers"),
         (lambda: linear.model(1.0, 1.0, noise=1.0, hidden=1), "hidden must be"),
-        (lambda: linear.ideal(state_covariance=1, action_covariance=-1), "action_covariance is not"),
+        (
+            lambda: linear.ideal(state_covariance=1, action_covariance=-1),
+            "action_covariance is not",
+        ),
         (lambda: linear.ideal(state_covariance=EYE, action_covariance=1, feedback=EYE), "feedback"),
-        (lambda: solve(PAIR), "2 states and 2 inputs in the model, but 1"),
+        (lambda: solve(PAIR), "1 state and 1 input, but the model has 2 states"),
         (lambda: solve(linear.model(EYE, [1, 1], noise=EYE, hidden=1)), "hidden states"),
         (lambda: solve(np.ones((1, 1, 1))), "must come from dfpd.linear.model"),
         (lambda: solve(ideal=dfpd.ideal(loss=[[1.0]])), "must come from dfpd.linear.ideal"),

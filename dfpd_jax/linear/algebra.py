@@ -4,6 +4,7 @@ Under `vmap`, a library is called once for each member of the batch, which on a 
 far more than the arithmetic.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,22 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.core.kernels import SMALL, computed_once
+from dfpd_jax.core.kernels import SMALL, computed_once, dot
 
 _MOST_SPELT_TERMS = 1000
-_MOST_SPELT_UNKNOWNS = 6
+_MOST_SPELT_UNKNOWNS = 78
 
 
+def one_at_a_time(routine: Callable[..., Array]) -> Callable[..., Array]:
+    """Makes `vmap` loop over a LAPACK routine, which must not be differentiated.
+
+    Given a batch, jaxlib shares it out among XLA's threads and waits for them. Two such calls at
+    once, as in a sweep, can hold every thread and wait for ever.
+    """
+    return jax.custom_batching.sequential_vmap(routine)
+
+
+@jax.jit
 def product(*factors: Array) -> Array:
     """The product of matrices, at full precision on every device."""
     *others, right = factors
@@ -60,12 +71,17 @@ def by_columns(step: Callable[[Any, Array], Any], carry: Any, size: int) -> Any:
     return lax.scan(lambda x, marked: (step(x, marked), None), carry, np.eye(size, dtype=bool))[0]
 
 
+@jax.custom_jvp
+@jax.jit
 def whitener(matrix: Array) -> Array:
     """The lower-triangular W with `W @ matrix @ W.T = I`. It holds NaN unless one exists."""
     size, matrix = len(matrix), symmetric(matrix)
     identity = jnp.eye(size, dtype=matrix.dtype)
+    if size == 1:
+        return lax.rsqrt(jnp.where(matrix > 0, matrix, np.nan))
     if size > SMALL:
-        return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True)
+        invert = functools.partial(jax.scipy.linalg.solve_triangular, lower=True)
+        return one_at_a_time(lambda x, y: invert(jnp.linalg.cholesky(x), y))(matrix, identity)
 
     def eliminate(carry: Any, marked: Array) -> Any:
         rest, rows, result = carry
@@ -76,6 +92,14 @@ def whitener(matrix: Array) -> Array:
         return rest - outer(column, column), rows - outer(column, row), result
 
     return by_columns(eliminate, (matrix, identity, identity), size)[2]
+
+
+@whitener.defjvp
+def _whitener_jvp(primals: Any, tangents: Any) -> Any:
+    """This compiles much faster than the derivative of the elimination."""
+    white = whitener(*primals)
+    lower = np.tri(len(white), dtype=white.dtype) - np.eye(len(white), dtype=white.dtype) / 2
+    return white, -product(lower * product(white, symmetric(*tangents), white.T), white)
 
 
 def square_root(matrix: Array) -> Array:
@@ -102,26 +126,46 @@ def largest(scores: Array) -> Array:
     return numbers == jnp.where(scores == scores.max(), numbers, np.inf).min()
 
 
+@jax.custom_jvp
 def solve_square(matrix: Array, vector: Array) -> Array:
     """Solves `matrix @ x = vector`, with partial pivoting."""
+    return _solve(matrix, vector)
+
+
+@solve_square.defjvp
+def _solve_square_jvp(primals: Any, tangents: Any) -> Any:
+    matrix, solution = primals[0], solve_square(*primals)
+    return solution, lax.custom_linear_solve(
+        lambda x: dot(matrix, x),
+        tangents[1] - dot(tangents[0], solution),
+        lambda _, vector: _solve(matrix, vector),
+        lambda _, vector: _solve(matrix.T, vector),
+    )
+
+
+@jax.jit
+def _solve(matrix: Array, vector: Array) -> Array:
     if len(vector) > _MOST_SPELT_UNKNOWNS:
-        return jnp.linalg.solve(matrix, vector)
-    columns, used, pivots = matrix.T, jnp.zeros(len(vector), bool), []
-    for _ in range(len(vector)):
-        column, columns = columns[0], columns[1:]
-        chosen = largest(jnp.where(used, -1, abs(column)))
-        inverse = 1 / entry_at(column, chosen)
-        row, entry = row_at(columns.T, chosen) * inverse, entry_at(vector, chosen) * inverse
-        columns = jnp.where(chosen[None], row[:, None], columns - outer(row, column))
-        vector = jnp.where(chosen, entry, vector - column * entry)
-        used, pivots = used | chosen, [*pivots, chosen]
-    return jnp.where(jnp.stack(pivots), vector[None], 0).sum(1)
+        return one_at_a_time(jnp.linalg.solve)(matrix, vector)
+    numbers = np.arange(len(vector), dtype=vector.dtype)
+
+    def eliminate(carry: Any, marked: Array) -> Any:
+        rows, solved_for = carry
+        column = row_at(rows.T[:-1], marked)
+        chosen = largest(jnp.where(solved_for < 0, abs(column), -1))
+        row = row_at(rows, chosen) * (1 / entry_at(column, chosen))
+        return (
+            jnp.where(chosen[:, None], row[None], rows - outer(column, row)),
+            jnp.where(chosen, entry_at(numbers, marked), solved_for),
+        )
+
+    start = jnp.concatenate([matrix, vector[:, None]], 1), -jnp.ones_like(vector)
+    rows, solved_for = by_columns(eliminate, start, len(vector))
+    return jnp.where(numbers[:, None] == solved_for[None], rows[:, -1][None], 0).sum(1)
 
 
 def solve_upper(matrix: Array, columns: Array) -> Array:
     """Solves `matrix @ x = columns` for an upper-triangular matrix."""
-    if len(matrix) > SMALL:
-        return jax.scipy.linalg.solve_triangular(matrix, columns)
 
     def substitute(columns: Array, marked: Array) -> Array:
         marked = marked[::-1]

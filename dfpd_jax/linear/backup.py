@@ -148,29 +148,29 @@ def backup(stage: Stage, following: Array) -> Backup:
 def _nearest_inverse(bend: Array, metric: Array, rounding: Array) -> Array:
     """The inverse of a semi-definite `bend` whose solutions are the shortest in `metric`.
 
-    So of tied actions, the free rule takes the one that the soft rule finds most probable. Pivoted
-    elimination finds the ties. Unlike eigenvectors, it has a derivative at repeated eigenvalues.
+    So of tied actions, the free rule takes the one that the soft rule finds most probable. Unlike
+    eigenvectors, the factors used here have a derivative at repeated eigenvalues.
     """
-    size = len(bend)
+    used = _independent(*jax.lax.stop_gradient((bend, rounding)))
+    identity, both = jnp.eye(len(bend), dtype=bend.dtype), outer(used, used)
+    white = jnp.where(both, whitener(jnp.where(both, bend, identity)), 0)
+    inverse = product(white.T, white)
+    if len(bend) == 1:
+        return inverse
+    ties = jnp.where(used[:, None], 0, identity - product(bend, inverse))
+    ties = product(whitener(product(ties, metric, ties.T) + identity * both), ties)
+    return inverse - product(ties.T, ties, metric, inverse)
+
+
+def _independent(bend: Array, rounding: Array) -> Array:
+    """`[U]`, true for a largest set of inputs whose effects are independent, found by pivoting."""
 
     def eliminate(carry: Any, _: Array) -> Any:
-        rest, directions, inverse, used = carry
+        rest, used = carry
         clearance = diagonal(rest) / rounding
         chosen = largest(clearance) & (clearance > 1)
-        row, direction = row_at(rest, chosen), row_at(directions, chosen)
-        scale = 1 / jnp.where(chosen.any(), entry_at(row, chosen), 1)
-        return (
-            rest - outer(row * scale, row),
-            directions - outer(row * scale, direction),
-            inverse + outer(direction * scale, direction),
-            used | chosen,
-        )
+        row = row_at(rest, chosen)
+        pivot = jnp.where(chosen.any(), entry_at(row, chosen), 1)
+        return rest - outer(row / pivot, row), used | chosen
 
-    identity = jnp.eye(size, dtype=bend.dtype)
-    start = bend, identity, jnp.zeros_like(bend), jnp.zeros(size, bool)
-    _, directions, inverse, used = by_columns(eliminate, start, size)
-    if size == 1:
-        return inverse
-    ties = jnp.where(used[:, None], 0, directions)
-    ties = product(whitener(product(ties, metric, ties.T) + identity * used[None]), ties)
-    return inverse - product(ties.T, ties, metric, inverse)
+    return by_columns(eliminate, (bend, jnp.zeros(len(bend), bool)), len(bend))[1]

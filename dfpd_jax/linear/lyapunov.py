@@ -15,7 +15,7 @@ from jax import Array, lax
 from dfpd_jax.core.batching import MAX_WIDTH
 from dfpd_jax.core.records import record
 from dfpd_jax.core.tracing import not_differentiable
-from dfpd_jax.linear.algebra import is_definite, product, solve_square, symmetric
+from dfpd_jax.linear.algebra import is_definite, one_at_a_time, product, solve_square, symmetric
 
 # Up to this many states, L is written out as a matrix.
 _MOST_DIRECT = 12
@@ -154,14 +154,15 @@ def _search(loop: Jumps, source: Array, tolerance: Any) -> Array:
 def spectral_radius(matrix: Array) -> Array:
     """The spectral radius of a `Jumps.matrix`, which is itself an eigenvalue."""
     finite = jnp.isfinite(matrix).all()
-    return jnp.where(finite, abs(jnp.linalg.eigvals(jnp.where(finite, matrix, 0))).max(), np.nan)
+    radius = one_at_a_time(lambda x: abs(jnp.linalg.eigvals(x)).max())(jnp.where(finite, matrix, 0))
+    return jnp.where(finite, radius, np.nan)
 
 
 @spectral_radius.defjvp
 def _spectral_radius_jvp(primals: Any, tangents: Any) -> Any:
     radius = spectral_radius(*primals)
     refusal = "The mean-square radius has only a first derivative."
-    slope = not_differentiable(_radius_slope, refusal)(*primals, radius)
+    slope = not_differentiable(one_at_a_time(_radius_slope), refusal)(*primals, radius)
     return radius, (slope * tangents[0]).sum()
 
 

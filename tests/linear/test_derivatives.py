@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
 from dfpd_jax import linear
+from dfpd_jax.linear.lyapunov import Jumps, settle
 from tests.linear import systems
 
 OPTIONS = {"weight": 0.6, "gamma": 0.95, "temperature": 0.7}
@@ -55,13 +56,29 @@ def repeated_eigenvalues():
 
 @pytest.mark.parametrize(
     "arrays",
-    [systems.random_arrays(1, 2, 3), repeated_eigenvalues(), systems.random_arrays(1, 14, 2)],
-    ids=["more inputs", "repeated eigenvalues", "large"],
+    [systems.random_arrays(1, 2, 3), repeated_eigenvalues()],
+    ids=["more inputs", "repeated eigenvalues"],
 )
 def test_a_stationary_plan(arrays):
     point = *arrays, OPTIONS
     change = direction(point)
     assert_allclose(along(GRADIENT(point), change), difference(summary, point, change), rtol=1e-6)
+
+
+def test_the_iterative_solver_for_large_loops():
+    rng = np.random.default_rng(0)
+    point = 0.6, *(0.2 * rng.normal(size=(2, 14, 14))), systems.covariance(rng, 14)
+    weights, change = rng.normal(size=(14, 14)), direction(point)
+
+    def truth(point):
+        weight, soft, free, source = point
+        operator = weight * np.kron(soft, soft) + (1 - weight) * np.kron(free, free)
+        return weights.ravel() @ np.linalg.solve(
+            np.eye(196) - operator, source.ravel() / 2 + source.T.ravel() / 2
+        )
+
+    gradient = jax.jit(jax.grad(lambda x: (weights * settle(Jumps.of(*x[:3]), x[3])).sum()))(point)
+    assert_allclose(along(gradient, change), difference(truth, point, change), rtol=1e-7)
 
 
 def test_the_derivative_at_weight_1_is_one_sided():

@@ -84,6 +84,23 @@ def test_a_study_of_a_file_plans_on_its_design_model_and_keeps_its_labels(tmp_pa
         oracles.assert_within_noise(costs.mean(), expected, costs.std() / np.sqrt(1500))
 
 
+def test_a_study_of_a_plant_maps_its_stability(tmp_path):
+    options = ["--weights", "0.5", "--seeds", "200", "--fresh-seeds", "200"]
+    result = study("unmodelled_lag", *options, "--out", tmp_path)
+    assert result.exit_code == 0, result.output
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(report.PLANT_FILES)
+    problem = dfpd.examples.unmodelled_lag()
+    plan = dfpd.linear.solve(problem.design_model, problem.ideal)
+    true, feedback = problem.true_model, np.pad(plan.feedback, ((0, 0), (0, 1)))
+    radii = xarray.load_dataset(tmp_path / "stability.nc").radius.sel(weight=1)
+    for gain in (1, 8):
+        modes = np.linalg.eigvals(true.A + gain * true.B @ feedback)
+        assert_allclose(radii.sel(gain=gain), abs(modes).max() ** 2)
+    assert f"{radii.sel(gain=1).item():.3f} on the true one" in result.stdout
+    for name in ("stability.png", "trajectories.png"):
+        assert matplotlib.image.imread(tmp_path / name).std() > 0.1
+
+
 def test_a_gymnasium_id_is_studied_for_its_reward():
     request = Request(source="Taxi-v4", out=Path(), overwrite=False, key=0, given={"steps": 7})
     chosen = subject(request)
@@ -135,6 +152,10 @@ def test_an_exit_that_may_lure_the_rule_gets_a_warning(tmp_path):
         ("thesis --score 3", "cost or one of the states s1, s2, s3"),
         ("thesis --reading literal", "only to the problem 'paper'"),
         ("paper --forgettings 0.5", "does not learn"),
+        ("cart_pole --score angle", "stage_cost or cost"),
+        ("cart_pole --prior 2", "does not learn"),
+        ("drifting_gain --prior 0", "precision is 0"),
+        ("unmodelled_lag --steps 9", "--steps does not apply"),
         ("paper --seeds 0", "--seeds"),
         ("theses", "'paper', 'thesis', 'switching'"),
         ("thesis --temperature -1", "temperature is -1"),

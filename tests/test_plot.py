@@ -78,3 +78,17 @@ def test_a_variable_with_other_dimensions_is_refused():
 def test_a_heat_map_of_one_column_has_a_width():
     corners = dfpd.plot.heat_map(TABLE.sel(forgetting=[0.5])).collections[0].get_coordinates()
     assert_allclose(corners[[0, -1], [0, -1]], [[0.45, 0.1], [0.55, 0.7]])
+
+
+def test_trajectories_show_the_median():
+    ax = dfpd.plot.trajectories({"many": [[0, 1], [5, 2], [1, 9]], "one": [3, 4]})
+    assert_allclose([line.get_ydata() for line in ax.lines], [[1, 2], [3, 4]])
+    with pytest.raises(ValueError, match="of one variable"):
+        dfpd.plot.trajectories({"states": np.zeros((2, 3, 4))})
+
+
+def test_a_region_of_stability_has_its_border_at_1():
+    radius = TABLE.weight + TABLE.forgetting / 2
+    ax = dfpd.plot.stability_region(radius, y="forgetting")
+    (border,) = ax.collections[1].get_paths()
+    assert_allclose(border.vertices @ [1, 0.5], 1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.core.checks import Checks, check_shape
-from dfpd_jax.core.records import as_numbers, is_traced
+from dfpd_jax.core.records import as_numbers, float_dtype, is_traced
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
 from dfpd_jax.linear.algebra import is_definite
 
@@ -103,7 +103,7 @@ def _is_symmetric(x: Any) -> Any:
 
 def _is_definite(x: Any) -> Any:
     if isinstance(x, jax.Array):
-        return (jax.vmap(is_definite) if x.ndim > 2 else is_definite)(x)
+        return (jax.vmap(is_definite) if x.ndim > 2 else is_definite)(x.astype(float_dtype(x)))
     scales = _scales(x)
     correlations = x / np.where(scales > 0, scales, 1)
     rounding = x.shape[-1] * np.finfo(correlations.dtype).eps

@@ -14,19 +14,10 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.core.kernels import SMALL, computed_once, dot
+from dfpd_jax.core.kernels import SMALL, computed_once, dot, one_at_a_time
 
 _MOST_SPELT_TERMS = 1000
 _MOST_SPELT_UNKNOWNS = 78
-
-
-def one_at_a_time(routine: Callable[..., Array]) -> Callable[..., Array]:
-    """Makes `vmap` loop over a LAPACK routine, which must not be differentiated.
-
-    Given a batch, jaxlib shares it out among XLA's threads and waits for them. Two such calls at
-    once, as in a sweep, can hold every thread and wait for ever.
-    """
-    return jax.custom_batching.sequential_vmap(routine)
 
 
 @jax.jit
@@ -128,7 +119,7 @@ def largest(scores: Array) -> Array:
 
 @jax.custom_jvp
 def solve_square(matrix: Array, vector: Array) -> Array:
-    """Solves `matrix @ x = vector`, with partial pivoting."""
+    """Solves `matrix @ x = vector`, with partial pivoting. Not for use on tangents."""
     return _solve(matrix, vector)
 
 

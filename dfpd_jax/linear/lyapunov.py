@@ -13,9 +13,10 @@ import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.core.batching import MAX_WIDTH
+from dfpd_jax.core.kernels import one_at_a_time
 from dfpd_jax.core.records import record
 from dfpd_jax.core.tracing import not_differentiable
-from dfpd_jax.linear.algebra import is_definite, one_at_a_time, product, solve_square, symmetric
+from dfpd_jax.linear.algebra import is_definite, product, solve_square, symmetric
 
 # Up to this many states, L is written out as a matrix.
 _MOST_DIRECT = 12
@@ -79,21 +80,25 @@ class Jumps:
         return p * square(a) + q * square(b)
 
 
-def settle(loop: Jumps, source: Array, *, tolerance: Any = 0.0) -> Array:
+def settle(loop: Jumps, source: Array) -> Array:
     """Solves `X = loop(X) + source` for symmetric matrices, or gives NaN.
 
-    A large loop is solved only if its mean is stable, and until the norm of the residual is within
-    `tolerance`, or is only rounding.
+    A large loop is solved only if its mean is stable.
     """
+    solution = lax.custom_linear_solve(
+        lambda x: x - loop(x),
+        symmetric(source),
+        lambda _, source: settle_within(loop, source, 0.0),
+        lambda _, source: settle_within(loop.adjoint(), source, 0.0),
+    )
+    return symmetric(solution)
+
+
+def settle_within(loop: Jumps, source: Array, tolerance: Any) -> Array:
+    """`settle` without derivatives. A large loop may leave a residual of norm `tolerance`."""
     size, source = len(source), symmetric(source)
     if size > _MOST_DIRECT:
-        solution = lax.custom_linear_solve(
-            lambda x: x - loop(x),
-            source,
-            lambda _, source: _search(loop, source, tolerance),
-            lambda _, source: _search(loop.adjoint(), source, tolerance),
-        )
-        return symmetric(solution)
+        return symmetric(_search(loop, source, tolerance))
     upper = np.triu_indices(size)
     places = np.zeros((size, size), np.int32)
     places[upper] = places.T[upper] = np.arange(len(upper[0]))
@@ -106,7 +111,7 @@ def is_stable(loop: Jumps) -> Array:
     loop = lax.stop_gradient(loop)
     identity = jnp.eye(len(loop.mean), dtype=loop.mean.dtype)
     # Any residual of norm below 1 leaves the solution a Lyapunov function.
-    moments = settle(loop, identity, tolerance=0.5)
+    moments = settle_within(loop, identity, 0.5)
     return is_definite(moments) & (moments.max() * jnp.finfo(moments.dtype).eps < 0.25)
 
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 from dfpd_jax.core.tracing import jvp_of_moving
 from dfpd_jax.linear.algebra import diagonal, is_definite, outer, solve_square
 from dfpd_jax.linear.backup import Backup, Stage, backup
-from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle
+from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, settle_within
 
 _MOST_ROUNDS = 100
 _MOST_SWEEPS = 256
@@ -47,13 +47,14 @@ def _units(curvature: Array) -> Array:
     return jnp.sqrt(jnp.where(squares == 0, 1, squares))
 
 
-def _newton_step(loop: Jumps, gamma: Array, residual: Array, units: Array, *, rough: bool) -> Array:
+def _roughly(loop: Jumps, residual: Array) -> Array:
+    rounding = len(residual) * jnp.finfo(residual.dtype).eps
+    return settle_within(loop, residual, jnp.maximum(_ROUGH * jnp.linalg.norm(residual), rounding))
+
+
+def _newton_step(solve: Any, loop: Jumps, gamma: Array, residual: Array, units: Array) -> Array:
     scales = outer(units, units)
-    residual, tolerance = residual / scales, 0.0
-    if rough:
-        rounding = len(units) * jnp.finfo(residual.dtype).eps
-        tolerance = jnp.maximum(_ROUGH * jnp.linalg.norm(residual), rounding)
-    return settle(loop.adjoint(gamma).in_units(units), residual, tolerance=tolerance) * scales
+    return solve(loop.adjoint(gamma).in_units(units), residual / scales) * scales
 
 
 @jax.custom_jvp
@@ -67,7 +68,7 @@ def _fixed_curvature(stage: Stage, start: Array, tolerance: Array) -> tuple[Arra
         blank = Jumps.of(stage.weight, start, start)
         before, after, loop = lax.fori_loop(0, last.sweeps, sweep, (start, last.curvature, blank))
         units = _units(after)
-        step = _newton_step(loop, stage.gamma, after - before, units, rough=True)
+        step = _newton_step(_roughly, loop, stage.gamma, after - before, units)
         slack = jnp.diag(eps**0.5 * _units(before + step) ** 2)
         usable = is_definite(before + step + slack)
         change = abs(jnp.where(usable, step, after - before) / outer(units, units)).max()
@@ -96,7 +97,7 @@ def _fixed_curvature_jvp(primals: Any, tangents: Any) -> Any:
     stage = primals[0]
     curvature, settled = _fixed_curvature(*primals)
     (_, loop), (moved, _) = jvp_of_moving(lambda x: _sweep(x, curvature), (stage,), tangents[:1])
-    change = _newton_step(loop, stage.gamma, moved, _units(curvature), rough=False)
+    change = _newton_step(settle, loop, stage.gamma, moved, _units(curvature))
     return (curvature, settled), (change, np.zeros((), jax.dtypes.float0))
 
 

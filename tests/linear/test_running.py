@@ -46,6 +46,21 @@ def test_exact_scores_agree_with_simulation():
         assert_within_noise(sampled.measures[name], truth, sampled.error.measures[name])
 
 
+@pytest.mark.parametrize(
+    ("weight", "cost", "stable"), [(0.1, 20.4, False), (0.9, 6.5, True), (1.0, 6.2, True)]
+)
+def test_the_documented_figures_for_a_lag(weight, cost, stable):
+    problem = dfpd.examples.unmodelled_lag()
+    plan = linear.solve(problem.design_model, problem.ideal, weight=weight)
+    assert_allclose(dfpd.evaluate_exact(problem, plan).cost, cost, atol=0.05)
+    assert (linear.stability(dfpd.examples.unmodelled_lag(0.2).true_model, plan) < 1) == stable
+
+
+def test_the_cart_pole_falls_at_the_rate_of_its_linearised_pendulum():
+    modes = np.linalg.eigvals(dfpd.examples.cart_pole(2.0).true_model.A)
+    assert_allclose(np.log(abs(modes).max()) / 0.05, (2.1 * 9.81 / (2.0 * 0.5)) ** 0.5)
+
+
 def test_the_long_run_is_what_each_late_step_adds():
     totals = [steps * dfpd.evaluate_exact(*hiding(steps)).cost for steps in (300, 301)]
     assert_allclose(dfpd.evaluate_exact(*hiding(6), long_run=True).cost, np.ptp(totals), rtol=1e-9)

@@ -154,7 +154,9 @@ def test_differences_move_dynamics_and_covariances_by_steps_that_suit_them():
 
     sampled = jax.grad(lambda x: dfpd.evaluate(KEY, problem(*x), Follower(), runs=20_000).cost)
     exact = jax.grad(lambda x: dfpd.evaluate_exact(problem(*x), plan).cost)
-    for found, truth in zip(sampled((design.A, noise)), exact((design.A, noise)), strict=True):
+    for found, truth in zip(
+        *(jax.jit(x)((design.A, noise)) for x in (sampled, exact)), strict=True
+    ):
         assert_allclose(found, truth, rtol=0.03)
 
 

@@ -52,12 +52,12 @@ def row_at(matrix: Array, marked: Array) -> Array:
     return jnp.where(marked[:, None], matrix, 0).sum(0)
 
 
-def entry_at(vector: Array, marked: Array) -> Array:
+def entry_at(vector: Any, marked: Array) -> Array:
     """The entry that the one-hot `marked` picks."""
     return jnp.where(marked, vector, 0).sum()
 
 
-def by_columns(step: Callable[[Any, Array], Any], carry: Any, size: int) -> Any:
+def by_columns(step: Callable[[Any, Any], Any], carry: Any, size: int) -> Any:
     """Applies `step(carry, marked)` for each one-hot `marked` in turn, compiling it only once."""
     return lax.scan(lambda x, marked: (step(x, marked), None), carry, np.eye(size, dtype=bool))[0]
 

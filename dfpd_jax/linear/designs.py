@@ -1,6 +1,7 @@
 """What the solver and the adaptive agent share: their checks, and the finite recursion."""
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -42,7 +43,7 @@ def recurse(model: Model, ideal: "Ideal", options: Options, times: Array) -> tup
     """The rules and the values at `times`, which follow one another, from a final value of 0."""
     # Measured from a target, the state is small, and little is lost to rounding.
     origin, _ = at_time(ideal, times[0]).targets()
-    stage_at = over_time(lambda *design: build_stage(*design, origin), model, ideal, options)
+    stage_at = over_time(functools.partial(build_stage, origin=origin), model, ideal, options)
 
     def step(carry: Any, t: Array) -> Any:
         following, level, lost = carry

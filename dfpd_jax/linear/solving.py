@@ -107,7 +107,7 @@ def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: bool) -
             rule, value, gain, solved, stable = _stationary(model, ideal, options)
         else:
             rule, value = recurse(model, ideal, options, jnp.arange(options.horizon))
-            gain, solved, stable = None, jnp.isfinite(value.curvature).all(), True
+            gain, solved, stable = None, jnp.isfinite(value.curvature).all(), jnp.array(True)
             solved &= jnp.isfinite(value.level).all()
         converged = solved & checks.passed & (allow_unstable | stable)
         scaled = jax.tree.map(lambda x: x * temperature, (value, gain))

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core.kernels import SMALL
 from dfpd_jax.core.records import record
 from dfpd_jax.linear.algebra import (
     by_columns,
     diagonal,
     entry_at,
     half_log_determinant,
+    is_definite,
     largest,
     outer,
     product,
@@ -173,4 +175,11 @@ def _independent(bend: Array, rounding: Array) -> Array:
         pivot = jnp.where(chosen.any(), entry_at(row, chosen), 1)
         return rest - outer(row / pivot, row), used | chosen
 
-    return by_columns(eliminate, (bend, jnp.zeros(len(bend), bool)), len(bend))[1]
+    def search() -> Array:
+        return by_columns(eliminate, (bend, jnp.zeros(len(bend), bool)), len(bend))[1]
+
+    if len(bend) <= SMALL:
+        return search()
+    # Usually nothing ties, which one factorisation shows much sooner.
+    everything = is_definite(bend - jnp.diag(rounding))
+    return jax.lax.cond(everything, lambda: jnp.ones(len(bend), bool), search)

@@ -176,7 +176,10 @@ def _landscape(study: Study) -> Figure:
     if "forgetting" not in data.dims:
         return report.curve(data, "tuned", float(study.tuned.parameters["weight"]))
     figure = Figure(report.FIGURE_SIZE, layout="constrained")
-    plot.tuning_path(study.tuned, ax=plot.heat_map(data, ax=figure.subplots()))
+    ax = plot.heat_map(data, ax=figure.subplots())
+    # Paths that start far outside a narrow grid would squeeze its cells.
+    shown = *ax.get_xlim(), float(study.tuned.parameters["forgetting"])
+    plot.tuning_path(study.tuned, ax=ax).set_xlim(min(shown), max(shown))
     return figure
 
 

@@ -21,6 +21,8 @@ _MIN_LANES = 8
 MAX_WIDTH = 12_000
 # Bytes of state in one block. A step makes about ten times as much, which should stay in the cache.
 _CPU_BLOCK_BYTES = 448 << 10
+# LLVM unrolls a loop over 32 lanes or fewer, and then fails to vectorise some of it.
+_LEAST_BLOCK = 64
 _ACCELERATOR_BLOCK_BYTES = 256 << 20
 
 # Maps the jaxpr `call` over a first axis of `size`, on the arguments that `flags` marks.
@@ -141,4 +143,6 @@ def _block_length(width: int) -> int:
     itemsize = jnp.result_type(float).itemsize
     if jax.default_backend() != "cpu" or width > MAX_WIDTH:
         return max(1, _ACCELERATOR_BLOCK_BYTES // (width * itemsize))
-    return min(max(_CPU_BLOCK_BYTES // (width * itemsize * _MIN_LANES) * _MIN_LANES, 32), 2048)
+    return min(
+        max(_CPU_BLOCK_BYTES // (width * itemsize * _MIN_LANES) * _MIN_LANES, _LEAST_BLOCK), 2048
+    )

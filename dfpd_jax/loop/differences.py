@@ -20,6 +20,7 @@ from jax import Array
 
 from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.devices import runs_mesh, vmap_over
+from dfpd_jax.core.kernels import one_at_a_time
 from dfpd_jax.core.records import Domain, float_dtype
 from dfpd_jax.core.sampling import derive, signs
 from dfpd_jax.core.tracing import is_moving, not_differentiable, select_leaves
@@ -154,7 +155,7 @@ def _offsets(x: Array, domain: Domain, alone: bool) -> tuple[Array, Array]:
 def _covariance_step(x: Array) -> Array:
     """Steps for `[..., N, N]` that keep it positive definite, whatever their signs."""
     # Each variable's deviation, given all the others.
-    deviations = jnp.linalg.inv(x).diagonal(0, -2, -1) ** -0.5
+    deviations = one_at_a_time(jnp.linalg.inv)(x).diagonal(0, -2, -1) ** -0.5
     share = min(_RELATIVE_STEP, 0.5 / x.shape[-1] ** 2)
     return share * deviations[..., None] * deviations[..., None, :]
 

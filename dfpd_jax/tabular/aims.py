@@ -29,6 +29,9 @@ from dfpd_jax.tabular.replanning import Replanner
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.transitions import aligned, entries, is_sparse
 
+# From this many entries on, it pays to skip a pass over the model if nothing is forbidden.
+_WORTH_A_BRANCH = 300
+
 
 @record
 class Ideal:
@@ -140,13 +143,13 @@ class Ideal:
         return allowed & ~aligned(flood(cornered, cornered(jnp.zeros(states, bool))), model)
 
     def stage_cost(self, model: Any) -> tuple[Array, Array]:
-        """KL(model || ideal model) + E[loss] at one instant, for a normalised model.
+        """KL(model || ideal model) + E[loss] at one instant.
 
         Returns:
             The finite part of the cost, `[S, A]`, and a mask of where the cost is infinite. They
             are kept apart because an infinity in the arithmetic makes every gradient NaN.
         """
-        chances = entries(model)
+        chances = tables.normalise(entries(model))
         cost = jnp.zeros(chances.shape[:2], chances.dtype)
         if self.model is not None:
             wanted = aligned(tables.normalise(self.model), model)
@@ -157,7 +160,14 @@ class Ideal:
                 cost += finite if loss.ndim == 2 else row_sum(chances * aligned(finite, model))
         if self.model is None and self.arrival_loss is None and np.ndim(self.loss) == 2:
             return cost, jnp.isposinf(self.loss)  # This saves a pass over the model.
-        return cost, row_sum(chances * self.forbidden_transitions(model).astype(cost.dtype)) > 0
+        forbidden = self.forbidden_transitions(model)
+
+        def risky() -> Array:
+            return row_sum(jax.lax.stop_gradient(entries(model)) * forbidden.astype(cost.dtype)) > 0
+
+        if chances.size < _WORTH_A_BRANCH:
+            return cost, risky()
+        return cost, jax.lax.cond(forbidden.any(), risky, lambda: jnp.zeros(cost.shape, bool))
 
 
 def ideal(

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
-from dfpd_jax.core.kernels import one_hot, pick
+from dfpd_jax.core.kernels import computed_once, one_hot, pick
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record
 from dfpd_jax.core.sampling import as_key
@@ -202,10 +202,12 @@ def _slot(belief: Belief, state: Any, action: Any, next_state: Any) -> Any:
 @jax.jit
 def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     place = *transition[:2], _slot(belief, *transition)
-    state, action, slot = map(one_hot, place, belief.prior.shape)
-    seen = state[:, None, None] & action[None, :, None] & slot[None, None]
+    marks = map(one_hot, place, belief.prior.shape)
+    # As floats, and not as booleans, the marks vectorise.
+    state, action, slot = (computed_once(x.astype(belief.evidence.dtype)) for x in marks)
+    seen = state[:, None, None] * action[None, :, None] * slot[None, None]
     if np.ndim(learner.prior):
-        seen &= belief.prior > 0
+        seen = jnp.where(belief.prior > 0, seen, 0)
     forgetting = jnp.asarray(at_time(learner.forgetting, belief.step), belief.evidence.dtype)
     forgetting = spoil(forgetting, _in_range(belief, *transition))
     evidence = (forgetting[..., None] if forgetting.ndim else forgetting) * (belief.evidence + seen)

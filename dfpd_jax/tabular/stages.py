@@ -127,7 +127,7 @@ def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
     """Prices the actions of `model` by the ideal of the same instant."""
     sums = row_sum(entries(model))
     exists = sums > 0
-    cost, infinite = ideal.stage_cost(normalise(model))
+    cost, infinite = ideal.stage_cost(model)
     stage_cost, rule = cost * (1 / temperature), normalise(ideal.rule)
     cost = stage_cost if rule is None else stage_cost - log_or_zero(rule)
     usable = exists & ~ideal.forbidden_actions((model.shape[0], model.shape[1]))

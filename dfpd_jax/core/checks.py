@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from dfpd_jax.core.kernels import all_true
 from dfpd_jax.core.records import is_traced, map_values
+from dfpd_jax.core.reductions import all_true
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
 
 T = TypeVar("T")

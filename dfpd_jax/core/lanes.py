@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal
 
-from dfpd_jax.core.kernels import computed_once, greater, lesser, plus, stored
+from dfpd_jax.core.reductions import computed_once, greater, lesser, plus, stored
 from dfpd_jax.core.tracing import CALLS, called, depends
 
 _ELEMENTWISE = frozenset(

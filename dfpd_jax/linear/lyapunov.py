@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.core.batching import MAX_WIDTH
-from dfpd_jax.core.kernels import one_at_a_time
 from dfpd_jax.core.records import record
+from dfpd_jax.core.systems import one_at_a_time
 from dfpd_jax.core.tracing import not_differentiable
 from dfpd_jax.linear.algebra import is_definite, product, solve_square, symmetric
 

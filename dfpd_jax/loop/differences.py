@@ -20,9 +20,9 @@ from jax import Array
 
 from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.devices import runs_mesh, vmap_over
-from dfpd_jax.core.kernels import one_at_a_time
 from dfpd_jax.core.records import Domain, float_dtype
 from dfpd_jax.core.sampling import derive, signs
+from dfpd_jax.core.systems import one_at_a_time
 from dfpd_jax.core.tracing import is_moving, not_differentiable, select_leaves
 from dfpd_jax.loop.visits import is_visits
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape
-from dfpd_jax.core.kernels import log_or_zero, row_sum
+from dfpd_jax.core.kernels import log_or_zero
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import (
     Domain,
@@ -22,6 +22,7 @@ from dfpd_jax.core.records import (
     record,
     static,
 )
+from dfpd_jax.core.reductions import row_sum
 from dfpd_jax.core.timing import common_duration, step_shape, tabulate, unwrap
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.chains import flood

@@ -24,8 +24,9 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core import kernels
-from dfpd_jax.core.kernels import computed_once, evenly, row_min, row_sum
+from dfpd_jax.core.kernels import evenly
 from dfpd_jax.core.records import record
+from dfpd_jax.core.reductions import computed_once, row_min, row_sum
 from dfpd_jax.tabular.stages import Stage
 
 

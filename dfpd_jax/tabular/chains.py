@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import dot, row_sum, take
+from dfpd_jax.core.kernels import dot, take
 from dfpd_jax.core.records import record
+from dfpd_jax.core.reductions import row_sum
 from dfpd_jax.tabular.transitions import SparseModel, dense, expect, is_sparse
 
 # Up to this many states, a sparse chain's equations are better solved as a matrix, of 2 MiB.

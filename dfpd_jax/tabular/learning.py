@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
-from dfpd_jax.core.kernels import computed_once, one_hot, pick
+from dfpd_jax.core.kernels import one_hot, pick
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record
+from dfpd_jax.core.reductions import computed_once
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.timing import at_time
 from dfpd_jax.tabular.aims import Ideal

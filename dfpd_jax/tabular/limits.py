@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dfpd_jax.core.checks import spoil
-from dfpd_jax.core.kernels import dot, factorise
+from dfpd_jax.core.kernels import dot
+from dfpd_jax.core.systems import factorise
 from dfpd_jax.core.tracing import differentiated_as
 from dfpd_jax.tabular.chains import flood, is_matrix_free
 from dfpd_jax.tabular.equations import solve_fully

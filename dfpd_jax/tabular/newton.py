@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import solve_linear
+from dfpd_jax.core.systems import solve_linear
 from dfpd_jax.tabular.backup import Backup, backup, hidden_scale
 from dfpd_jax.tabular.residuals import (
     ROUNDING_ULPS,

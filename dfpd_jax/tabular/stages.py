@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import computed_once, log_or_zero, row_sum
+from dfpd_jax.core.kernels import log_or_zero
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
+from dfpd_jax.core.reductions import computed_once, row_sum
 from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.tables import normalise
 from dfpd_jax.tabular.transitions import entries, expect

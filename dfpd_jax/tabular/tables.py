@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.core.checks import Checks, check_shape
-from dfpd_jax.core.kernels import row_sum
 from dfpd_jax.core.records import is_traced, map_values
+from dfpd_jax.core.reductions import row_sum
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
 from dfpd_jax.tabular.transitions import is_sparse
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import evenly, row_min, row_sum
+from dfpd_jax.core.kernels import evenly
+from dfpd_jax.core.reductions import row_min, row_sum
 from dfpd_jax.tabular.backup import Backup, hidden_scale, mix
 from dfpd_jax.tabular.stages import Stage
 

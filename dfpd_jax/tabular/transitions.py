@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import computed_once, dot, fold, row_sum, take
+from dfpd_jax.core.kernels import dot, take
 from dfpd_jax.core.records import Domain, leaf, record
+from dfpd_jax.core.reductions import computed_once, fold, row_sum
 
 
 @record

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose
 
-from dfpd_jax.core import kernels
+from dfpd_jax.core import reductions
 from dfpd_jax.core.batching import batched_well
 
 TABLE = np.arange(30.0).reshape(5, 6)
@@ -23,7 +23,7 @@ def loops(x, n):
     return scanned, lax.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, s[1] * x), (0, x))
 
 
-def reductions(x, n):
+def folds(x, n):
     holed = jnp.where(n == 2, x.at[1, 3].set(np.nan), x)
     shared = jnp.exp(holed) * holed + 1
     whole = (shared > 1).sum(1) * n + n * n
@@ -51,7 +51,7 @@ def others(x, n):
     branch = lax.cond(n > 1, jnp.sin, jax.nn.relu, x)
     slope = jax.grad(lambda x: jax.nn.logsumexp(x) ** 2)(x)
     shared = lax.cond(TABLE.sum() > 0, lambda: (jax.checkpoint(jnp.cos)(x), 2.0), lambda: (x, 1.0))
-    rows = kernels.row_min(jnp.tile(x, (50, 1))), kernels.computed_once(x)
+    rows = reductions.row_min(jnp.tile(x, (50, 1))), reductions.computed_once(x)
     return (
         shared,
         rows,
@@ -65,7 +65,7 @@ def others(x, n):
     )
 
 
-@pytest.mark.parametrize("function", [loops, reductions, shapes, others])
+@pytest.mark.parametrize("function", [loops, folds, shapes, others])
 @pytest.mark.parametrize(("size", "width"), [(3, 10), (11, 10), (203, 4000), (11, 10**7)])
 def test_matches_one_instance_at_a_time(function, size, width):
     rng = np.random.default_rng(0)

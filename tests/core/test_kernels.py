@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from dfpd_jax.core import kernels, sampling
+from dfpd_jax.core import kernels, sampling, systems
 from dfpd_jax.core.batching import batched_well
 
 pytestmark = pytest.mark.heavy
@@ -31,7 +31,7 @@ def test_linear_systems(size):
         np.eye(size) - rng.dirichlet(np.ones(size), size) + 1 / size,
         rng.normal(size=size),
     )
-    solution, pivot = jax.jit(kernels.solve_linear)(matrix, vector)
+    solution, pivot = jax.jit(systems.solve_linear)(matrix, vector)
     assert_allclose(solution, np.linalg.solve(matrix, vector))
     assert pivot > 0.01
 
@@ -69,7 +69,7 @@ def test_a_batch_of_large_systems_never_reaches_lapack_as_a_batch():
     matrices, vector = rng.normal(size=(9, 30, 30)), rng.normal(size=30)
 
     def total(matrix):
-        return kernels.solve_linear(matrix, vector)[0].sum()
+        return systems.solve_linear(matrix, vector)[0].sum()
 
     def truth(matrix):
         return jax.numpy.linalg.solve(matrix, vector).sum()

@@ -89,7 +89,7 @@ def _contents(x: Any) -> bytes:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class KeyedCall:
     """A function of arrays, which `jax.jit` takes to be the same as any with the same `key`."""
 
     key: Hashable
@@ -97,7 +97,7 @@ class _Call:
 
 
 @jax.jit(static_argnums=0)
-def _jitted(call: _Call, numbers: list[Any]) -> Any:
+def _jitted(call: KeyedCall, numbers: list[Any]) -> Any:
     return call.function(list(map(unplaced, numbers)))
 
 
@@ -128,7 +128,8 @@ def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Cal
                     return function(*args, **static)
                 key.extend([fingerprint(jaxpr), *map(_contents, constants)])
             return _jitted(
-                _Call(tuple(key), lambda numbers: function(*rebuild(numbers), **static)), numbers
+                KeyedCall(tuple(key), lambda numbers: function(*rebuild(numbers), **static)),
+                numbers,
             )
 
         return call

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.caching import _Call, fingerprint
+from dfpd_jax.core.caching import KeyedCall, fingerprint
 from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key, derive
@@ -146,12 +146,12 @@ def _compile(function: Callable[..., Any], fixed: Any, *examples: Any) -> Callab
     """Jits `function` with its first argument bound. Runs with the same trace share the code."""
     replay, constants, jaxpr = hoist(function, fixed, *examples)
     structure = jax.tree.structure(jax.eval_shape(replay, constants, fixed, *examples))
-    jitted = _shared(_Call((fingerprint(jaxpr), structure), replay))
+    jitted = _shared(KeyedCall((fingerprint(jaxpr), structure), replay))
     return functools.partial(jitted, jax.device_put(constants), jax.tree.leaves(fixed))
 
 
 @functools.lru_cache(32)
-def _shared(call: _Call) -> Callable[..., Any]:
+def _shared(call: KeyedCall) -> Callable[..., Any]:
     return jax.jit(call.function)
 
 

@@ -116,6 +116,8 @@ def _merge(
     return results, [0] * len(results)
 
 
+# Newer releases of JAX would ask for a rule to simplify `call`, which lowering it does anyway.
+_batch.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 _batch.def_impl(_run)
 _batch.def_effectful_abstract_eval(_shapes)
 mlir.register_lowering(_batch, mlir.lower_fun(_run))

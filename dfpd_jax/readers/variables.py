@@ -87,7 +87,7 @@ def _load_matlab(file: Any) -> dict[str, Any]:
     try:
         with warnings.catch_warnings(action="error", category=np.exceptions.ComplexWarning):
             # Otherwise logical arrays, and doubles that happen to be whole, both arrive as uint8.
-            stored = matlab.loadmat(file, mat_dtype=True)
+            stored = matlab.loadmat(file, mat_dtype=True, spmatrix=False)
     except np.exceptions.ComplexWarning:
         raise ValueError("The file holds complex numbers. Save only real ones.") from None
     except NotImplementedError:

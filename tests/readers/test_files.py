@@ -255,7 +255,7 @@ def test_a_matlab_string_array_is_refused_with_a_remedy(tmp_path):
     def element(kind, data):
         return struct.pack("=II", kind, len(data)) + data + bytes(-len(data) % 8)
 
-    names = b"".join(element(1, name) for name in (b"state_names", b"MCOS", b"string"))
+    names = b"".join(element(1, name) for name in (b"other_names", b"MCOS", b"string"))
     opaque = element(14, element(6, struct.pack("=II", 17, 0)) + names + element(14, b""))
     (tmp_path / "text.mat").write_bytes((EXAMPLES / "machine.mat").read_bytes() + opaque)
     with pytest.raises(ValueError, match=r"string array.*cellstr"):

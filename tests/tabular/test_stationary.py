@@ -46,7 +46,7 @@ def losses(states):
 
 def closed(slots, rule):
     """The chain of a rule, as a SciPy matrix."""
-    mixing = scipy.sparse.block_diag([row[None] for row in np.asarray(rule)])
+    mixing = scipy.sparse.block_diag([scipy.sparse.csr_array(x[None]) for x in np.asarray(rule)])
     return (mixing @ oracles.as_matrix(*slots)).tocsc()
 
 

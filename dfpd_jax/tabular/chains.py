@@ -54,6 +54,12 @@ class SparseChain:
         flows = distribution[:, None, None] * self._weighted.probabilities
         return jnp.zeros(len(flows), flows.dtype).at[self.model.successors].add(flows)
 
+    def highest(self, numbers: Array) -> Array:
+        """`[S]`, the greatest of `numbers` one step on. It may count the state's own too."""
+        possible = (self.weights > 0)[..., None] & (self.model.probabilities > 0)
+        following = take(numbers, self.model.successors)
+        return jnp.where(possible, following, numbers[:, None, None]).max((1, 2))
+
     @property
     def _weighted(self) -> SparseModel:
         probabilities = self.weights[..., None] * self.model.probabilities
@@ -84,10 +90,10 @@ def is_matrix_free(model: Any) -> bool:
 
 
 def flood(spread: Callable[[Array], Array], seeds: Array) -> Array:
-    """`[S]`, the states that repeating `spread(found)` adds to `seeds`."""
+    """`[S]`, marks or whole numbers raised from `seeds` to `spread(found)`, until none rises."""
 
     def widen(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        return pair[0] | spread(pair[0]), pair[0]
+        return jnp.maximum(pair[0], spread(pair[0])), pair[0]
 
     start = seeds, jnp.zeros_like(seeds)
     return jax.lax.while_loop(lambda pair: (pair[0] != pair[1]).any(), widen, start)[0]

@@ -7,7 +7,7 @@ that is much rarer than the discount. So their result is always checked in anoth
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,11 @@ from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.kernels import dot
 from dfpd_jax.core.systems import factorise
 from dfpd_jax.core.tracing import differentiated_as
-from dfpd_jax.tabular.chains import flood, is_matrix_free
+from dfpd_jax.tabular.chains import SparseChain, flood, is_matrix_free
 from dfpd_jax.tabular.equations import solve_fully
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.problems import Problem
-from dfpd_jax.tabular.tables import normalise
+from dfpd_jax.tabular.tables import marked_states, normalise
 
 Advance = Callable[[Array], Array]
 
@@ -37,7 +37,14 @@ def averages(problem: Problem, plan: Plan) -> dict[str, Array]:
 
     reached = flood(lambda found: advance(found.astype(start.dtype)) > 0, start > 0)
     if is_matrix_free(world.model):
-        here = _from_two_starts(advance, start, reached)
+        terminal = marked_states(world.terminal_states, len(start))
+
+        def highest(numbers: Array) -> Array:
+            restart = numbers.max(where=start > 0, initial=-len(start))
+            return cast(SparseChain, loop.chain).highest(jnp.where(terminal, restart, numbers))
+
+        classes = _closed_classes(advance, highest, reached, start.dtype)
+        here = _from_two_starts(advance, start, classes)
     else:
         matrix = jax.vmap(advance, out_axes=1)(jnp.eye(len(start), dtype=start.dtype))
         here = differentiated_as(_by_squaring, _confirmed_by_squaring)(matrix, start)
@@ -97,14 +104,24 @@ def _confirmed_by_squaring(matrix: Array, start: Array) -> Array:
     return spoil(here, _agree(here, _by_squaring(*lax.stop_gradient((matrix, start)))))
 
 
-def _from_two_starts(advance: Advance, start: Array, reached: Array) -> Array:
-    """If every state that is reached leads to one state, the limit cannot depend on the start."""
-    ramp = normalise(reached * jnp.linspace(1, 3, len(start), dtype=start.dtype))
-    here, other = (
-        _by_rounds(advance, x, lambda follow: functools.partial(solve_fully, follow))
-        for x in (start, ramp)
+def _closed_classes(advance: Advance, highest: Advance, reached: Array, dtype: Any) -> Array:
+    """`[S]`, for a state of a class that is never left, the class's last state. Otherwise -1."""
+    numbers = jnp.where(reached, jnp.arange(len(reached), dtype=jnp.int32), -1)
+    last = flood(highest, numbers)
+    # Such a state leads to no later one, and all that it leads to lead back to it.
+    heads = reached & (last == numbers) & (-flood(highest, -last) == numbers)
+    return jnp.where(flood(lambda found: advance(found.astype(dtype)) > 0, heads), last, -1)
+
+
+def _from_two_starts(advance: Advance, start: Array, classes: Array) -> Array:
+    """The limit lies in the closed classes, and stays the same if their mass is stirred within."""
+    limit = functools.partial(
+        _by_rounds, advance, solver=lambda follow: functools.partial(solve_fully, follow)
     )
-    _, pull = jax.vjp(advance, start)
-    hub = jnp.arange(len(start)) == lax.stop_gradient(here).argmax()
-    joined = flood(lambda found: pull(found.astype(start.dtype))[0] > 0, hub)
-    return spoil(here, _agree(here, other) | (reached & ~joined).any())
+
+    def of_class(x: Array) -> Array:
+        return jnp.zeros(len(x) + 1, x.dtype).at[classes].add(x)[classes]
+
+    here, ramp = limit(start), jnp.linspace(1, 3, len(start), dtype=start.dtype)
+    stirred = jnp.where(classes < 0, 0, of_class(lax.stop_gradient(here)) * ramp / of_class(ramp))
+    return spoil(here, _agree(here, limit(stirred)))

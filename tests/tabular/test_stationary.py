@@ -131,19 +131,40 @@ def test_one_huge_cost_does_not_excuse_the_other_states(states):
     assert_allclose(plan.value[1:], (1 - 0.999 ** np.arange(states - 1)) / 0.001, atol=1e-9)
 
 
+def wells(states, drift, escape):
+    """A walk that costs 0 in its lower half and 1 in its upper. State 0 may lead to a trap."""
+    upper = np.arange(states) >= states // 2
+    successors = np.clip(np.arange(states)[:, None, None] + [[[1, -1, 0]] * 2], 2, states - 1)
+    up = np.where(upper, 1 - drift, drift)
+    chances = np.stack([up, 1 - up, 0 * up], -1)[:, None].repeat(2, 1)
+    successors[0], successors[1], chances[0] = [1, 2, 2], 1, [escape, 1 - escape, 0]
+    loss = np.tile(upper[:, None] * 1.0, 2)
+    loss[1] = 2
+    return successors, chances, loss
+
+
+def long_run_cost(successors, chances, loss):
+    model, ideal = dfpd.sparse_model(successors, chances), dfpd.ideal(loss=loss)
+    problem = dfpd.problem(true_model=model, ideal=ideal, steps=1)
+    return dfpd.evaluate_exact(problem, np.full(loss.shape, 0.5), long_run=True).cost
+
+
 @SIZES
-def test_a_rare_move_between_two_wells_gives_the_right_average_or_an_error(states):
-    drift = np.where(np.arange(states) < states // 2, 0.01, 0.99)
-    successors = np.clip(np.arange(states)[:, None, None] + [[[1, -1, 0]] * 2], 0, states - 1)
-    chances = np.stack([drift, 1 - drift, 0 * drift], -1)[:, None].repeat(2, 1)
-    ideal = dfpd.ideal(loss=np.tile(drift[:, None], 2))
-    problem = dfpd.problem(true_model=dfpd.sparse_model(successors, chances), ideal=ideal, steps=1)
-    plan = dfpd.solve(problem.true_model, ideal, gamma=0.5)
+@pytest.mark.parametrize("escape", [0, 0.3])
+def test_a_rare_move_between_two_wells_gives_the_right_average_or_an_error(states, escape):
+    tables = wells(states, 0.01, escape)
     if states <= 512:
-        assert_allclose(dfpd.evaluate_exact(problem, plan, long_run=True).cost, 0.5)
+        # The lower well is two states shallower, so it holds 1 part in 99**2 + 1.
+        expected = 2 * escape + (1 - escape) * 99**2 / (99**2 + 1)
+        assert_allclose(long_run_cost(*tables), expected)
     else:
         with pytest.raises(ValueError, match="mixes too slowly"):
-            dfpd.evaluate_exact(problem, plan, long_run=True)
+            long_run_cost(*tables)
+
+
+@SIZES
+def test_a_large_chain_that_splits_is_averaged_over_its_parts(states):
+    assert_allclose(long_run_cost(*wells(states, 0.9, 0.3)), 2 * 0.3 + 0.7 / 2, rtol=1e-6)
 
 
 def test_a_long_episode_and_its_gradient_match_the_gamblers_ruin():

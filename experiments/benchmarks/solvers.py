@@ -16,7 +16,7 @@ import scipy.sparse
 from quantecon.markov import DiscreteDP, backward_induction
 
 import dfpd_jax as dfpd
-from experiments.benchmarks.clock import seconds
+from experiments.benchmarks.clock import in_turns
 
 RNG = np.random.default_rng(0)
 
@@ -150,8 +150,8 @@ def main():
     for name in options.cases:
         peer, ours = CASES[name](options.scale)
         np.testing.assert_allclose(ours[0]()[0], peer(), rtol=0, atol=2e-6)
-        theirs, times = seconds(peer), map(seconds, ours)
-        cells = " | ".join(f"{1000 * time:.3g} | {theirs / time:.1f}×" for time in times)
+        theirs, *times = in_turns([peer, *ours])
+        cells = " | ".join(f"{1000 * time:.4g} | {theirs / time:.2f}×" for time in times)
         print(f"| {name} | {1000 * theirs:.4g} | {cells} |", flush=True)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from gymnax.environments.misc import FrozenLake
 
 import dfpd_jax as dfpd
-from experiments.benchmarks.clock import seconds
+from experiments.benchmarks.clock import in_turns
 
 KEY = jax.random.key(0)
 RULE = np.random.default_rng(0).dirichlet([1, 4, 4, 1], 64)
@@ -92,7 +92,8 @@ def main():
         "simulate under jit and vmap": (lambda: paths(problem, RULE), count),
         "sweep over seeds": (swept, count),
     }
-    rates = {name: steps / seconds(call) for name, (call, steps) in calls.items()}
+    times = in_turns([call for call, _ in calls.values()])
+    rates = {name: calls[name][1] / time for name, time in zip(calls, times, strict=True)}
     print("| Program | Million steps per second | Ratio | Mean reward |\n" + "|---" * 4 + "|")
     for name, rate in rates.items():
         ratio, reward = rate / rates["gymnax"], calls[name][0]()

@@ -62,6 +62,9 @@ row_min = _by_rows(jnp.min, np.inf, lesser)
 
 def all_true(x: Array) -> Array:
     """`x.all()`, without first writing out a large `x`."""
+    if x.size > _UNROLLED**3 and x.shape[-1] > _UNROLLED:
+        pieces = (n for n in range(_UNROLLED, 0, -1) if x.size % n == 0)
+        x = x.reshape(-1, next(pieces))
     return row_sum((~x).astype(jnp.float32)).max() == 0 if _has_short_rows(x) else x.all()
 
 

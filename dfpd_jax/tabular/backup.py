@@ -111,7 +111,11 @@ def _merged(first: _Case, second: _Case, pointer: str, default: Any) -> tuple[_C
 
 def backup(stage: Stage, value: Array) -> Backup:
     """Goes one step back from the next step's `value`, `[S]`."""
-    future = stage.future(value)
+    return backup_from(stage, stage.future(value))
+
+
+def backup_from(stage: Stage, future: Array) -> Backup:
+    """The same, given the cost of the future, `[S, A]`."""
     soft_costs, free_costs = stage.cost + future, stage.barrier + future
     soft, free = (
         _Case(stage.soft_weight, row_min(soft_costs)),

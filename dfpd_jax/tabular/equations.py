@@ -19,13 +19,18 @@ from dfpd_jax.core.kernels import dot
 
 Follow = Callable[[Array], Array]
 
-# An effort is a number of sweeps. Up to `EASY`, they are all that is tried.
-FIRST_EFFORT, EASY = 8, 256
+# An effort is a number of sweeps. Up to `_EASY`, they are all that is tried.
+_FIRST_EFFORT, _EASY = 8, 256
 
 
 def most_effort(states: int) -> int:
     """The effort beyond which a system is given up."""
     return min((1 << 17) + 64 * states, 1 << 29)
+
+
+def span(x: Array) -> Array:
+    """The greatest entry less the least."""
+    return x.max() - x.min()
 
 
 def _size(x: Array, norm: float) -> Array:
@@ -89,8 +94,9 @@ def solve_roughly(
 
         # A sweep cannot write over its own input, so going to and fro saves a copy.
         before, x = jax.lax.fori_loop(0, effort // 2, twice, (0 * b, b))
-        # Only half of the last sweep counts, which keeps a periodic chain from going round.
-        return (before + x) / 2, x - before
+        # If they are slow, only half of the last counts, so that a periodic chain cannot go round.
+        slow = span(x - before) > span(b) / 10
+        return jnp.where(slow, (before + x) / 2, x), x - before
 
     def product(x: Array) -> Array:
         return (1 + shift) * x - follow(x)
@@ -110,7 +116,7 @@ def solve_roughly(
         start = jnp.where(share < 1, x, 0)
         return jax.lax.cond(share < 0.1, lambda: (x, left), lambda: averaged(start))
 
-    return jax.lax.cond(effort > EASY, hard, easy)
+    return jax.lax.cond(effort > _EASY, hard, easy)
 
 
 def solve_fully(follow: Follow, b: Array) -> Array:
@@ -134,7 +140,7 @@ def solve_fully(follow: Follow, b: Array) -> Array:
             _, left, effort, settled = state
             return ~settled & (effort <= most_effort(len(b))) & jnp.isfinite(left).all()
 
-        first = 0 * b, b, jnp.int32(FIRST_EFFORT), whole == 0
+        first = 0 * b, b, jnp.int32(_FIRST_EFFORT), whole == 0
         x, _, _, settled = jax.lax.while_loop(going, refine, first)
         return spoil(x, settled)
 

@@ -4,28 +4,31 @@ It is Newton's method with each step solved only as well as its linearisation de
 grows while the rule stays the same and the residual falls slowly, and shrinks when the rule moves.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.tabular.backup import Backup, hidden_scale
+from dfpd_jax.tabular.backup import Backup, backup_from, hidden_scale
 from dfpd_jax.tabular.chains import Chain, chain_of_actions
 from dfpd_jax.tabular.equations import (
-    FIRST_EFFORT,
     Follow,
     most_effort,
     solve_fully,
     solve_roughly,
+    span,
 )
 from dfpd_jax.tabular.residuals import (
     ROUNDING_ULPS,
     SINGULAR_ULPS,
+    cancelled,
     centred,
     drifts,
-    examine,
     greedy_chain,
+    is_settled,
+    residual_of,
     shifts,
 )
 from dfpd_jax.tabular.stages import Stage
@@ -63,12 +66,12 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
     rounding, limit = ROUNDING_ULPS * jnp.finfo(start.dtype).eps, 1000 + 4 * states
     may_split = stage.leak[0] <= SINGULAR_ULPS * jnp.finfo(start.dtype).eps
 
-    def improve(now: _Search, result: Backup, residual: Array) -> _Search:
+    def improve(now: _Search, result: Backup, future: Array, residual: Array) -> _Search:
         # One huge value's rounding must not drown the other states' residuals.
         noise = rounding / 2 * (abs(result.value) + hidden_scale(stage, now.value))
         residual = jnp.where(abs(residual) <= noise, 0, residual)
-        size = _span(residual)
-        linear = _span(residual - now.expected) < size / 2
+        size = span(residual)
+        linear = span(residual - now.expected) < size / 2
         more = ~now.was_enough & (linear | (now.effort < _USUAL_EFFORT))
         less = ~linear & ~now.was_enough & (now.effort > _USUAL_EFFORT)
         effort = jnp.where(more, 2 * now.effort, jnp.where(less, now.effort // 2, now.effort))
@@ -81,10 +84,11 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
             )
 
         def mixed() -> tuple[Array, Array]:
-            return along(greedy_chain(stage, result))
+            known = result if stage.randomised else backup_from(stage, future)
+            return along(greedy_chain(stage, known))
 
         def deterministic() -> tuple[Array, Array]:
-            actions = result.soft_costs.argmin(-1)
+            actions = backup_from(stage, future).soft_costs.argmin(-1)
             weights = jnp.where(stage.pinned[:, None], 0, stage.scale)
             return along(chain_of_actions(stage.model, weights, actions))
 
@@ -103,20 +107,29 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
             expected=left,
             effort=effort,
             shift=shift,
-            was_enough=_span(left) <= 0.1 * size,
+            was_enough=span(left) <= 0.1 * size,
             steps=jnp.where(hopeless, limit, now.steps) + 1,
         )
 
     def step(now: _Search) -> _Search:
-        result, residual, settled = examine(stage, now.value, tolerance)
-        moved = jax.lax.cond(settled, lambda: now, lambda: improve(now, result, residual))
+        # The branches work other tables out again from this one, which is quicker than storing.
+        future = stage.future(now.value)
+        result = backup_from(stage, future)
+        residual = residual_of(stage, now.value, result)
+        allowing = functools.partial(is_settled, stage, now.value, result, residual, tolerance)
+        settled = jax.lax.cond(
+            allowing(abs(now.value).max()),
+            lambda: allowing(cancelled(backup_from(stage, future))),
+            lambda: jnp.array(False),
+        )
+        moved = jax.lax.cond(settled, lambda: now, lambda: improve(now, result, future, residual))
         return moved._replace(settled=settled)
 
     first = _Search(
         value=start,
         expected=0 * start,
         # A sweep over all the actions costs almost as much as a backup.
-        effort=jnp.int32(2 if stage.randomised else FIRST_EFFORT),
+        effort=jnp.int32(2 if stage.randomised else 4),
         shift=jnp.array(damping, start.dtype),
         long_drifts=jnp.int32(0),
         was_enough=jnp.array(True),
@@ -125,10 +138,6 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
     )
     last = jax.lax.while_loop(lambda now: ~now.settled & (now.steps <= limit), step, first)
     return last.value, last.settled
-
-
-def _span(x: Array) -> Array:
-    return x.max() - x.min()
 
 
 def solve_linearised(stage: Stage, result: Backup, residual: Array) -> Array:

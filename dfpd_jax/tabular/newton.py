@@ -16,9 +16,9 @@ from dfpd_jax.tabular.residuals import (
     cancelled,
     centred,
     drifts,
-    examine,
     excess_of,
     greedy_chain,
+    is_settled,
     residual_of,
     shifts,
 )
@@ -63,7 +63,9 @@ def _sweep(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
 
     def step(state: Any) -> Any:
         value, before, _, _ = state
-        _, residual, settled = examine(stage, value, tolerance)
+        result = backup(stage, value)
+        residual = residual_of(stage, value, result)
+        settled = is_settled(stage, value, result, residual, tolerance, cancelled(result))
         size = abs(residual).sum()
         return centred(stage, value + residual), size, size < _GOOD_CONTRACTION * before, settled
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from dfpd_jax.core.kernels import evenly
 from dfpd_jax.core.reductions import row_min
-from dfpd_jax.tabular.backup import Backup, backup, centre, hidden_scale, mix
+from dfpd_jax.tabular.backup import Backup, centre, hidden_scale, mix
 from dfpd_jax.tabular.chains import Chain
 from dfpd_jax.tabular.stages import Stage
 from dfpd_jax.tabular.ties import free_rule_of
@@ -53,12 +53,12 @@ def cancelled(result: Backup) -> Array:
     return jnp.where(future == np.inf, 0, abs(future))
 
 
-def examine(stage: Stage, value: Array, tolerance: Any) -> tuple[Backup, Array, Array]:
-    """The backup of `value`, its residual, and whether that is small enough to stop."""
-    result = backup(stage, value)
-    residual = residual_of(stage, value, result)
-    scale = abs(value) + abs(result.value) + hidden_scale(stage, value) + cancelled(result)
-    return result, residual, excess_of(stage, abs(residual), scale, tolerance) <= 0
+def is_settled(
+    stage: Stage, value: Array, result: Backup, residual: Array, tolerance: Any, hidden: Array
+) -> Array:
+    """Whether `residual` is small enough to stop, where terms of size `hidden` were `cancelled`."""
+    scale = abs(value) + abs(result.value) + hidden_scale(stage, value) + hidden
+    return excess_of(stage, abs(residual), scale, tolerance) <= 0
 
 
 def shifts(dtype: Any) -> tuple[float, float]:

@@ -1,98 +1,34 @@
-"""Discounted fully probabilistic design of decision rules, differentiable and batched in JAX."""
+"""Discounted fully probabilistic design of decision rules, differentiable and batched in JAX.
+
+The public names are those of `interface`, and the modules `examples`, `linear` and `plot`. They
+are imported when they are first used, so that `dfpd --help` does not wait for JAX.
+"""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dfpd_jax import examples, linear
-from dfpd_jax.core.devices import all_devices
-from dfpd_jax.core.records import record
-from dfpd_jax.core.timing import Varying, varying
-from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
-from dfpd_jax.loop.evaluation import evaluate
-from dfpd_jax.loop.exact import evaluate_exact
-from dfpd_jax.loop.mixing import mixture
-from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
-from dfpd_jax.loop.running import Run, simulate
-from dfpd_jax.loop.scores import Score
-from dfpd_jax.offline.advising import Advice, advise
-from dfpd_jax.offline.fitting import Fit, fit_log
-from dfpd_jax.readers.axes import from_axes
-from dfpd_jax.readers.environments import from_gymnasium
-from dfpd_jax.readers.files import read_problem
-from dfpd_jax.readers.live import LiveRun, run_gymnasium
-from dfpd_jax.readers.logs import Log, read_log
-from dfpd_jax.search.comparing import compare, compare_best
-from dfpd_jax.search.storing import open_sweep
-from dfpd_jax.search.sweeping import sweep
-from dfpd_jax.search.tuning import Tuned, tune
-from dfpd_jax.tabular.aims import Ideal, ideal
-from dfpd_jax.tabular.exporting import Export, normalised_ideal
-from dfpd_jax.tabular.learning import Dirichlet, dirichlet
-from dfpd_jax.tabular.online import self_tuning
-from dfpd_jax.tabular.plans import Plan
-from dfpd_jax.tabular.preferring import preferences
-from dfpd_jax.tabular.problems import Problem, problem
-from dfpd_jax.tabular.solving import solve
-from dfpd_jax.tabular.sparse import sparse_model
-from dfpd_jax.tabular.transitions import SparseModel
+__version__ = "0.3.0"
 
-__version__ = "0.2.0"
+_MODULES = "examples", "linear", "plot"
 
-__all__ = [
-    "AdaptiveAgent",
-    "Advice",
-    "Agent",
-    "Decision",
-    "Dirichlet",
-    "Environment",
-    "Export",
-    "Fit",
-    "Ideal",
-    "Learner",
-    "LiveRun",
-    "Log",
-    "Plan",
-    "Problem",
-    "Run",
-    "Score",
-    "SparseModel",
-    "Tuned",
-    "Varying",
-    "adaptive_agent",
-    "advise",
-    "all_devices",
-    "compare",
-    "compare_best",
-    "dirichlet",
-    "evaluate",
-    "evaluate_exact",
-    "examples",
-    "fit_log",
-    "from_axes",
-    "from_gymnasium",
-    "ideal",
-    "linear",
-    "mixture",
-    "normalised_ideal",
-    "open_sweep",
-    "preferences",
-    "problem",
-    "read_log",
-    "read_problem",
-    "record",
-    "run_gymnasium",
-    "self_tuning",
-    "simulate",
-    "solve",
-    "sparse_model",
-    "sweep",
-    "tune",
-    "varying",
-]
+if TYPE_CHECKING:
+    from dfpd_jax import examples as examples
+    from dfpd_jax import linear as linear
+    from dfpd_jax import plot as plot
+    from dfpd_jax.interface import *  # noqa: F403
+else:
 
+    def __getattr__(name: str) -> Any:
+        """Imports a public name."""
+        if name in _MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        interface = importlib.import_module(f"{__name__}.interface")
+        if name == "__all__":
+            return [*interface.__all__, "examples", "linear"]
+        if name not in interface.__all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(interface, name))
 
-def __getattr__(name: str) -> Any:
-    """Imports `plot`, and with it matplotlib, only when it is asked for."""
-    if name == "plot":
-        return importlib.import_module("dfpd_jax.plot")
-    raise AttributeError(f"module 'dfpd_jax' has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        """Offers the public names for completion."""
+        return sorted({*__getattr__("__all__"), *_MODULES, "__version__"})

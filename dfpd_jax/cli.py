@@ -8,7 +8,6 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-import jax
 import platformdirs
 import typer
 
@@ -179,8 +178,7 @@ def study(
         if x not in (None, ()) and name not in ("problem", "out", "overwrite", "key")
     }
     request = Request(source=problem, out=out, overwrite=overwrite, key=key, given=given)
-    jax.config.update("jax_enable_x64", True)
-    _cache_compiled_code()
+    _set_up_jax()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label must not cost the results.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -194,8 +192,11 @@ def study(
     typer.echo(f"Results and figures are in {out}.")
 
 
-def _cache_compiled_code() -> None:
-    """Keeps compiled code between commands, unless the user has chosen a folder or no cache."""
+def _set_up_jax() -> None:
+    """Selects float64, and caches compiled code unless the user has chosen a folder or no cache."""
+    import jax  # It takes a second, which --help should not.
+
+    jax.config.update("jax_enable_x64", True)
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
         folder = platformdirs.user_cache_path("dfpd_jax")

@@ -33,7 +33,7 @@ class LiveRun:
     Attributes:
         history: Along "step", `[T]`: `states`, `actions` and `next_states`, counted from 0,
             `rewards`, `terminated`, `truncated`, `rules` `[T, A]`, and the agent's `decision.info`
-            under names that start with "info_". Along "episode", `[E]`: `returns` and `lengths`.
+            under names that start with `info_`. Along "episode", `[E]`: `returns` and `lengths`.
             The coordinates "state" and "action" hold the labels.
         memory: The agent's memory at the end.
     """

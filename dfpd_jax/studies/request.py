@@ -5,10 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from dfpd_jax.tabular.naming import suggest
-
 DEFAULT_GRID = "0:1:11"
 # At weight 0 a linear design ignores the future, and a short memory learns nothing of a plant.
 PLANT_GRIDS = "0.1:1:10", "0.8:1:11"
@@ -53,7 +49,7 @@ class Request:
                 first, last, count = text.split(":")
                 if int(count) > _MOST_GRID_VALUES:
                     raise OverflowError
-                values = np.linspace(float(first), float(last), int(count)).round(12).tolist()
+                values = _spaced(float(first), float(last), int(count))
             else:
                 values = [float(part) for part in text.split(",") if part.strip()]
         except OverflowError:
@@ -69,6 +65,8 @@ class Request:
 
     def target(self, default: str, states: Sequence[str]) -> "Target":
         """The score that --score names. An exact match goes before one in another letter case."""
+        from dfpd_jax.tabular.naming import suggest  # The command's help must not import JAX.
+
         text = self.given.get("score", default).strip()
         targets = {name: Target(name=name, state=None) for name in MEASURES}
         for number, name in enumerate(states):
@@ -85,6 +83,10 @@ class Request:
             f"{' ' + ', '.join(states) if few else ''}, but got {text!r}. "
             + suggest(text, [*MEASURES, *states])
         )
+
+
+def _spaced(first: float, last: float, count: int) -> list[float]:
+    return [round(first + (last - first) * i / max(count - 1, 1), 12) for i in range(count)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

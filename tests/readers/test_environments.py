@@ -1,8 +1,6 @@
 """Reading Gymnasium's tables."""
 
 import dataclasses
-import subprocess
-import sys
 
 import gymnasium
 import numpy as np
@@ -110,10 +108,3 @@ def with_outcomes(*outcomes):
 def test_a_table_that_would_mislead_is_refused(env, message):
     with pytest.raises(ValueError, match=message):
         dfpd.from_gymnasium(env)
-
-
-def test_importing_the_library_imports_no_reader_s_dependency():
-    code = "import sys, dfpd_jax; print(*sys.modules)"
-    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "dfpd_jax.readers.files" in imported
-    assert not {"gymnasium", "xarray", "pandas", "scipy.io", "matplotlib"} & set(imported)

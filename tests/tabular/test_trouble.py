@@ -1,8 +1,5 @@
 """Inputs that trip up similar tools."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -267,16 +264,3 @@ def test_results_follow_the_inputs_dtype():
         assert {x.dtype for x in jax.tree.leaves(results) if x.dtype.kind == "f"} == {
             np.dtype(dtype)
         }
-
-
-def test_importing_changes_no_setting_and_loads_nothing_heavy():
-    program = """
-import os, sys, jax
-settings, environment = dict(jax.config.values), dict(os.environ)
-import dfpd_jax
-assert all(jax.config.values[name] == value for name, value in settings.items())
-assert dict(os.environ) == environment
-assert not {"xarray", "pandas", "matplotlib"} & set(sys.modules)
-jax.config.update("jax_num_cpu_devices", 2)  # This fails once the back end has started.
-"""
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -1,0 +1,83 @@
+"""The functions and classes that the package offers."""
+
+from dfpd_jax.core.devices import all_devices
+from dfpd_jax.core.records import record
+from dfpd_jax.core.timing import Varying, varying
+from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
+from dfpd_jax.loop.evaluation import evaluate
+from dfpd_jax.loop.exact import evaluate_exact
+from dfpd_jax.loop.mixing import mixture
+from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
+from dfpd_jax.loop.running import Run, simulate
+from dfpd_jax.loop.scores import Score
+from dfpd_jax.offline.advising import Advice, advise
+from dfpd_jax.offline.fitting import Fit, fit_log
+from dfpd_jax.readers.axes import from_axes
+from dfpd_jax.readers.environments import from_gymnasium
+from dfpd_jax.readers.files import read_problem
+from dfpd_jax.readers.live import LiveRun, run_gymnasium
+from dfpd_jax.readers.logs import Log, read_log
+from dfpd_jax.search.comparing import compare, compare_best
+from dfpd_jax.search.storing import open_sweep
+from dfpd_jax.search.sweeping import sweep
+from dfpd_jax.search.tuning import Tuned, tune
+from dfpd_jax.tabular.aims import Ideal, ideal
+from dfpd_jax.tabular.exporting import Export, normalised_ideal
+from dfpd_jax.tabular.learning import Dirichlet, dirichlet
+from dfpd_jax.tabular.online import self_tuning
+from dfpd_jax.tabular.plans import Plan
+from dfpd_jax.tabular.preferring import preferences
+from dfpd_jax.tabular.problems import Problem, problem
+from dfpd_jax.tabular.solving import solve
+from dfpd_jax.tabular.sparse import sparse_model
+from dfpd_jax.tabular.transitions import SparseModel
+
+__all__ = [
+    "AdaptiveAgent",
+    "Advice",
+    "Agent",
+    "Decision",
+    "Dirichlet",
+    "Environment",
+    "Export",
+    "Fit",
+    "Ideal",
+    "Learner",
+    "LiveRun",
+    "Log",
+    "Plan",
+    "Problem",
+    "Run",
+    "Score",
+    "SparseModel",
+    "Tuned",
+    "Varying",
+    "adaptive_agent",
+    "advise",
+    "all_devices",
+    "compare",
+    "compare_best",
+    "dirichlet",
+    "evaluate",
+    "evaluate_exact",
+    "fit_log",
+    "from_axes",
+    "from_gymnasium",
+    "ideal",
+    "mixture",
+    "normalised_ideal",
+    "open_sweep",
+    "preferences",
+    "problem",
+    "read_log",
+    "read_problem",
+    "record",
+    "run_gymnasium",
+    "self_tuning",
+    "simulate",
+    "solve",
+    "sparse_model",
+    "sweep",
+    "tune",
+    "varying",
+]

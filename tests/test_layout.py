@@ -1,0 +1,86 @@
+"""Imports go one way, and cost no more than they must."""
+
+import ast
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dfpd_jax as dfpd
+
+PACKAGE = Path(dfpd.__file__).parent
+ORDER = "core loop search tabular linear readers offline examples plot interface studies cli"
+LAYERS = ORDER.split()
+
+
+def layers_imported(path):
+    """The parts of the package that a file imports, also inside functions and for types."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Import):
+            names |= {x.name + ".interface" * bool(x.asname) for x in node.names}
+        elif isinstance(node, ast.Attribute):
+            names.add(ast.unparse(node))
+    parts = {name.split(".")[1] for name in names if name.startswith("dfpd_jax.")}
+    return {part if part in LAYERS else "interface" for part in parts - {"__version__"}}
+
+
+def run(program):
+    return subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_every_part_has_its_place_in_the_order():
+    assert {module.name for module in pkgutil.iter_modules([PACKAGE])} == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_part_imports_only_those_before_it_and_neither_family_the_other(layer):
+    allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - ({"tabular"} if layer == "linear" else set())
+    paths = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/*.py")]
+    assert paths
+    for path in paths:
+        assert layers_imported(path) <= allowed, path
+
+
+def test_experiments_use_the_public_interface_alone():
+    paths = list(PACKAGE.parent.glob("experiments/**/*.py"))
+    assert paths
+    for path in paths:
+        assert layers_imported(path) <= {"interface", "examples", "linear", "plot"}, path
+
+
+@pytest.mark.parametrize("package", [dfpd, dfpd.linear, dfpd.examples], ids=lambda x: x.__name__)
+def test_no_module_has_the_name_of_a_function_that_its_package_exports(package):
+    functions = {name for name in package.__all__ if callable(getattr(package, name))}
+    assert functions <= set(dir(package))
+    assert not functions & {module.name for module in pkgutil.iter_modules(package.__path__)}
+
+
+def test_importing_changes_no_setting_and_loads_nothing_heavy():
+    imported = run("""
+import os, sys, jax
+settings, environment = dict(jax.config.values), dict(os.environ)
+from dfpd_jax import *
+assert all(jax.config.values[name] == value for name, value in settings.items())
+assert dict(os.environ) == environment
+jax.config.update("jax_num_cpu_devices", 2)  # This fails once the back end has started.
+print(*sys.modules)
+""").split()
+    assert {"dfpd_jax.readers.files", "dfpd_jax.linear.solving"} <= set(imported)
+    assert not {"gymnasium", "xarray", "pandas", "scipy.io", "matplotlib"} & set(imported)
+
+
+def test_the_commands_help_does_not_import_jax():
+    output = run("""
+import sys
+from dfpd_jax.cli import app
+app(["study", "--help"], standalone_mode=False)
+print("jax" in sys.modules)
+""")
+    assert "--forgettings" in output
+    assert output.split()[-1] == "False"

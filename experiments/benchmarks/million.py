@@ -11,13 +11,14 @@ from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
+import scipy.sparse
 
 import dfpd_jax as dfpd
 from experiments.benchmarks.clock import seconds
 
 
 def measure(states):
-    """The warm seconds of a solve and of a gradient, and the process's peak in GiB."""
+    """The warm seconds of a solve, a gradient and one SciPy product, and the process's peak in GiB."""
     jax.config.update("jax_enable_x64", True)
     rng, shape = np.random.default_rng(0), (states, 4)
     model = dfpd.sparse_model(
@@ -31,18 +32,22 @@ def measure(states):
     slope = jax.grad(value)
     np.testing.assert_allclose(slope(0.9), (value(0.9001) - value(0.8999)) / 0.0002, rtol=1e-4)
     times = seconds(lambda: value(0.9)), seconds(lambda: slope(0.9))
-    return *times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    starts = np.arange(0, model.successors.size + 1, 8, dtype=np.int32)
+    rows = np.ravel(model.probabilities), np.ravel(model.successors), starts
+    matrix, ones = scipy.sparse.csr_array(rows), np.ones(states)
+    return *times, seconds(lambda: matrix @ ones), peak
 
 
 def main():
     """Prints a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("states", nargs="*", type=int, default=[100_000, 300_000, 1_000_000])
-    print("| States | Solve, s | Gradient, s | Peak, GiB |\n" + "|---" * 4 + "|")
+    print("| States | Solve, s | Gradient, s | SciPy, s | Peak, GiB |\n" + "|---" * 5 + "|")
     for states in parser.parse_args().states:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             figures = pool.submit(measure, states).result()
-        print(f"| {states:,} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
+        print(f"| {states:,} | {' | '.join(f'{x:.3g}' for x in figures)} |", flush=True)
 
 
 if __name__ == "__main__":

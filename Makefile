@@ -9,7 +9,7 @@ PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
 JAX_VERSIONS := 0.10.2 0.11.2 newest
 BENCHMARK := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m experiments.benchmarks
 
-.PHONY: demo test test-versions benchmark benchmark-gpu notebooks
+.PHONY: demo test test-versions benchmark benchmark-gpu notebooks docs
 
 demo: $(VENV)/.installed
 	$(BIN)/dfpd study thesis --out "$(OUT)/thesis"
@@ -39,6 +39,9 @@ benchmark-gpu: $(VENV)/.installed-dev
 
 notebooks: $(VENV)/.installed-dev
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/sphinx-build --fail-on-warning docs build/manual
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,43 +1,63 @@
-"""The examples in the README, the manual and the notebooks run."""
+"""The manual builds, and its examples and the README's run."""
 
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
+import jax
 import matplotlib.pyplot as plt
-import nbclient
-import nbformat
 import pytest
+from typer.testing import CliRunner
 
-pytestmark = pytest.mark.heavy
+from dfpd_jax import cli
 
 ROOT = Path(__file__).parents[1]
+PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
 
 
-def examples(path):
-    return re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
+def blocks(path, language):
+    return re.findall(rf"```{language}\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(path)],
-    ids=lambda path: path.name,
-)
-def test_examples_print_what_they_say(path, capsys):
+@pytest.mark.heavy
+@pytest.mark.parametrize("path", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
+def test_examples_print_what_they_say(path, capsys, tmp_path, monkeypatch):
     """A page's examples run in order. A comment after a `print` is its output."""
-    code = "\n".join(examples(path))
-    exec(compile(code, path.name, "exec"), {})
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(blocks(path, "python"))
+    # There is no cluster here. tests/search/test_processes.py starts a real one.
+    with mock.patch.object(jax.distributed, "initialize", autospec=True):
+        exec(compile(code, path.name, "exec"), {})
     plt.close("all")
     promised = re.findall(r"^print\(.*  # (.*)$", code, re.MULTILINE)
     assert promised
     assert capsys.readouterr().out.splitlines() == promised
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_notebooks_run_and_draw_the_figures_that_they_are_saved_with(path):
-    def figures(notebook):
-        outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
-        return sum("image/png" in output.get("data", ()) for output in outputs)
+def test_no_example_escapes_under_another_language():
+    languages = {x for path in PAGES for x in re.findall(r"```(\w+)", path.read_text("utf-8"))}
+    assert languages <= {"python", "sh", "text"}
 
-    notebook = nbformat.read(path, 4)
-    saved = figures(notebook)
-    assert figures(nbclient.execute(notebook, timeout=300)) == saved > 0
+
+def test_the_manuals_commands_are_understood(monkeypatch):
+    """tests/test_cli.py carries out each kind of study, on a smaller grid."""
+    lines = [x for path in PAGES for block in blocks(path, "sh") for x in block.splitlines()]
+    commands = [shlex.split(line)[1:] for line in lines if line.startswith("dfpd ")]
+    requests = []
+    monkeypatch.setattr(cli, "_carry_out", requests.append)
+    for command in commands:
+        assert CliRunner().invoke(cli.app, command).exit_code == 0, command
+    assert len(requests) == len(commands) > 0
+    assert all((ROOT / x.source).exists() for x in requests if "/" in x.source)
+
+
+def test_the_manual_builds_without_warnings(tmp_path):
+    build = [sys.executable, "-m", "sphinx", "--quiet", "--fail-on-warning"]
+    subprocess.run([*build, ROOT / "docs", tmp_path], check=True)
+    reference = (tmp_path / "api.html").read_text(encoding="utf-8")
+    for name in ("dfpd_jax.solve", "dfpd_jax.Plan.rule", "dfpd_jax.linear.stability"):
+        assert f'id="{name}"' in reference

@@ -1,67 +1,72 @@
-"""Times each verb through each interface, cold and warm, at a small size and a large one.
+"""Times the public functions through each interface, cold and warm, to find the worst gap.
 
-Run it with `python -m experiments.benchmarks.interfaces`. It is for finding the worst gap.
+Run it with `python -m experiments.benchmarks.interfaces`, which takes about half an hour. Words
+after that choose the rows whose names hold one of them. A cell gives the first call's seconds and
+the best later call's milliseconds. "Compiles" marks a later call that compiled something.
 """
 
+import argparse
 import time
 
 import jax
 import numpy as np
 
-import dfpd_jax as dfpd
+from experiments.benchmarks.workloads import SIZES, workloads
 
-BATCH = 64
-
-
-def verbs(states, actions):
-    """Functions of a weight that each return a scalar."""
-    rng, key = np.random.default_rng(0), jax.random.key(0)
-    model, target = rng.dirichlet(np.ones(states), (2, states, actions))
-    ideal = dfpd.ideal(model=target, rule=rng.dirichlet(np.ones(actions), states))
-    problem = dfpd.problem(true_model=model, ideal=ideal, steps=100)
-
-    def plan(weight, horizon=None):
-        return dfpd.solve(problem.true_model, ideal, weight=weight, horizon=horizon)
-
-    def agent(weight):
-        return dfpd.adaptive_agent(ideal, dfpd.dirichlet(forgetting=0.9), weight=weight)
-
-    functions = {
-        "solve": lambda w: plan(w).gain,
-        "solve, horizon 100": lambda w: plan(w, 100).value[0, 0],
-        "evaluate_exact": lambda w: dfpd.evaluate_exact(problem, plan(w)).cost,
-        "evaluate a plan, 64 runs": lambda w: dfpd.evaluate(key, problem, plan(w), runs=64).cost,
-    }
-    if states <= 50:
-        functions["simulate adaptive"] = lambda w: dfpd.simulate(key, problem, agent(w)).states[-1]
-        functions["evaluate adaptive, 8 runs"] = lambda w: (
-            dfpd.evaluate(key, problem, agent(w), runs=8).cost
-        )
-    return functions
+BATCH = np.linspace(0.9, 1, 64)
 
 
-def times(function, x):
-    """The first call's time in seconds, and the best later call's in milliseconds."""
+def batched(function):
+    """`function` for 64 numbers near its argument, under `jit`."""
+    compiled = jax.jit(jax.vmap(function))
+    return lambda x: compiled(x * BATCH)
+
+
+INTERFACES = {
+    "plain": lambda f: f,
+    "jit": jax.jit,
+    "vmap": batched,
+    "grad": jax.grad,
+    "jit-grad": lambda f: jax.jit(jax.grad(f)),
+}
+EVENTS = []
+
+
+def times(function):
+    """One cell of the table."""
     jax.clear_caches()
     seconds = []
     while len(seconds) < 2 or (len(seconds) < 30 and sum(seconds[1:]) < 0.3):
+        EVENTS.clear()
         start = time.perf_counter()
-        jax.block_until_ready(function(x))
+        jax.block_until_ready(function(0.7))
         seconds.append(time.perf_counter() - start)
-    return f"{seconds[0]:.1f} s, {1000 * min(seconds[1:]):.2f} ms"
+    again = any(name.endswith("backend_compile_duration") for name in EVENTS)
+    return f"{seconds[0]:.1f} s, {1000 * min(seconds[1:]):.3g} ms" + ", compiles" * again
 
 
 def main():
     """Prints a Markdown table."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--through", nargs="+", choices=INTERFACES, default=INTERFACES)
+    options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
-    print(f"| Cold, warm | Size | Plain | jit | jit of vmap over {BATCH} | jit of grad |")
-    print("|---" * 6 + "|")
-    for states, actions in ((4, 3), (30, 4), (300, 6)):
-        for name, function in verbs(states, actions).items():
-            row = [times(function, 0.7), times(jax.jit(function), 0.7)]
-            row.append(times(jax.jit(jax.vmap(function)), np.linspace(0.1, 1, BATCH)))
-            row.append("" if "simulate" in name else times(jax.jit(jax.grad(function)), 0.7))
-            print("|", " | ".join([name, f"{states} × {actions}", *row]), "|", flush=True)
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: EVENTS.append(name))
+    print(
+        "| Call | Size |",
+        " | ".join(options.through),
+        f"|\n|---|---{'|---' * len(options.through)}|",
+    )
+    for size in options.sizes:
+        for name, (function, refused) in workloads(size).items():
+            if any(word in name for word in options.words):
+                cells = [
+                    "" if way in refused else times(INTERFACES[way](function))
+                    for way in options.through
+                ]
+                print("|", " | ".join([name, size, *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from experiments.benchmarks.clock import seconds
 
 
 def measure(states):
-    """The warm seconds of a solve, a gradient and one SciPy product, and the process's peak in GiB."""
+    """Warm seconds of a solve, a gradient and one SciPy product, and the peak memory in GiB."""
     jax.config.update("jax_enable_x64", True)
     rng, shape = np.random.default_rng(0), (states, 4)
     model = dfpd.sparse_model(

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -75,7 +76,7 @@ def spoil(tree: T, valid: Any) -> T:
 
 def raise_unless(converged: Any, message: str) -> None:
     """Turns a concrete false flag into an error."""
-    if not is_traced(converged) and not np.all(converged):
+    if not is_traced(converged) and not np.asarray(converged).all():
         raise ValueError(message)
 
 
@@ -114,6 +115,10 @@ def check_choice(name: str, x: Any, choices: tuple[str, ...]) -> None:
 
 def check_index(name: str, x: Any, size: int) -> None:
     """Requires a whole number from 0 to `size - 1`, as far as that can be seen."""
+    if not isinstance(x, jax.core.Tracer):  # A live loop comes here several times at each step.
+        number = np.asarray(x)
+        if number.shape == () and number.dtype.kind in "iu" and 0 <= number.item() < size:
+            return
     if np.shape(x) != () or not jnp.issubdtype(jnp.result_type(x), jnp.integer):
         raise ValueError(f"{name} must be one whole number, but got {x!r}.")
     must = f"lie between 0 and {size - 1}, since numbering starts at 0"

@@ -62,6 +62,8 @@ def step_shape(x: Any) -> tuple[int, ...]:
 
 def durations(**trees: Any) -> dict[str, int]:
     """The number of steps of everything that varies in `trees`, by name."""
+    if not any(map(is_varying, jax.tree.leaves(trees, is_varying))):
+        return {}  # Finding the paths takes several times as long.
     return {
         name + jax.tree_util.keystr(path): len(x.values)
         for name, tree in trees.items()

@@ -156,7 +156,7 @@ class Dirichlet:
 
     def model(self, belief: Belief) -> Any:
         """The posterior mean: `[S, A, S]`, or sparse if the possible transitions are listed."""
-        return _table(belief.successors, normalise(belief.counts))
+        return _table(belief.successors, _mean(belief))
 
     def sample(self, key: Array, belief: Belief) -> Any:
         """A model drawn from the posterior."""
@@ -173,6 +173,11 @@ class Dirichlet:
         slot = _slot(belief, state, action, next_state)
         chance = jnp.where(slot < len(row), pick(row, slot), 0)
         return jnp.log(spoil(chance, _in_range(belief, state, action, next_state)))
+
+
+@jax.jit
+def _mean(belief: Belief) -> Array:
+    return normalise(belief.counts)
 
 
 def _table(successors: Array | None, numbers: Array) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,6 +11,9 @@ from dfpd_jax.core.kernels import evenly
 from dfpd_jax.core.reductions import row_min, row_sum
 from dfpd_jax.tabular.backup import Backup, hidden_scale, mix
 from dfpd_jax.tabular.stages import Stage
+
+# From this many entries on, it pays to skip the tie rule if nothing ties.
+_WORTH_A_BRANCH = 1000
 
 
 def free_rule_of(result: Backup, choose: Callable[[Array, bool], Array]) -> Array:
@@ -45,6 +49,12 @@ def rules(
 
     def choose(costs: Array, own_rounding: bool) -> Array:
         tied = near_lowest(costs, own_rounding)
+        if tied.size < _WORTH_A_BRANCH:
+            return share_out(tied)
+        ones = tied.astype(dtype)
+        return jax.lax.cond((row_sum(ones) == 1).all(), lambda: ones, lambda: share_out(tied))
+
+    def share_out(tied: Array) -> Array:
         if ties != "soft":
             return settle(tied)
         # Tied actions that pointer 1 forbids, as happens with forbid=False, are a last resort.

@@ -19,8 +19,8 @@ from dfpd_jax.core.kernels import dot
 
 Follow = Callable[[Array], Array]
 
-# An effort is a number of sweeps. Up to `_EASY`, they are all that is tried.
-_FIRST_EFFORT, _EASY = 8, 256
+# An effort is a number of sweeps. Up to `EASY`, they are usually all that is tried.
+_FIRST_EFFORT, EASY = 8, 256
 
 
 def most_effort(states: int) -> int:
@@ -78,6 +78,7 @@ def solve_roughly(
     shift: Any = 0,
     norm: float = np.inf,
     quick: Follow | None = None,
+    easy_effort: Any = EASY,
 ) -> tuple[Array, Array]:
     """Works on (1 + shift) x = b + follow(x) for about `effort` sweeps. Gives x and its residual.
 
@@ -116,7 +117,7 @@ def solve_roughly(
         start = jnp.where(share < 1, x, 0)
         return jax.lax.cond(share < 0.1, lambda: (x, left), lambda: averaged(start))
 
-    return jax.lax.cond(effort > _EASY, hard, easy)
+    return jax.lax.cond(effort > easy_effort, hard, easy)
 
 
 def solve_fully(follow: Follow, b: Array) -> Array:

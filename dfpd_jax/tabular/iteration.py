@@ -14,6 +14,7 @@ from jax import Array
 from dfpd_jax.tabular.backup import Backup, backup_from, hidden_scale
 from dfpd_jax.tabular.chains import Chain, chain_of_actions
 from dfpd_jax.tabular.equations import (
+    EASY,
     Follow,
     most_effort,
     solve_fully,
@@ -34,6 +35,7 @@ from dfpd_jax.tabular.residuals import (
 from dfpd_jax.tabular.stages import Stage
 
 _USUAL_EFFORT = 32
+_BOLD_STEPS = 40
 _MOST_LONG_DRIFTS = 64
 
 
@@ -77,10 +79,14 @@ def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
         effort = jnp.where(more, 2 * now.effort, jnp.where(less, now.effort // 2, now.effort))
 
         discount = now.shift * may_split
+        # A soft rule moves little, so BiCGSTAB pays sooner. Only sweeps are sure to converge.
+        bold = stage.randomised & (now.steps < _BOLD_STEPS)
+        easy = jnp.where(bold, _USUAL_EFFORT // 2, EASY)
 
         def along(chain: Chain) -> tuple[Array, Array]:
+            follow = _follower(stage, chain)
             return solve_roughly(
-                _follower(stage, chain), residual, effort, discount, quick=chain.pull
+                follow, residual, effort, discount, quick=chain.pull, easy_effort=easy
             )
 
         def mixed() -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Linear rules that are fixed in advance, as agents."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_index, spoil
 from dfpd_jax.core.kernels import dot
 from dfpd_jax.core.records import Domain, as_numbers, leaf, record, static
@@ -157,6 +159,27 @@ class Plan(Rule):
     gain: Array | None
     converged: Array
     horizon: int | None = static()
+
+    @display.summary
+    def __repr__(self) -> Iterator[str]:
+        """The mean action under each pointer, at the first step."""
+        states, inputs = size = self.size
+        length = "stationary" if self.horizon is None else f"horizon {self.horizon:,}, at step 0"
+        yield f"Linear plan: {size}, {length}"
+        step = () if self.horizon is None else (0,)
+        known = {
+            "weight": display.number(display.corner(self.weight, *step)),
+            "pointer": "fixed" if self.excess is None else "approximate",
+        }
+        if self.gain is not None:
+            known["gain"] = display.number(self.gain)
+        yield from display.facts(known)
+        rows = [f"input {i}" for i in range(inputs)]
+        columns = ["offset", *(f"state {i}" for i in range(states))]
+        for prefix in ("", "free_"):
+            parts = getattr(self, f"{prefix}offset"), getattr(self, f"{prefix}feedback")
+            values = np.column_stack([display.corner(x, *step) for x in parts])
+            yield from display.matrix(f"{prefix}feedback", rows, columns, values)
 
     @property
     def size(self) -> Size:

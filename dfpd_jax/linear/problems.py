@@ -1,6 +1,7 @@
 """A true linear system, the ideal that it is judged by, and the length of a run."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, as_labels, check_constant, check_count
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record, static
-from dfpd_jax.core.timing import check_durations
+from dfpd_jax.core.timing import check_durations, durations, is_varying, unwrap
 from dfpd_jax.linear.aims import Ideal, require_ideal
 from dfpd_jax.linear.arrays import Size, as_array, as_covariance, check_array, check_covariance
 from dfpd_jax.linear.models import Model, require_model
@@ -52,6 +54,33 @@ class Problem:
     steps: int = static()
     state_names: tuple[str, ...] | None = static()
     action_names: tuple[str, ...] | None = static()
+
+    @display.summary
+    def __repr__(self) -> Iterator[str]:
+        """The sizes, the labels and the kinds of model."""
+        yield f"Linear problem: {self.size}, {display.count(self.steps, 'step')}"
+
+        def kind(model: Model | None) -> str:
+            if model is None:
+                return "none"
+            hidden = f", with {display.count(model.hidden, 'hidden state')}" * bool(model.hidden)
+            return ("varying" if durations(model=model) else "constant") + hidden
+
+        start = "0" if self.start is None else display.entries(self.start)
+        same = self.design_model is self.true_model
+        known = {
+            "states": display.names(self.state_names or ()),
+            "actions": display.names(self.action_names or ()),
+            "start": start + " on average" * (self.start_covariance is not None),
+            "true_model": kind(self.true_model),
+            "design_model": "the true model" if same else kind(self.design_model),
+        }
+        yield from display.facts({name: x for name, x in known.items() if x})
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        dynamics = self.true_model.A
+        return unwrap(dynamics).shape[: -2 - is_varying(dynamics)]
 
     @property
     def size(self) -> Size:

@@ -1,6 +1,6 @@
 """Running an agent in a problem."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core import display
 from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.caching import jit_objects
 from dfpd_jax.core.checks import check_count, raise_unless, spoil
@@ -64,6 +65,24 @@ class Run:
     measures: dict[str, Array]
     memory: Any
     converged: Array
+
+    @display.summary
+    def __repr__(self) -> Iterator[str]:
+        """The first steps."""
+        steps, ended = len(self.done), int(np.asarray(self.done, bool).sum())
+        episodes = f", in which {display.count(ended, 'episode')} ended" * bool(ended)
+        yield f"Run: {display.count(steps, 'step')}{episodes}"
+        fields = {
+            "state": self.states,
+            "action": self.actions,
+            "done": self.done if ended else None,
+        }
+        columns = [
+            (name + jax.tree_util.keystr(path), display.cells(x)[:steps])
+            for name, tree in (*fields.items(), *self.measures.items(), *self.info.items())
+            for path, x in jax.tree.leaves_with_path(tree)
+        ]
+        yield from display.table("step", range(steps), columns)
 
 
 def admit(problem: Any, agent: Any) -> Any:

@@ -1,12 +1,13 @@
 """Scores: the means of a problem's measures over a run, with their standard errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.core import display
 from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.kernels import add_compensated
 from dfpd_jax.core.records import record, static
@@ -41,8 +42,30 @@ class Score:
     measures: dict[str, Array]
     error: "Score | None"
     converged: Any
-    axes: Axes = static()
+    axes: Axes = static(repr=False)
     runs: int | None = static()
+
+    @display.summary
+    def __repr__(self) -> Iterator[str]:
+        """The means with their errors, by the labels of their axes."""
+        basis = "exact" if self.runs is None else f"from {display.count(self.runs, 'run')}"
+        errors = self.error.measures if self.error and (self.runs or 0) > 1 else {}
+        kind = "standard errors" if self.error is None else "means per step"
+        yield f"Score: {kind}{' +- standard errors' * bool(errors)}, {basis}"
+        tables = {name: x for name, x in self.measures.items() if x.ndim in (1, 2)}
+        yield from display.facts(
+            {
+                name: display.shaped(x) if x.ndim else display.number(x, errors.get(name))
+                for name, x in self.measures.items()
+                if name not in tables
+            }
+        )
+        for name, x in sorted(tables.items(), key=lambda item: item[1].ndim):
+            (axis, rows), *others = dict(self.axes).get(name) or [("", range(n)) for n in x.shape]
+            if others:
+                yield from display.matrix(name, rows, others[0][1], x, errors.get(name))
+            else:
+                yield from display.table(axis, rows, [(name, display.cells(x, errors.get(name)))])
 
     def __getattr__(self, name: str) -> Array:
         """A measure."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_choice, check_count
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
@@ -48,6 +50,19 @@ class Advice:
     comparison: "pandas.DataFrame"
     scores: "xarray.DataArray" = dataclasses.field(repr=False)
     agent: AdaptiveAgent = dataclasses.field(repr=False)
+
+    @display.summary
+    def __repr__(self) -> Iterator[str]:
+        """The weight, the evidence for it, and its rule."""
+        plain, best = self.comparison.loc["baseline"], self.comparison.loc["best"]
+        verdict = "no other beat it" if self.weight == 1 else "it beat weight 1"
+        yield f"Advice: weight {self.weight:g}, since {verdict} by more than noise"
+        scores = {f"{self.scores.name} at weight 1": display.number(plain["mean"], plain.error)}
+        if best.weight != 1:
+            change = display.number(best.difference, best.difference_error)
+            scores[f"change at weight {best.weight:g}"] = change
+        yield from display.facts(scores)
+        yield from display.matrix("rule", self.rule.index, self.rule.columns, self.rule.to_numpy())
 
 
 def advise(

@@ -1,12 +1,14 @@
 """Fitting a Dirichlet learner's forgetting factor and prior to a log."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_choice, check_count, check_shape
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers
@@ -41,6 +43,24 @@ class Fit:
     prior: float
     log_predictive: float
     successors: np.ndarray | None = dataclasses.field(repr=False)
+
+    @display.summary
+    def __repr__(self) -> Iterator[str]:
+        """The fitted numbers, and how much of the model the log leaves to the prior."""
+        (states, actions), pairs = self.log.size, self.log.pairs
+        sizes = (len(pairs), "transition"), (states, "state"), (actions, "action")
+        yield f"Fit: {', '.join(display.count(*size) for size in sizes)}"
+        unseen = states * actions - np.count_nonzero(np.bincount(pairs))
+        width = None if self.successors is None else self.successors.shape[-1]
+        yield from display.facts(
+            {
+                "forgetting": f"{self.forgetting:.6g}",  # What matters is its distance from 1.
+                "prior": display.number(self.prior),
+                "log_predictive": display.number(self.log_predictive),
+                "successors": "all" if width is None else f"up to {width:,}",
+                "unseen": f"{unseen:,} of {states * actions:,} pairs of a state and an action",
+            }
+        )
 
     def learner(self, ideal: Ideal | None = None) -> Dirichlet:
         """A learner that starts from the log's counts. Give it the ideal that it will serve.

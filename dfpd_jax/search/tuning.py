@@ -12,6 +12,7 @@ import optax
 from jax import Array
 from tqdm.auto import tqdm
 
+from dfpd_jax.core import display
 from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key
@@ -50,6 +51,16 @@ class Tuned:
     error: float
     paths: "xarray.Dataset" = dataclasses.field(repr=False)
     winner: int
+
+    @display.summary
+    def __repr__(self) -> Iterator[str]:
+        """The parameters, and the objective there."""
+        starts, steps = self.paths.sizes["attempt"], self.paths.sizes["step"] - 1
+        effort = f"{display.count(starts, 'start')}, after {display.count(steps, 'step')}"
+        yield f"Tuned: the best of {effort}"
+        values = {name: display.entries(x) for name, x in self.parameters.items()}
+        objective = display.number(self.value, self.error or None)
+        yield from display.facts(values | {"objective": objective})
 
     @property
     def history(self) -> "xarray.Dataset":

@@ -1,6 +1,7 @@
 """Rules that are fixed in advance, as agents."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_index, check_shape, spoil
 from dfpd_jax.core.kernels import cumulate, pick
 from dfpd_jax.core.memory import require_memory
@@ -116,6 +118,32 @@ class Plan:
     converged: Array
     horizon: int | None = static()
     source: Any = dataclasses.field(repr=False)
+
+    @display.summary
+    def __repr__(self) -> Iterator[str]:
+        """The first states' values at the first step, and their rules if those are stored."""
+        states, actions = self.size
+        length = "stationary" if self.horizon is None else f"horizon {self.horizon:,}"
+        size = f"{display.count(states, 'state')}, {display.count(actions, 'action')}"
+        yield f"Plan: {size}, {length}"
+        if self.gain is not None:
+            yield f"gain  {display.number(self.gain)}"
+
+        def first(table: Array) -> np.ndarray:
+            step = () if self.horizon is None else (0,)
+            return display.corner(table, *step, slice(display.ROWS))
+
+        columns, more = [("value", first(self.value))], False
+        if isinstance(self.source, Rules):
+            rules = jax.tree.map(first, self.source)
+            columns.append(("optimal_weight", rules.optimal_weight))
+            columns += [(f"action {a}", x) for a, x in enumerate(rules.rule.T[: display.COLUMNS])]
+            more = actions > display.COLUMNS
+        title = "state" if self.horizon is None else "state at step 0"
+        shown = [(name, display.cells(x)) for name, x in columns]
+        yield from display.table(title, range(states), shown, more=more)
+        if not isinstance(self.source, Rules):
+            yield "The rules are worked out on demand. plan.rule_at(t) gives those of one step."
 
     @property
     def rule(self) -> Array:

@@ -1,12 +1,14 @@
 """A true system, the ideal that it is judged by, and the length of a run."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core import display
 from dfpd_jax.core.checks import (
     Checks,
     as_labels,
@@ -17,7 +19,7 @@ from dfpd_jax.core.checks import (
 )
 from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record, static
-from dfpd_jax.core.timing import check_durations, is_varying
+from dfpd_jax.core.timing import check_durations, durations, is_varying
 from dfpd_jax.core.tracing import unfolded
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import Axes
@@ -26,6 +28,7 @@ from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 from dfpd_jax.tabular.plans import Plan, as_agent
 from dfpd_jax.tabular.sparse import as_model
+from dfpd_jax.tabular.transitions import is_sparse
 from dfpd_jax.tabular.worlds import World, build_world
 
 
@@ -40,6 +43,42 @@ class Problem:
     steps: int = static()
     state_names: tuple[str, ...] | None = static()
     action_names: tuple[str, ...] | None = static()
+
+    @display.summary
+    def __repr__(self) -> Iterator[str]:
+        """The sizes, the labels and the kinds of table."""
+        states, actions = self.size
+        sizes = (states, "state"), (actions, "action"), (self.steps, "step")
+        yield f"{type(self).__name__}: {', '.join(display.count(*size) for size in sizes)}"
+
+        def kind(model: Any) -> str:
+            return ("sparse" if is_sparse(model) else "dense") + varies(model)
+
+        def varies(table: Any) -> str:
+            return " (varying)" * bool(durations(table=table))
+
+        def named(numbers: Any) -> str:
+            labels = self.state_names
+            return display.names([labels[i] for i in numbers] if labels else numbers)
+
+        (starts,) = np.nonzero(np.asarray(self.start, float))
+        parts = "model", "rule", "loss", "arrival_loss", "final_loss"
+        aims = {name: x for name in parts if (x := getattr(self.ideal, name)) is not None}
+        same = self.design_model is self.true_model
+        known = {
+            "states": display.names(self.state_names or ()),
+            "actions": display.names(self.action_names or ()),
+            "start": "one of " * (len(starts) > 1) + named(starts),
+            "terminal_states": named(self.ideal.terminal_states),
+            "true_model": kind(self.true_model),
+            "design_model": "the true model" if same else kind(self.design_model),
+            "ideal": ", ".join(name + varies(x) for name, x in aims.items()),
+        }
+        yield from display.facts({name: x for name, x in known.items() if x})
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.start.shape[:-1]
 
     @property
     def size(self) -> tuple[int, int]:

@@ -1,14 +1,19 @@
 """Figures from results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas
 import xarray
 from matplotlib import patheffects
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.collections import QuadMesh
+from matplotlib.patches import Patch
 
+from dfpd_jax.core.checks import as_labels
 from dfpd_jax.loop.scores import Score
 from dfpd_jax.search.tuning import Tuned
 
@@ -16,6 +21,7 @@ __all__ = [
     "action_histogram",
     "curve",
     "heat_map",
+    "rule_map",
     "stability_region",
     "state_histogram",
     "trajectories",
@@ -25,8 +31,13 @@ __all__ = [
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
 _DASHES = "-", "--", ":", "-."
+_MARKERS = "o", "s", "^", "D", "v"
+_HATCHES = "", "///", "...", "xxx", "---"
 _TITLES = {"weight": "weight w", "forgetting": "forgetting factor \N{GREEK SMALL LETTER LAMDA}"}
-_MOST_PRINTED_CELLS = 13
+_WITH_ERROR = "\n\N{PLUS-MINUS SIGN} standard error"
+# In points: the room that a character and a line of a tick label take.
+_CHARACTER, _LINE = 6.0, 10.0
+_MANY = 20
 
 
 def state_histogram(scores: Any, *, ax: Axes | None = None) -> Axes:
@@ -61,36 +72,72 @@ def heat_map(
     across, up = _positions(mean[x]), _positions(mean[y])
     mesh = ax.pcolormesh(_edges(across), _edges(up), mean.values, cmap="cividis")
     known = error.values[np.isfinite(error.values)]
-    noise = f" (standard error {np.median(known):.1g})" if known.size else ""
+    noise = f"\nmedian standard error {float(f'{np.median(known):.1g}'):g}" if known.any() else ""
     ax.figure.colorbar(mesh, ax=ax, label=_describe(data) + noise)
-    if max(mean.shape) <= _MOST_PRINTED_CELLS and _even(across) and _even(up):
+    if _even(across) and _even(up):
         low, high = mesh.get_clim()
-        digits = 4 if high - low < 0.02 else 3
-        for (i, j), value in np.ndenumerate(mean.values):
-            colour = "white" if value < (low + high) / 2 else "black"
-            ax.text(
-                across[j],
-                up[i],
-                f"{value:#.{digits}g}",
-                ha="center",
-                va="center",
-                size=7,
-                color=colour,
-            )
-    for axis, name, positions in ((ax.xaxis, x, across), (ax.yaxis, y, up)):
+        digits = 4 if high - low < 0.02 or max(-low, high) >= 100 else 3
+        _print_cells(ax, mesh, across, up, mean.values, f"#.{digits}g")
+    for axis, name in ((ax.xaxis, x), (ax.yaxis, y)):
         axis.set_label_text(_title(name))
         if mean[name].dtype.kind not in "iuf":
-            axis.set_ticks(positions, [_text(label) for label in mean[name].values])
+            _label_ticks(ax, axis, list(mean[name].values))
+    return ax
+
+
+def rule_map(rule: Any, *, states: Any = None, actions: Any = None, ax: Axes | None = None) -> Axes:
+    """Draws the probability of each action in each state.
+
+    Args:
+        rule: `[S, A]`, such as `plan.rule_at(0)`, or a labelled table such as `advice.rule`.
+        states: The `S` labels of the states. By default the table's own, or their numbers.
+        actions: Likewise for the actions.
+        ax: Where to draw.
+    """
+    if np.ndim(rule) != 2 or 0 in np.shape(rule):
+        raise ValueError(
+            f"rule must be one table [state, action], but has shape {np.shape(rule)}. For a plan, "
+            "pass plan.rule_at(t)."
+        )
+    table = rule if isinstance(rule, pandas.DataFrame) else pandas.DataFrame(np.asarray(rule))
+    rows = as_labels("states", states, table.shape[0]) or list(table.index)
+    columns = as_labels("actions", actions, table.shape[1]) or list(table.columns)
+    ax, values = _axes(ax), table.to_numpy(float)
+    across, up = np.arange(len(columns)), np.arange(len(rows))
+    mesh = ax.pcolormesh(_edges(across), _edges(up), values, cmap="cividis", vmin=0, vmax=1)
+    ax.figure.colorbar(mesh, ax=ax, label="probability of the action")
+    _print_cells(ax, mesh, across, up, values, ".2f")
+    _label_ticks(ax, ax.xaxis, columns)
+    _label_ticks(ax, ax.yaxis, rows)
+    ax.set(xlabel="action", ylabel="state")
+    ax.yaxis.set_inverted(True)
     return ax
 
 
 def curve(data: xarray.DataArray, *, x: str = "weight", ax: Axes | None = None) -> Axes:
-    """Draws a swept measure's mean over seeds against `x`, with a band of one standard error."""
+    """Draws a swept measure's mean over seeds against `x`, with a band of one standard error.
+
+    Curves on the same axes differ in colour, dashes and markers, and `ax.legend()` names them.
+
+    Args:
+        data: One number per value of `x` and seed, such as `results.cost.sel(forgetting=0.9)`.
+        x: The dimension to run across.
+        ax: Where to draw.
+    """
     mean, error = _over_seeds(data, x)
     ax = _axes(ax)
-    (line,) = ax.plot(mean[x], mean, marker=".", color=_COLOURS[len(ax.lines) % len(_COLOURS)])
-    ax.fill_between(mean[x], mean - error, mean + error, color=line.get_color(), alpha=0.25, lw=0)
-    ax.set(xlabel=_title(x), ylabel=_describe(data))
+    earlier, across = len(ax.lines), _positions(mean[x])
+    style: dict[str, Any] = _style(earlier) | {
+        "marker": _MARKERS[earlier % len(_MARKERS)],
+        "ms": 3.5,
+    }
+    ax.plot(across, mean, label=_describe(data), **style)
+    ax.fill_between(across, mean - error, mean + error, color=style["color"], alpha=0.25, lw=0)
+    # What was selected tells curves apart, so it cannot label an axis that they share.
+    measure = _describe(data.reset_coords(drop=True) if earlier else data)
+    ax.set(xlabel=_title(x), ylabel=measure + _WITH_ERROR * bool((error > 0).any()))
+    if mean[x].dtype.kind not in "iuf":
+        _label_ticks(ax, ax.xaxis, list(mean[x].values))
     return ax
 
 
@@ -101,27 +148,43 @@ def tuning_path(
 
     Args:
         tuned: The result of `tune`.
-        x: The scalar parameter to run across.
-        y: The one to run up, or "objective".
+        x: The scalar parameter to run across, or "step".
+        y: The one to run up, or "objective". The star then has `tuned.value` and its error.
         ax: Where to draw.
     """
     paths = tuned.paths
+    if x == "step":
+        paths = paths.drop_vars(x).rename_dims(step="along")
+        paths[x] = ("attempt", "along"), np.indices(paths.objective.shape)[1]
     for name in (x, y):
         if name not in paths or paths[name].ndim != 2:
             scalars = [key for key, table in paths.items() if table.ndim == 2]
             raise ValueError(f"{name!r} is not one of the tuned scalars, {scalars}.")
     ax = _axes(ax)
-    outline = [patheffects.withStroke(linewidth=3.5, foreground="white")]
+
+    def outline(width: float) -> list[Any]:
+        return [patheffects.withStroke(linewidth=width, foreground="white")]
+
     style: dict[str, Any] = {"color": _COLOURS[5], "marker": "o", "markevery": [0]}
     others = paths.drop_isel(attempt=tuned.winner)
-    lines = ax.plot(others[x].T, others[y].T, lw=0.8, ms=3, alpha=0.7, **style)
+    thin: dict[str, Any] = style | {
+        "color": "black",
+        "lw": 0.7,
+        "ms": 3,
+        "path_effects": outline(1.7),
+    }
+    lines = ax.plot(others[x].T, others[y].T, **thin)
     if lines:
         lines[0].set_label("other starts")
-    best = tuned.history
-    ax.plot(best[x], best[y], lw=1.8, ms=5, path_effects=outline, label="best start", **style)
-    ax.plot(best[x][-1], best[y][-1], "*", ms=16, color=_COLOURS[5], mec="white", label="tuned")
+    best = paths.isel(attempt=tuned.winner)
+    ax.plot(best[x], best[y], lw=1.8, ms=5, path_effects=outline(3.5), label="best start", **style)
+    end = float(best[x][-1]), tuned.value if y == "objective" else float(best[y][-1])
+    if y == "objective" and tuned.error:
+        ax.errorbar(*end, tuned.error, color="black", capsize=4, zorder=5)
+    star: dict[str, Any] = {"ms": 16, "color": _COLOURS[5], "mec": "white", "zorder": 4}
+    ax.plot(*end, "*", label="tuned", **star)
     ax.set(xlabel=_title(x), ylabel=ax.get_ylabel() or _title(y))
-    _legend(ax)
+    _legend(ax, ax.get_legend_handles_labels()[0])
     return ax
 
 
@@ -135,14 +198,15 @@ def trajectories(paths: Mapping[str, Any], *, label: str = "state", ax: Axes | N
     """
     if not isinstance(paths, Mapping) or any(np.ndim(x) not in (1, 2) for x in paths.values()):
         raise ValueError("paths must map names to arrays [step] or [run, step] of one variable.")
-    ax = _axes(ax)
+    ax, keys = _axes(ax), list[Any]()
     for i, (name, runs) in enumerate(paths.items()):
         low, median, high = np.quantile(np.atleast_2d(runs), [0.1, 0.5, 0.9], axis=0)
-        colour = _COLOURS[i % len(_COLOURS)]
-        ax.plot(median, color=colour, ls=_DASHES[i % len(_DASHES)], label=_text(name))
-        ax.fill_between(range(len(median)), low, high, color=colour, alpha=0.2, lw=0)
+        keys += ax.plot(median, label=_text(name), **_style(i))
+        ax.fill_between(range(len(median)), low, high, color=keys[-1].get_color(), alpha=0.2, lw=0)
+    if any(len(np.atleast_2d(runs)) > 1 for runs in paths.values()):
+        keys.append(Patch(color="grey", alpha=0.3, lw=0, label="80% of runs"))
     ax.set(xlabel="step", ylabel=_text(label))
-    _legend(ax)
+    _legend(ax, keys)
     return ax
 
 
@@ -162,7 +226,8 @@ def stability_region(
         raise ValueError(f"A region needs two or more values of both {x} and {y}.")
     ax, grid = _axes(ax), (radius[x].values, radius[y].values, radius.values)
     filled = ax.contourf(*grid, np.linspace(0, 2, 21), cmap="RdBu_r", extend="max")
-    bar = ax.figure.colorbar(filled, ax=ax, label="growth of second moments (stable below 1)")
+    label = "growth of second moments\nstable below 1"
+    bar = ax.figure.colorbar(filled, ax=ax, label=label, ticks=np.linspace(0, 2, 5))
     if radius.min() < 1 < radius.max():
         bar.add_lines(ax.contour(*grid, [1], colors="black"))
     ax.set(xlabel=_title(x), ylabel=_title(y))
@@ -178,23 +243,28 @@ def _histogram(scores: Any, of: str, ax: Axes | None) -> Axes:
     bars = [_shares(score, of) for score in named.values()]
     if not bars or any(labels != bars[0][0] for labels, _, _ in bars):
         raise ValueError(f"A histogram needs one or more scores over the same {of}s.")
-    ax = _axes(ax)
+    ax, keys = _axes(ax), []
     width, places = 0.8 / len(bars), np.arange(len(bars[0][0]))
     for i, (name, (_, mean, error)) in enumerate(zip(named, bars, strict=True)):
         centres = places + (i - (len(bars) - 1) / 2) * width
-        colour = _COLOURS[i % len(_COLOURS)]
-        ax.bar(centres, mean, width, yerr=error, capsize=2, color=colour, label=_text(name))
-    ax.set_xticks(places, [_text(label) for label in bars[0][0]])
-    ax.set(xlabel=of, ylabel="share of steps")
-    if any(named):
-        _legend(ax)
+        style: dict[str, Any] = {"color": _style(i)["color"], "hatch": _HATCHES[i % len(_HATCHES)]}
+        if np.any(error > 0):
+            style |= {"yerr": error, "capsize": 2 * (len(places) <= _MANY)}
+        keys.append(ax.bar(centres, mean, width, ec="white", lw=0, label=_text(name), **style))
+    _label_ticks(ax, ax.xaxis, bars[0][0])
+    noisy = any(np.any(error > 0) for _, _, error in bars)
+    ax.set(xlabel=of, ylabel="share of steps" + _WITH_ERROR * noisy)
+    if list(named) != [""]:
+        _legend(ax, keys)
     return ax
 
 
 def _shares(score: Any, of: str) -> tuple[list[Any], np.ndarray, np.ndarray]:
     """The labels, shares and standard errors of the states or the actions."""
     name = f"{of}_share"
-    if isinstance(score, Score) and score.error is not None:
+    if isinstance(score, Score) and score.error is not None and name in dict(score.axes):
+        if np.ndim(score.converged):
+            raise ValueError("This is a batch of scores. Pass a dict of single ones.")
         ((_, labels),) = dict(score.axes)[name]
         return (
             list(labels),
@@ -203,7 +273,8 @@ def _shares(score: Any, of: str) -> tuple[list[Any], np.ndarray, np.ndarray]:
         )
     if not isinstance(score, xarray.Dataset) or name not in score:
         raise ValueError(
-            f"A histogram needs a score or a dataset with {name}, but got {score!r:.80}."
+            f"A histogram needs a score or a dataset with {name}, but this "
+            f"{type(score).__name__} has none."
         )
     mean, error = _over_seeds(score[name], of, ordered=False)
     if score.sizes.get("seed", 1) == 1 and f"{name}_error" in score:
@@ -235,8 +306,53 @@ def _axes(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
-def _legend(ax: Axes) -> None:
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize="small")
+def _style(number: int) -> dict[str, Any]:
+    """A line's colour, and dashes that tell it apart without colour."""
+    return {"color": _COLOURS[number % len(_COLOURS)], "ls": _DASHES[number % len(_DASHES)]}
+
+
+def _legend(ax: Axes, keys: Sequence[Any]) -> None:
+    """A legend above the axes."""
+    style: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1}
+    legend = ax.legend(
+        keys, [" "] * len(keys), loc="lower left", bbox_to_anchor=(0, 1), ncols=3, **style
+    )
+    # Matplotlib would leave out a name that starts with an underscore.
+    for text, key in zip(legend.get_texts(), keys, strict=True):
+        text.set_text(key.get_label())
+
+
+def _room(ax: Axes) -> tuple[float, float]:
+    """The width and the height of the axes in points, before the layout adjusts them."""
+    return ax.bbox.width * 72 / ax.figure.dpi, ax.bbox.height * 72 / ax.figure.dpi
+
+
+def _label_ticks(ax: Axes, axis: Axis, labels: Sequence[Any]) -> None:
+    """Labels the positions 0, 1 and so on, turning and thinning labels that would collide."""
+    room = _room(ax)[axis is ax.yaxis]
+    # A number that is left out can be inferred, so numbers are thinned sooner than names.
+    each = _LINE * (4 if isinstance(labels[-1], int) and len(labels) > _MANY else 1)
+    places = range(0, len(labels), int(np.ceil(len(labels) * each / room)))
+    texts = [_text(labels[i]) for i in places]
+    axis.set_ticks(places, texts)
+    if axis is ax.xaxis and max(map(len, texts)) * _CHARACTER * len(texts) > room:
+        axis.set_tick_params(labelrotation=90)
+
+
+def _print_cells(
+    ax: Axes, mesh: QuadMesh, across: np.ndarray, up: np.ndarray, values: np.ndarray, form: str
+) -> None:
+    """Writes each finite value in its cell, if there is room for all."""
+    (width, height), size = _room(ax), 7
+    if len(up) * 1.5 * size > height or len(across) * 2 * size > width:
+        return
+    finite = np.argwhere(np.isfinite(values))
+    texts = [format(values[i, j], form).removesuffix(".") for i, j in finite]
+    if max(map(len, texts), default=0) * 0.7 * size * len(across) > width:
+        return
+    for (i, j), text in zip(finite, texts, strict=True):
+        colour = "white" if values[i, j] < np.mean(mesh.get_clim()) else "black"
+        ax.text(across[j], up[i], text, ha="center", va="center", size=size, color=colour)
 
 
 def _positions(coordinate: xarray.DataArray) -> np.ndarray:
@@ -244,9 +360,10 @@ def _positions(coordinate: xarray.DataArray) -> np.ndarray:
 
 
 def _edges(positions: np.ndarray) -> np.ndarray:
-    """The borders of cells, halfway between their positions."""
+    """The borders of cells, halfway between their positions. An end cell is not stretched far."""
     halves = np.diff(positions) / 2 if len(positions) > 1 else np.array([0.05])
-    return np.r_[positions[0] - halves[0], positions[:-1] + halves, positions[-1] + halves[-1]]
+    first, last = np.minimum(halves[[0, -1]], np.median(halves))
+    return np.r_[positions[0] - first, positions[:-1] + halves, positions[-1] + last]
 
 
 def _even(positions: np.ndarray) -> bool:
@@ -264,5 +381,6 @@ def _title(name: str) -> str:
 
 
 def _describe(data: xarray.DataArray) -> str:
-    chosen = [f"{name} {x.item()}" for name, x in data.coords.items() if x.ndim == 0]
+    values = {name: x.item() for name, x in data.coords.items() if x.ndim == 0}
+    chosen = [f"{name} {x:{'g' if isinstance(x, float) else ''}}" for name, x in values.items()]
     return _text(", ".join([str(data.name or "value").replace("_", " "), *chosen]))

@@ -1,6 +1,7 @@
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas
 import pytest
 import xarray
 from matplotlib.container import BarContainer
@@ -92,3 +93,102 @@ def test_a_region_of_stability_has_its_border_at_1():
     ax = dfpd.plot.stability_region(radius, y="forgetting")
     (border,) = ax.collections[1].get_paths()
     assert_allclose(border.vertices @ [1, 0.5], 1)
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def ticks(axis):
+    return [label.get_text() for label in axis.get_ticklabels()]
+
+
+def overlap(texts):
+    texts[0].figure.canvas.draw()
+    boxes = [text.get_window_extent() for text in texts]
+    return any(box.count_overlaps(boxes) > 1 for box in boxes)
+
+
+def shares(labels, seeds=3):
+    values = np.random.default_rng(0).dirichlet(np.ones(len(labels)), seeds)
+    return xarray.Dataset({"state_share": (("seed", "state"), values)}, {"state": labels})
+
+
+def test_a_heat_map_prints_its_numbers_only_where_they_fit():
+    table = TABLE.interp(weight=np.linspace(0.2, 0.6, 11), forgetting=np.linspace(0.5, 1, 11))
+    texts = dfpd.plot.heat_map(table).texts
+    assert len(texts) == 121
+    assert not overlap(texts)
+    assert not dfpd.plot.heat_map(table, ax=plt.subplots(figsize=(3, 3))[1]).texts
+
+
+def test_curves_on_one_axes_differ_without_colour_and_can_be_named():
+    ax = dfpd.plot.curve(TABLE.sel(forgetting=1.0))
+    assert ax.get_ylabel() == "cost, forgetting 1\n± standard error"
+    first, second = dfpd.plot.curve(TABLE.sel(forgetting=0.5), ax=ax).lines
+    assert first.get_linestyle() != second.get_linestyle()
+    ax.legend()
+    assert legend(ax) == ["cost, forgetting 1", "cost, forgetting 0.5"]
+    assert ax.get_ylabel() == "cost\n± standard error"
+
+
+def test_a_curve_over_names_keeps_them_as_text():
+    table = TABLE.sel(forgetting=1.0, seed=0).assign_coords(weight=["b", r"$\mid{$", "a"])
+    ax = dfpd.plot.curve(table)
+    assert not overlap(ax.get_xticklabels())
+    assert ticks(ax.xaxis) == ["b", r"\$\mid{\$", "a"]
+    assert "error" not in ax.get_ylabel()
+
+
+@pytest.mark.parametrize("labels", [list(range(64)), [f"a long name {i}" for i in range(12)]])
+def test_a_histograms_labels_do_not_collide(labels):
+    ax = dfpd.plot.state_histogram(shares(labels))
+    assert len(ax.patches) == len(labels)
+    assert not overlap(ax.get_xticklabels())
+
+
+def test_a_histogram_names_its_errors_and_every_score():
+    ax = dfpd.plot.state_histogram({"_first": shares([0, 1]), "second": shares([0, 1])})
+    assert legend(ax) == ["_first", "second"]
+    assert ax.patches[0].get_hatch() != ax.patches[-1].get_hatch()
+    assert "standard error" in ax.get_ylabel()
+    assert "error" not in dfpd.plot.state_histogram(shares([0, 1], seeds=1)).get_ylabel()
+
+
+def test_a_score_without_shares_is_refused():
+    fields = {"measures": {"cost": np.ones(())}, "converged": True, "axes": (), "runs": None}
+    with pytest.raises(ValueError, match="with state_share, but this Score has none"):
+        dfpd.plot.state_histogram(dfpd.Score(**fields, error=dfpd.Score(**fields, error=None)))
+
+
+def test_the_objective_is_drawn_by_step_and_ends_at_its_fresh_value():
+    paths = xarray.Dataset({"objective": (("attempt", "step"), [[9, 8, 7], [6, 5, 4]])})
+    paths = paths.assign_coords(step=range(3))
+    tuned = dfpd.Tuned(parameters={}, value=4.5, error=0.25, paths=paths, winner=1)
+    ax = dfpd.plot.tuning_path(tuned, x="step", y="objective")
+    assert_allclose(ax.lines[1].get_xydata(), [[0, 6], [1, 5], [2, 4]])
+    assert_allclose(ax.lines[-1].get_xydata(), [[2, 4.5]])
+    assert_allclose(ax.collections[0].get_segments(), [[[2, 4.25], [2, 4.75]]])
+
+
+def test_a_band_of_runs_is_explained():
+    assert legend(dfpd.plot.trajectories({"a": np.eye(3)})) == ["a", "80% of runs"]
+    assert legend(dfpd.plot.trajectories({"a": np.ones(3)})) == ["a"]
+
+
+def test_a_rule_is_drawn_with_its_labels_and_its_first_state_on_top():
+    rule = pandas.DataFrame([[0.2, 0.8], [0.6, 0.4], [0.5, 0.5]], ["z", "01", "NA"], ["go", "$"])
+    ax = dfpd.plot.rule_map(rule)
+    assert (ticks(ax.yaxis), ticks(ax.xaxis)) == (["z", "01", "NA"], ["go", r"\$"])
+    assert {text.get_position(): text.get_text() for text in ax.texts}[1, 0] == "0.80"
+    assert ax.yaxis_inverted()
+    assert ax.collections[0].get_clim() == (0, 1)
+    ax = dfpd.plot.rule_map(rule.to_numpy(), actions=["a", "b"])
+    assert (ticks(ax.yaxis), ticks(ax.xaxis)) == (["0", "1", "2"], ["a", "b"])
+
+
+def test_a_rule_of_the_wrong_shape_is_refused():
+    with pytest.raises(ValueError, match=r"rule_at\(t\)"):
+        dfpd.plot.rule_map(np.ones((5, 3, 2)))
+    with pytest.raises(ValueError, match="states must list 3"):
+        dfpd.plot.rule_map(np.ones((3, 2)), states=["a", "b"])

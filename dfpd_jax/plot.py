@@ -348,7 +348,7 @@ def _print_cells(
         return
     finite = np.argwhere(np.isfinite(values))
     texts = [format(values[i, j], form).removesuffix(".") for i, j in finite]
-    if max(map(len, texts), default=0) * 0.7 * size * len(across) > width:
+    if max(map(len, texts), default=0) * 0.6 * size * len(across) > width:
         return
     for (i, j), text in zip(finite, texts, strict=True):
         colour = "white" if values[i, j] < np.mean(mesh.get_clim()) else "black"

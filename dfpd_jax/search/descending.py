@@ -1,6 +1,6 @@
 """Stepping an optimiser from several points at once, and telling when it has arrived."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ from jax import Array
 from dfpd_jax.search.compiling import Batched, run_all
 from dfpd_jax.search.coordinates import Range, values_at
 
-WINDOW = 10
-LAG = 5
+_WINDOW = 10
+_LAG = 5
+_MOST_PATIENCE = 8
 
 
 class Descent:
@@ -90,28 +91,69 @@ def with_rows(tree: Any, rows: np.ndarray, new: Any) -> Any:
     return jax.tree.map(replace, tree, new)
 
 
-def at_rest(values: Sequence[np.ndarray]) -> bool:
-    """Whether the last step changed no objective without noise by more than rounding."""
-    if len(values) < 2:
-        return False
-    before, after = values[-2:]
-    return bool(np.all(abs(after - before) <= 4 * np.finfo(after.dtype).eps * abs(after)))
+class Race:
+    """The attempts' records so far, and which of them are still running.
 
-
-def gaining(points: Sequence[Any], slopes: Sequence[Any], values: Sequence[np.ndarray]) -> Any:
-    """Which attempts have been lowering a noisy objective over the last `WINDOW + LAG` steps.
-
-    Each fresh gradient is multiplied by the last few moves. That estimates what they gained with
-    far less noise than a difference of the values has. A gain counts if it stands out from its own
-    noise, and is not negligible beside that of the objective.
+    Attributes:
+        active: The numbers of the attempts that have not retired.
+        points: At each step, every attempt's point.
+        values: At each step, every attempt's objective, or NaN once it has retired.
     """
 
-    def gain(t: int) -> np.ndarray:
-        products = (
-            slopes[t][name] * (points[t - LAG][name] - points[t][name]) for name in slopes[t]
-        )
-        return np.sum([x.reshape(len(x), -1).sum(1) for x in products], 0)
+    def __init__(self, starts: int, finalists: int, parameters: int) -> None:
+        """`finalists` of the `starts` take the last steps. Each has so many `parameters`."""
+        self.active = np.arange(starts)
+        self.points: list[Any] = []
+        self.values: list[np.ndarray] = []
+        self._slopes: list[Any] = []
+        self._finalists, self._quiet = finalists, 0
+        # The more parameters share the runs, the longer a gain takes to show through the noise.
+        self._patience = min(parameters**0.5, _MOST_PATIENCE)
 
-    gains = np.array([gain(t) for t in range(len(slopes) - WINDOW, len(slopes))], float)
-    noise = 2 * gains.std(0, ddof=1) / np.sqrt(WINDOW)
-    return gains.mean(0) > np.maximum(noise, 0.1 * np.std(values[-WINDOW:], 0))
+    def record(self, points: Any, values: np.ndarray, slopes: Any) -> None:
+        """Notes every attempt's point, and the objective and its gradient for the active ones."""
+        unknown = np.full(len(jax.tree.leaves(points)[0]), np.nan, values.dtype)
+        self.points.append(points)
+        self.values.append(with_rows(unknown, self.active, values))
+        self._slopes.append(with_rows(jax.tree.map(np.zeros_like, points), self.active, slopes))
+
+    def at_rest(self) -> bool:
+        """Whether the last step changed no objective without noise by more than rounding."""
+        if len(self.values) < 2:
+            return False
+        before, after = self.values[-2:]
+        return bool(np.all(abs(after - before) <= 4 * np.finfo(after.dtype).eps * abs(after)))
+
+    def review(self) -> bool:
+        """Retires the attempts that are behind and not gaining. Says whether all have stalled."""
+        if len(self.values) % _LAG or len(self.values) < _WINDOW + _LAG:
+            return False
+        going = self._gaining()[self.active]
+        self.active = self.active[going | (self._ranks() < 2 * self._finalists)]
+        self._quiet = 0 if going.any() else self._quiet + 1
+        return self._quiet >= self._patience
+
+    def keep_finalists(self) -> None:
+        """Retires all but the best, if there is a record to judge them by."""
+        if len(self.values) >= _WINDOW:
+            self.active = self.active[self._ranks() < self._finalists]
+
+    def _ranks(self) -> np.ndarray:
+        return np.mean(self.values[-_WINDOW:], 0)[self.active].argsort().argsort()
+
+    def _gaining(self) -> Any:
+        """Which attempts have been lowering a noisy objective lately.
+
+        Each fresh gradient is multiplied by the last few moves. That estimates what they gained
+        with far less noise than a difference of the values has. A gain counts if it stands out from
+        its own noise, and is not negligible beside that of the objective.
+        """
+
+        def gain(t: int) -> np.ndarray:
+            before, now = self.points[t - _LAG], self.points[t]
+            products = (x * (before[name] - now[name]) for name, x in self._slopes[t].items())
+            return np.sum([x.reshape(len(x), -1).sum(1) for x in products], 0)
+
+        gains = np.array([gain(t) for t in range(-_WINDOW, 0)], float)
+        noise = 2 * gains.std(0, ddof=1) / np.sqrt(_WINDOW)
+        return gains.mean(0) > np.maximum(noise, 0.1 * np.std(self.values[-_WINDOW:], 0))

@@ -19,7 +19,7 @@ from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import depends, hoist, is_numeric
 from dfpd_jax.search.compiling import worker_count
 from dfpd_jax.search.coordinates import Range, read_parameters, spread_starts, values_at
-from dfpd_jax.search.descending import LAG, WINDOW, Descent, at_rest, gaining, with_rows
+from dfpd_jax.search.descending import Descent, Race, with_rows
 from dfpd_jax.search.labelling import FORMAT
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 _MOST_STEPS = 500
 _COOLING_STEPS = 40
 _SCORING_KEYS = 16
-_MOST_PATIENCE = 8
 _FINAL_RATE = 0.2
 
 
@@ -135,51 +134,30 @@ def tune(
     size = -(-finalists // worker_count()) if jax.default_backend() == "cpu" else starts
     descent = Descent(key, at, ranges, first, size, optimizer or default)
     points = spread_starts(key, ranges, first, starts)
-    states, active = descent.init(points), np.arange(starts)
-    # The more parameters share the runs, the longer a gain takes to show through the noise.
-    quiet, patience = 0, min(sum(x.size for x in first.values()) ** 0.5, _MOST_PATIENCE)
-    path: list[Any] = []
-    values: list[np.ndarray] = []
-    slopes: list[Any] = []
+    states, race = descent.init(points), Race(starts, finalists, sum(map(np.size, first.values())))
 
     def arrived() -> bool:
-        """Whether to stop descending. Also retires the attempts that are behind and not gaining."""
-        nonlocal active, quiet
-        if not noisy:
-            return (optimizer is None or steps is None) and at_rest(values)
-        if len(values) % LAG or len(values) < WINDOW + LAG:
-            return False
-        going = gaining(path, slopes, values)[active]
-        ranks = np.mean(values[-WINDOW:], 0)[active].argsort().argsort()
-        active = active[going | (ranks < 2 * finalists)]
-        quiet = 0 if going.any() else quiet + 1
-        return steps is None and quiet >= patience
+        if noisy:
+            return race.review() and steps is None
+        return (optimizer is None or steps is None) and race.at_rest()
 
-    for rate in tqdm(
-        _rates(steps, arrived, cools=cools),
-        "tune",
-        steps,
-        unit="step",
-        delay=1,
-        disable=not progress,
+    rates = _rates(steps, arrived, cools=cools)
+    for step, rate in enumerate(
+        tqdm(rates, "tune", steps, unit="step", delay=1, disable=not progress)
     ):
-        step = len(path)
-        if rate < _FINAL_RATE and step >= WINDOW:
+        if rate < _FINAL_RATE:
             # Only now do the starts jitter little enough for near rivals to be told apart.
-            active = np.sort(active[np.mean(values[-WINDOW:], 0)[active].argsort()[:finalists]])
-        path.append(points)
-        unknown = np.full(starts, np.nan), jax.tree.map(np.zeros_like, points)
-        moved = descent.step(points, states, active, step, rate, f"step {step}")
-        points, states, value, slope = with_rows((points, states, *unknown), active, moved)
-        values.append(value.astype(moved[2].dtype))
-        slopes.append(slope)
-    steps = len(path)
+            race.keep_finalists()
+        moved = descent.step(points, states, race.active, step, rate, f"step {step}")
+        race.record(points, *moved[2:])
+        points, states = with_rows((points, states), race.active, moved[:2])
+    steps, active = len(race.points), race.active
 
     def score(attempts: np.ndarray, numbers: Any) -> np.ndarray:
         return descent.step(points, states, attempts, numbers, 0, "the end")[2]
 
     scores = [score(active, steps + i) for i in range(_SCORING_KEYS if noisy else 1)]
-    finals = with_rows(np.full_like(values[0], np.nan), active, np.mean(scores, 0))
+    finals = with_rows(np.full_like(race.values[0], np.nan), active, np.mean(scores, 0))
     winner = int(np.nanargmin(finals))
     value, error = finals[winner], 0.0
     if noisy:
@@ -188,7 +166,7 @@ def tune(
         fresh = score(np.full(len(numbers), winner), numbers)
         value, error = fresh.mean(), fresh.std(ddof=1) / np.sqrt(len(fresh))
 
-    paths = _paths(ranges, [*path, points], [*values, finals])
+    paths = _paths(ranges, [*race.points, points], [*race.values, finals])
     parameters = {name: jnp.asarray(paths[name].values[winner, -1]) for name in first}
     return Tuned(
         parameters=parameters, value=float(value), error=float(error), paths=paths, winner=winner

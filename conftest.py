@@ -32,9 +32,10 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_FLAGS", flags)
 
 
-@pytest.fixture(autouse=True)
-def _optimisation(request):
-    wanted = request.config.getoption("--optimise") or request.node.get_closest_marker("heavy")
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Unlike a fixture, this also reaches the fixtures that a whole module shares."""
+    wanted = item.config.getoption("--optimise") or item.get_closest_marker("heavy")
     jax.config.update("jax_disable_most_optimizations", not wanted)
 
 

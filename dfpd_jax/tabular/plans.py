@@ -233,8 +233,8 @@ def _derive(plan: Plan, name: str | None) -> Any:
     """The table called `name`, or all the rules, at every step of a plan or of a batch of plans."""
 
     def derive(plan: Plan) -> Any:
-        return spoil(
-            plan.source.all_rules(lambda x: getattr(x, name) if name else x), plan.converged
+        return plan.source.all_rules(
+            lambda rules: spoil(getattr(rules, name) if name else rules, plan.converged)
         )
 
     for _ in plan.converged.shape:

@@ -51,6 +51,27 @@ def _setting(x: Any) -> Hashable:
     return tuple(map(_setting, x)) if type(x) is tuple else x
 
 
+def identify(jaxpr: Any) -> Hashable:
+    """The `fingerprint`, and what the NumPy arrays that jitted functions capture hold now.
+
+    A trace holds such an array itself and not a copy, so it changes when its owner writes to it.
+    """
+    captured: dict[int, Any] = {}
+
+    def visit(x: Any) -> None:
+        if isinstance(x, tuple):
+            for part in x:
+                visit(part)
+        elif hasattr(x, "eqns") and id(x) not in captured:
+            captured[id(x)] = getattr(x, "consts", ())
+            for equation in x.eqns:
+                visit(tuple(equation.params.values()))
+
+    visit(tuple(tuple(equation.params.values()) for equation in jaxpr.eqns))
+    arrays = (x for found in captured.values() for x in found if not isinstance(x, jax.Array))
+    return fingerprint(jaxpr), *map(_contents, arrays)
+
+
 def digest(tree: Any) -> tuple[str, set[str]]:
     """A fingerprint of nested traces and arrays that is the same in every process.
 
@@ -96,6 +117,26 @@ class KeyedCall:
     function: Callable[[list[Any]], Any] = dataclasses.field(compare=False)
 
 
+class _Snapshot:
+    """A trace with its constants. It equals no other once one of those has been written to.
+
+    What `jax.jit` remembers under it holds the same arrays, and so has changed as well.
+    """
+
+    def __init__(self, jaxpr: Any, constants: list[Any]) -> None:
+        self._read = lambda: (identify(jaxpr), *map(_contents, constants))
+        self._first = self._read()
+
+    def __hash__(self) -> int:
+        return hash(self._first)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _Snapshot)
+            and self._first == other._first == self._read() == other._read()
+        )
+
+
 @jax.jit(static_argnums=0)
 def _jitted(call: KeyedCall, numbers: list[Any]) -> Any:
     return call.function(list(map(unplaced, numbers)))
@@ -126,7 +167,7 @@ def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Cal
                 _, constants, jaxpr = hoist(arrays, numbers)
                 if is_traced(constants):
                     return function(*args, **static)
-                key.extend([fingerprint(jaxpr), *map(_contents, constants)])
+                key.append(_Snapshot(jaxpr, constants))
             return _jitted(
                 KeyedCall(tuple(key), lambda numbers: function(*rebuild(numbers), **static)),
                 numbers,

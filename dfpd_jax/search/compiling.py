@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dfpd_jax.core.caching import fingerprint
+from dfpd_jax.core.caching import identify
 from dfpd_jax.core.devices import runs_mesh, vmap_over
 from dfpd_jax.core.tracing import hoist
 
@@ -41,7 +41,7 @@ class Batched:
         self._replay, self.constants, self.jaxpr = hoist(function, *example)
         self._example = example
         self.results = jax.eval_shape(self._replay, self.constants, *example)
-        self._identity = fingerprint(self.jaxpr), jax.tree.structure((example, self.results))
+        self._identity = identify(self.jaxpr), jax.tree.structure((example, self.results))
 
     def compile(self, size: int, mesh: Mesh | None = None) -> tuple[Callable[..., Any], int]:
         """The function over a first axis of `size`, and the bytes that a call needs on a device.
@@ -57,7 +57,9 @@ class Batched:
                 return jax.ShapeDtypeStruct((size, *np.shape(x)), jax.typeof(x).dtype)
 
             batched = vmap_over(mesh, self._replay, (None, *(0 for _ in self._example)))
-            return jax.jit(batched).lower(constants, *jax.tree.map(batch, self._example))
+            # Without its unused arguments, the text would not show which ones the code reads.
+            jitted = jax.jit(batched, keep_unused=True)
+            return jitted.lower(constants, *jax.tree.map(batch, self._example))
 
         def build() -> tuple[Any, int]:
             executable = lower().compile()
@@ -73,10 +75,15 @@ class Batched:
             digest = hashlib.sha256(text.encode()).digest()
             return _remember((digest, self._identity[1], device), build)
 
-        # Lowering a simulator takes as long as a small sweep, so the fingerprint is tried first.
+        # Lowering a simulator takes as long as a small sweep, so the identity is tried first.
         device = mesh or jax.config.values["jax_default_device"]
-        executable, needed = _remember((self._identity, size, device), by_text)
+        executable, needed = _remember((self._identity, size, device, random_stream()), by_text)
         return functools.partial(executable, constants), needed
+
+
+def random_stream() -> bool:
+    """The setting of JAX that changes the random numbers and leaves the trace as it is."""
+    return jax.config.values["jax_threefry_partitionable"]
 
 
 def _in_turn(executable: Callable[..., Any]) -> Callable[..., Any]:

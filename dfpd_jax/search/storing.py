@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 import shutil
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -147,19 +148,39 @@ class Writer(Store):
         self._stem = f"{attempt:06d}-{secrets.token_hex(4)}-{seeds}seeds"
         self._unsaved: list[Chunk] = []
         self._bytes, self._saved_at = 0, -np.inf
+        self._lock = threading.RLock()
+        self._alarm: threading.Timer | None = None
 
     def add(self, chunk: Chunk) -> None:
-        """Takes a chunk. The first is saved at once, and later ones every few seconds."""
-        self._unsaved.append(chunk)
-        self._bytes += bytes_of(chunk)
-        if time.monotonic() - self._saved_at >= _SAVE_SECONDS or self._bytes > _MOST_UNSAVED_BYTES:
-            self.save()
+        """Takes a chunk. The first is saved at once, and later ones within a few seconds."""
+        with self._lock:
+            self._unsaved.append(chunk)
+            self._bytes += bytes_of(chunk)
+            wait = self._saved_at + _SAVE_SECONDS - time.monotonic()
+            if wait <= 0 or self._bytes > _MOST_UNSAVED_BYTES:
+                self.save()
+            elif self._alarm is None:
+                # The cores finish their chunks together, and the next ones may take hours.
+                self._alarm = threading.Timer(wait, self._try_to_save)
+                self._alarm.daemon = True
+                self._alarm.start()
 
     def save(self) -> None:
         """Writes the chunks that are not yet saved, as one file."""
-        if not self._unsaved:
-            return
-        data = encode(self._unsaved)
+        with self._lock:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm = None
+            if self._unsaved:
+                self._put(encode(self._unsaved))
+                self._unsaved, self._bytes, self._saved_at = [], 0, time.monotonic()
+
+    def _try_to_save(self) -> None:
+        # The chunks stay unsaved, so the sweep's own thread tries again, and raises.
+        with contextlib.suppress(OSError):
+            self.save()
+
+    def _put(self, data: bytes) -> None:
         path = self._runs / f"{self._stem}-{self._checksum(self._stem, data)}.npz"
         aside = path.with_suffix(".partial")
         try:
@@ -170,7 +191,6 @@ class Writer(Store):
             raise
         finally:
             aside.unlink(missing_ok=True)
-        self._unsaved, self._bytes, self._saved_at = [], 0, time.monotonic()
 
     def _report_damage(self, path: Path) -> None:
         super()._report_damage(path)

@@ -3,6 +3,7 @@ import json
 import shutil
 import signal
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -72,6 +73,21 @@ def test_ctrl_c_saves_what_is_finished(tmp_path, monkeypatch, computed, keep):
     computed.clear()
     subjects.check(subjects.sweep(7, store=tmp_path, keep=keep), 7)
     assert sum(computed) == 42 - 12
+
+
+def test_a_finished_chunk_is_saved_without_waiting_for_the_next(tmp_path, monkeypatch):
+    put, saves = storing.Writer._put, threading.Semaphore(0)
+    monkeypatch.setattr(storing, "_SAVE_SECONDS", 0.1)
+    monkeypatch.setattr(storing, "time", types.SimpleNamespace(monotonic=lambda: 0.0))
+    monkeypatch.setattr(storing.Writer, "_put", lambda *args: (put(*args), saves.release()))
+
+    def slow_chunk():
+        assert all(saves.acquire(timeout=60) for _ in range(2))
+        assert dfpd.open_sweep(tmp_path).finished.sum() == 8
+
+    after_chunks(monkeypatch, 2, slow_chunk)
+    subjects.check(subjects.sweep(7, store=tmp_path), 7)
+    subjects.check(dfpd.open_sweep(tmp_path), 7)
 
 
 @KEEP

@@ -52,11 +52,17 @@ def _read_axis(name: str, values: Any) -> Any:
     if listed and not _can_stack(values):
         return list(values)
     array = np.asarray(values)
-    return array if array.dtype.kind == "f" else array.tolist()
+    if array.dtype.kind == "f":
+        return array
+    # A row that became a list would be repeated by `2 * row`, and not doubled.
+    return array.tolist() if array.ndim == 1 else list(values)
 
 
 def _can_stack(values: Any) -> bool:
-    arrays = list(map(np.asarray, values))
+    try:
+        arrays = list(map(np.asarray, values))
+    except (TypeError, ValueError):  # Random keys and ragged sequences are not NumPy's to hold.
+        return False
     return all(x.dtype.kind in "iuf" and x.shape == arrays[0].shape for x in arrays)
 
 

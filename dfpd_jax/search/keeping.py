@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.search.chunks import Chunk
-from dfpd_jax.search.labelling import FORMAT, Layout
+from dfpd_jax.search.labelling import FORMAT, Layout, distinguished
 
 if TYPE_CHECKING:
     import xarray
@@ -46,11 +46,11 @@ class Outline:
 
     def is_flag(self, name: str) -> bool:
         """Whether a variable says that a run succeeded."""
-        return name.endswith("converged") and self.dtypes[name] == "bool"
+        return name.rpartition("_")[2] == "converged" and self.dtypes[name] == "bool"
 
     def check_names(self, *added: str) -> None:
         """Requires a name of its own for each axis and variable, and for those to be `added`."""
-        own = {dimension for layout in self.layouts.values() for dimension, _ in layout}
+        own = {axis for layout in distinguished(self.layouts).values() for axis, _ in layout}
         axes, results = {*self.axes, "seed"}, self.layouts.keys()
         if clash := (axes & (own | results)) | (own & results):
             raise ValueError(
@@ -83,7 +83,8 @@ class Outline:
         coordinates = {name: np.array(*axis) for name, axis in self.axes.items()} | inner
         dimensions, shape = (*self.order, *inner), (*self.shape, *map(len, inner.values()))
         data = {}
-        for name, (x, layout) in variables.items():
+        for name, layout in distinguished({name: x[1] for name, x in variables.items()}).items():
+            x = variables[name][0]
             coordinates |= {dimension: np.asarray(labels) for dimension, labels in layout}
             data[name] = (*dimensions, *dict(layout)), x.reshape((*shape, *x.shape[1:]))
         return xarray.Dataset(data, coordinates, dict(FORMAT)).transpose(*self.axes, *inner, ...)
@@ -199,5 +200,5 @@ def _pool(starts: np.ndarray, counts: np.ndarray, totals: np.ndarray, squares: A
     n = _along_rows(counts, totals)
     total = np.add.reduceat(totals, starts)
     mean = np.repeat(total / np.add.reduceat(n, starts), np.diff(starts, append=len(n)), 0)
-    spread = squares + n * abs(totals / np.maximum(n, 1) - mean) ** 2
+    spread = squares + n * abs(np.where(n > 0, totals / n - mean, 0)) ** 2
     return np.stack([total, np.add.reduceat(spread, starts)], 1)

@@ -49,6 +49,22 @@ def variables(result: Any, prefix: str = "", *, errors: bool) -> dict[str, tuple
     return {name: (result, _numbered(name, result))}
 
 
+def distinguished(layouts: Mapping[str, Layout]) -> dict[str, Layout]:
+    """The layouts, with one set of labels for each name of an axis.
+
+    The scores of two problems may each have their own "state". The second becomes "state_2".
+    """
+    seen: dict[str, list[Any]] = {}
+
+    def named(axis: str, labels: Any) -> tuple[str, Any]:
+        kinds = seen.setdefault(axis, [])
+        if labels not in kinds:
+            kinds.append(labels)
+        return axis if labels == kinds[0] else f"{axis}_{kinds.index(labels) + 1}", labels
+
+    return {name: tuple(named(*axis) for axis in layout) for name, layout in layouts.items()}
+
+
 def _plain(layout: Layout) -> Layout:
     return tuple((axis, tuple(np.asarray(labels).tolist())) for axis, labels in layout)
 

@@ -21,7 +21,7 @@ from dfpd_jax.search import hosts
 from dfpd_jax.search.chunks import Gaps
 from dfpd_jax.search.experiments import Experiment
 from dfpd_jax.search.grids import Grid
-from dfpd_jax.search.keeping import KEEPERS
+from dfpd_jax.search.keeping import KEEPERS, Outline
 from dfpd_jax.search.storing import Writer
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def sweep(
                 bar.update(int(chunk.counts.sum()))
 
     dataset = results.dataset()
-    _warn_of_failures(dataset[list(outline.layouts)], tuple(outline.axes))
+    _warn_of_failures(dataset, outline)
     return dataset
 
 
@@ -128,10 +128,12 @@ def _saving(traced: Experiment, seeds: int, store: Any) -> Iterator[Writer | Non
         writer.save()
 
 
-def _warn_of_failures(results: "xarray.Dataset", axes: tuple[str, ...]) -> None:
+def _warn_of_failures(results: "xarray.Dataset", outline: Outline) -> None:
+    axes = outline.axes
     failed = np.zeros([results.sizes[axis] for axis in axes], bool)
-    for name, x in results.data_vars.items():
-        bad = x.values == 0 if str(name).endswith("converged") else np.isnan(x.values)
+    for name in outline.layouts:
+        x = results[name].values
+        bad = x == 0 if outline.is_flag(name) else np.isnan(x)
         failed |= bad.reshape(*failed.shape, -1).any(-1)
     if not failed.any():
         return

@@ -76,6 +76,29 @@ def test_the_error_of_scores_is_taken_over_seeds():
     assert set(means) == set(runs)
 
 
+def test_scores_whose_states_differ_keep_their_own_labels(tmp_path):
+    names = {"a": ("low", "high"), "b": ("high", "low"), "c": ("x", "y", "z"), "d": ("high", "low")}
+
+    def score(states):
+        share, axes = {"share": np.arange(len(states))}, (("share", (("state", states),)),)
+        return build_score(share, share, True, axes, runs=None)
+
+    swept = dfpd.sweep(KEY, lambda key: {k: score(x) for k, x in names.items()}, {}, store=tmp_path)
+    for results in (swept, dfpd.open_sweep(tmp_path)):
+        axes = [results[f"{name}_share"].dims[-1] for name in names]
+        assert axes == ["state", "state_2", "state_3", "state_2"]
+        assert [tuple(results[axis].values) for axis in axes] == list(names.values())
+
+
+def test_only_a_flag_is_taken_for_one_and_a_huge_mean_has_its_error():
+    def experiment(key):
+        odd = key == jax.random.fold_in(KEY, 1)
+        return {"unconverged": odd, "steps_until_converged": 0, "huge": 2.0**540 + 2.0**500 * odd}
+
+    means = dfpd.sweep(KEY, experiment, {}, seeds=4, keep="means")
+    assert (means.unconverged, means.huge_error) == (0.25, 2.0**498)
+
+
 def test_arrays_of_different_shapes_are_looped_over():
     results = dfpd.sweep(KEY, lambda key, x: x.sum(), {"x": [np.ones(2), np.ones(3)]})
     assert results.value.values.tolist() == [[2], [3]]

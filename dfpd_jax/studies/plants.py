@@ -1,6 +1,7 @@
 """The study of a linear plant: that of any problem, with trajectories and a region of stability."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from dfpd_jax import linear, plot
 from dfpd_jax.core.timing import at_time
 from dfpd_jax.studies import factors, report
 from dfpd_jax.studies.request import PLANT_GRIDS, Request
-from dfpd_jax.studies.subjects import Subject, refuse_learning
+from dfpd_jax.studies.subjects import Agents, Subject, choose_agent
 
 # Each plant's default agent.
 AGENTS = {"cart_pole": "plan", "drifting_gain": "adaptive", "unmodelled_lag": "plan"}
@@ -46,33 +47,26 @@ def study_plant(request: Request) -> report.Report:
 def _subject(request: Request) -> Subject:
     name = request.source.lower()
     request.refuse(["reading", "axes", "steps"], "does not apply to a built-in plant")
-    problem, kind = getattr(dfpd.examples, name)(), request.given.get("agent", AGENTS[name])
-    options = request.only("temperature", "gamma")
-    settings = {"problem": name, "agent": kind, "steps": problem.steps} | options
+    problem, options = getattr(dfpd.examples, name)(), request.only("temperature", "gamma")
 
-    def agent(weight: Any, forgetting: Any = None) -> Any:
-        if forgetting is None:
-            return _plan(problem, request, weight)
-        learner = linear.regression(
-            problem.design_model, precision=settings["prior"], forgetting=forgetting
-        )
+    def adaptive(prior: float, weight: Any, forgetting: Any) -> dfpd.AdaptiveAgent:
+        learner = linear.regression(problem.design_model, precision=prior, forgetting=forgetting)
         return dfpd.adaptive_agent(problem.ideal, learner, weight=weight, **options)
 
-    if kind == "plan":
-        refuse_learning(request)
-        acting = "plans on the design model"
-    else:
-        settings["prior"] = request.given.get("prior", 1.0)
-        agent(weight=1.0, forgetting=1.0)  # Traced values could not say what is wrong with them.
-        acting = f"learns, from the design model with a precision of {settings['prior']:g}"
-    return Subject(
-        problem=problem,
-        agent=agent,
-        learns=kind != "plan",
+    agents = Agents(
+        default=AGENTS[name],
+        plan=functools.partial(_plan, problem, request),
+        planning="plans on the design model",
+        adaptive=adaptive,
+        learning="learns, from the design model with a precision of",
+    )
+    return choose_agent(
+        request,
+        problem,
+        agents,
+        opening=f"A linear plant with {problem.size},",
+        settings={"problem": name} | options,
         score="cost",
-        description=f"A linear plant with {problem.size}, and {problem.steps} steps in a run. "
-        f"The agent {acting}.",
-        settings=settings,
         grids=PLANT_GRIDS,
     )
 

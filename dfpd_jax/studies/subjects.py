@@ -1,6 +1,7 @@
 """The problems that the command can study, and the agents that it studies on them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -51,42 +52,78 @@ class Subject:
         return isinstance(self.problem, dfpd.linear.Problem)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Agents:
+    """The two agents that can be studied on a problem.
+
+    Attributes:
+        default: The default of --agent.
+        plan: Builds a plan from `weight`.
+        planning: What that agent does, in words.
+        adaptive: Builds an adaptive agent from a prior, `weight` and `forgetting`.
+        learning: What that agent does, in words that its prior completes.
+        prior: The default of --prior.
+    """
+
+    default: str
+    plan: Callable[..., Any]
+    planning: str
+    adaptive: Callable[..., Any]
+    learning: str
+    prior: float = 1.0
+
+
+def choose_agent(
+    request: Request,
+    problem: Any,
+    agents: Agents,
+    *,
+    opening: str,
+    settings: dict[str, Any],
+    **fields: Any,
+) -> Subject:
+    """The subject with the agent that was asked for. `opening` begins its description."""
+    kind = request.given.get("agent", agents.default)
+    settings = settings | {"agent": kind, "steps": problem.steps}
+    if kind == "plan":
+        reason = f"does not apply to '{request.source}', whose agent does not learn"
+        request.refuse(["forgettings", "prior"], f"{reason}. Pass --agent adaptive")
+        agent, acting = agents.plan, agents.planning
+    else:
+        settings["prior"] = prior = request.given.get("prior", agents.prior)
+        agent, acting = functools.partial(agents.adaptive, prior), f"{agents.learning} {prior:g}"
+        agent(weight=1.0, forgetting=1.0)  # Traced values could not say what is wrong with them.
+    return Subject(
+        problem=problem,
+        agent=agent,
+        learns=kind != "plan",
+        description=f"{opening} and {problem.steps:,} steps in a run. The agent {acting}.",
+        settings=settings,
+        **fields,
+    )
+
+
 def subject(request: Request) -> Subject:
-    """Loads the problem, and chooses its agent unless the user did."""
+    """Loads a tabular problem, and chooses its agent unless the user did."""
     name = request.source.lower()
     problem, score, settings = _load(request)
     states, actions = problem.size
     known = _alike(problem.design_model, problem.true_model)
     small = known and states <= _MOST_STATES_TO_LEARN
-    kind = request.given.get("agent", "adaptive" if small or name in _LEARNING_EXAMPLES else "plan")
     prior, ties = _LEARNING_EXAMPLES.get(name, (1.0, "soft"))
     options = {"ties": ties} | request.only("temperature", "gamma")
-    settings |= options | {"agent": kind, "steps": problem.steps}
-
-    if kind == "plan":
-        refuse_learning(request)
-        agent = _planner(problem, options)
-        acting = f"plans on the {'true' if known else 'design'} model"
-    else:
-        settings["prior"] = prior = request.given.get("prior", prior)
-        agent = _learner(problem, prior, options)
-        agent(weight=1.0, forgetting=1.0)  # Traced values could not say what is wrong with them.
-        acting = f"learns the model as it acts, from prior counts of {prior:g}"
-    return Subject(
-        problem=problem,
-        agent=agent,
-        learns=kind != "plan",
-        score=score,
-        description=f"{states:,} states, {actions:,} actions and {problem.steps:,} steps in a run. "
-        f"The agent {acting}.",
-        settings=settings,
+    agents = Agents(
+        default="adaptive" if small or name in _LEARNING_EXAMPLES else "plan",
+        plan=functools.partial(_plan, problem, options),
+        planning=f"plans on the {'true' if known else 'design'} model",
+        adaptive=functools.partial(_adaptive, problem, options),
+        learning="learns the model as it acts, from prior counts of",
+        prior=prior,
     )
-
-
-def refuse_learning(request: Request) -> None:
-    """Refuses the options that only an adaptive agent has."""
-    reason = f"does not apply to '{request.source}', whose agent does not learn"
-    request.refuse(["forgettings", "prior"], f"{reason}. Pass --agent adaptive")
+    opening = f"{states:,} states, {actions:,} actions"
+    return choose_agent(
+        request, problem, agents, opening=opening, settings=settings | options, score=score
+    )
 
 
 def _load(request: Request) -> tuple[dfpd.Problem, str, dict[str, Any]]:
@@ -123,21 +160,19 @@ def _alike(one: Any, other: Any) -> bool:
     return len(ones) == len(others) and all(map(np.array_equal, ones, others))
 
 
-def _planner(problem: dfpd.Problem, options: dict[str, Any]) -> Callable[..., dfpd.Plan]:
+def _plan(problem: dfpd.Problem, options: dict[str, Any], weight: Any) -> dfpd.Plan:
     model, ideal = problem.design_model, problem.ideal
     timed = common_duration(model=model, ideal=ideal) or ideal.final_loss is not None
     horizon = problem.steps if timed else None
-    return lambda weight: dfpd.solve(model, ideal, weight=weight, horizon=horizon, **options)
+    return dfpd.solve(model, ideal, weight=weight, horizon=horizon, **options)
 
 
-def _learner(problem: dfpd.Problem, prior: float, options: dict[str, Any]) -> Callable[..., Any]:
+def _adaptive(
+    problem: dfpd.Problem, options: dict[str, Any], prior: float, weight: Any, forgetting: Any
+) -> dfpd.AdaptiveAgent:
     model, ideal = problem.true_model, problem.ideal
     successors = model if hasattr(model, "successors") else None
     if ideal.size is None:  # A scalar prior takes its shape from the ideal.
         ideal = dataclasses.replace(ideal, loss=np.zeros(problem.size))
-
-    def agent(weight: Any, forgetting: Any) -> dfpd.AdaptiveAgent:
-        learner = dfpd.dirichlet(prior=prior, forgetting=forgetting, successors=successors)
-        return dfpd.adaptive_agent(ideal, learner, weight=weight, **options)
-
-    return agent
+    learner = dfpd.dirichlet(prior=prior, forgetting=forgetting, successors=successors)
+    return dfpd.adaptive_agent(ideal, learner, weight=weight, **options)

@@ -48,7 +48,9 @@ def check_folder(request: Request, names: Collection[str]) -> None:
     taken = [name for name in known if (folder / name).exists()]
     if any((folder / name).resolve() == Path(request.source).resolve() for name in names):
         raise ValueError(f"The results would replace {request.source}. Choose another --out.")
-    if foreign := [name for name in taken if name not in names and name.endswith(".nc")]:
+    # A figure or a table with no results beside it is the user's own.
+    foreign = [name for name in taken if name not in names and not name.endswith(".csv")]
+    if foreign and any(name.endswith(".nc") for name in taken):
         raise ValueError(
             f"{folder} holds {', '.join(foreign)} from another kind of study. Choose another --out."
         )

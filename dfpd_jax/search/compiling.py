@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dfpd_jax.core.caching import identify
@@ -51,29 +52,21 @@ class Batched:
         place = None if mesh is None else NamedSharding(mesh, PartitionSpec())
         constants = jax.device_put(self.constants, place)
 
-        @functools.cache
-        def lower() -> Any:
-            def batch(x: Any) -> jax.ShapeDtypeStruct:
-                return jax.ShapeDtypeStruct((size, *np.shape(x)), jax.typeof(x).dtype)
+        def batch(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((size, *np.shape(x)), jax.typeof(x).dtype)
 
+        def by_text() -> tuple[Any, int]:
             batched = vmap_over(mesh, self._replay, (None, *(0 for _ in self._example)))
-            # Without its unused arguments, the text would not show which ones the code reads.
-            jitted = jax.jit(batched, keep_unused=True)
-            return jitted.lower(constants, *jax.tree.map(batch, self._example))
-
-        def build() -> tuple[Any, int]:
-            executable = lower().compile()
-            memory = executable.memory_analysis()
-            if _BATCHED_LAPACK.search(lower().as_text()):
-                executable = _in_turn(executable)
-            return executable, memory.temp_size_in_bytes + memory.output_size_in_bytes
-
-        def by_text() -> Any:
-            text = lower().as_text()
+            traced = jax.jit(batched).trace(constants, *jax.tree.map(batch, self._example))
+            lowered = traced.lower()
+            text = lowered.as_text()
+            build = functools.partial(_build, lowered, text)
             if "callback" in text:  # The text does not show which Python function is called.
                 return build()
+            # Nor does it show which arguments are read, since the others are left out of it.
+            _, read = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
             digest = hashlib.sha256(text.encode()).digest()
-            return _remember((digest, self._identity[1], device), build)
+            return _remember((digest, tuple(read), self._identity[1], device), build)
 
         # Lowering a simulator takes as long as a small sweep, so the identity is tried first.
         device = mesh or jax.config.values["jax_default_device"]
@@ -84,6 +77,15 @@ class Batched:
 def random_stream() -> bool:
     """The setting of JAX that changes the random numbers and leaves the trace as it is."""
     return jax.config.values["jax_threefry_partitionable"]
+
+
+def _build(lowered: Any, text: str) -> tuple[Callable[..., Any], int]:
+    """The executable, and the bytes that a call needs on a device."""
+    executable = lowered.compile()
+    memory = executable.memory_analysis()
+    if _BATCHED_LAPACK.search(text):
+        executable = _in_turn(executable)
+    return executable, memory.temp_size_in_bytes + memory.output_size_in_bytes
 
 
 def _in_turn(executable: Callable[..., Any]) -> Callable[..., Any]:

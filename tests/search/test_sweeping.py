@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import xarray
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import rel_entr
 
 import dfpd_jax as dfpd
+from dfpd_jax.core.caching import jit_objects
 from dfpd_jax.search import compiling, experiments
 from tests import oracles
 from tests.compilations import count_compilations
@@ -54,6 +56,13 @@ def test_untraceable_axes_are_looped_over_in_the_grids_order():
         plan = dfpd.solve(MODEL, IDEAL, weight=weight, pointer=pointer, horizon=horizon)
         return {"first": plan.value.ravel()[2], "exact": {"rule": plan.rule.reshape(-1, 3, 2)[0]}}
 
+    def truth(pointer, weight, horizon):
+        cost, value = rel_entr(MODEL, IDEAL_MODEL).sum(-1), np.zeros(3)
+        for _ in range(horizon or 50):
+            with np.errstate(divide="ignore"):
+                value, rule = oracles.backup(MODEL, cost, IDEAL_RULE, weight, value, pointer)
+        return value[2] - (0 if horizon else value[0]), rule
+
     grid = {
         "pointer": ["optimal", "fixed"],
         "weight": np.array([[0.1, 0.5, 1], [0.3] * 3]),
@@ -63,11 +72,9 @@ def test_untraceable_axes_are_looped_over_in_the_grids_order():
     assert results.first.dims == ("pointer", "weight", "horizon", "seed")
     assert results.horizon.values.tolist() == ["None", "2"]
     for index in np.ndindex(2, 2, 2):
-        expected = experiment(
-            KEY, *(values[i] for values, i in zip(grid.values(), index, strict=True))
-        )
-        assert_allclose(results.first[index], expected["first"])
-        assert_allclose(results.exact_rule[index][0], expected["exact"]["rule"])
+        first, rule = truth(*(values[i] for values, i in zip(grid.values(), index, strict=True)))
+        assert_allclose(results.first[index], first)
+        assert_allclose(results.exact_rule[index][0], rule)
 
 
 def test_scores_of_several_runs_keep_their_errors():
@@ -117,6 +124,61 @@ def test_changed_globals_are_seen_and_unchanged_code_is_not_recompiled(wrap):
     assert_allclose(run(), 3 * np.cos(1) * np.array([7, 1, 2]))
 
 
+def test_experiments_that_differ_only_in_what_they_read_do_not_share_code():
+    tables = np.array([1.0, 2.0]), np.array([10.0, 20.0])
+
+    def experiment(key, x, y, table, factor):
+        return [[(a * b).sum() for a in (x, y)] for b in tables][table][factor]
+
+    grid = {"x": [1.0], "y": [2.0], "table": [0, 1], "factor": [0, 1]}
+    assert dfpd.sweep(KEY, experiment, grid).value.values.ravel().tolist() == [3, 6, 30, 60]
+
+
+def test_a_change_of_the_random_stream_is_seen():
+    def experiment(key):
+        return jax.random.bits(key, (3,), np.uint32)
+
+    for setting in (True, False):
+        with jax.threefry_partitionable(setting):
+            expected = experiment(jax.random.fold_in(KEY, 0))
+            assert_array_equal(dfpd.sweep(KEY, experiment, {}).value[0], expected)
+
+
+def test_a_jitted_functions_table_is_read_as_it_is_now():
+    table = np.ones(3)
+    total = jax.jit(lambda x: (x * table).sum())
+    for entry in (1, 2):
+        table[:] = entry
+        assert dfpd.sweep(KEY, lambda key, x: total(x), {"x": [1.0]}).value.item() == 3 * entry
+
+
+def test_writing_to_one_objects_table_does_not_change_the_results_of_its_twin():
+    class Holder:
+        def __init__(self):
+            self.table = np.ones(3)
+
+    def total(holder, x):
+        return (x * holder.table).sum()
+
+    compiled, first = jit_objects(lambda *args: (total(*args), ()))(total), Holder()
+    assert compiled(first, np.float64(1)) == 3
+    assert count_compilations(compiled, Holder(), np.float64(1)) == 0
+    first.table[:] = 2
+    assert dfpd.sweep(KEY, lambda key, x: compiled(Holder(), x), {"x": [1.0]}).value.item() == 3
+
+
+def test_looped_values_arrive_as_they_were_given():
+    rows, ragged, seen = np.array([[1, 2], [3, 4]]), [(1, (2, 3))], []
+
+    def experiment(key, row, nest):
+        seen.append(nest)
+        return jnp.asarray(2 * row)
+
+    results = dfpd.sweep(KEY, experiment, {"row": list(rows), "nest": ragged})
+    assert_array_equal(results.value.squeeze(), 2 * rows)
+    assert seen == 2 * ragged
+
+
 @pytest.mark.parametrize(
     ("experiment", "grid", "seeds", "message"),
     [
@@ -145,8 +207,11 @@ def test_a_local_precision_setting_reaches_every_worker():
 
 
 def test_an_experiment_that_factorises_matrices_does_not_deadlock():
-    def experiment(key):
-        matrix = jax.random.normal(key, (60, 60))
-        return abs(jax.numpy.linalg.inv(matrix) @ matrix - np.eye(60)).max()
+    """A chunk of these is large enough for XLA to share it out over its threads."""
+    base = np.random.default_rng(0).normal(size=(16, 16)) + 16 * np.eye(16)
 
-    assert dfpd.sweep(jax.random.key(0), experiment, {}, seeds=4000).value.max() < 1e-6
+    def experiment(key):
+        matrix = base + jax.random.uniform(key)
+        return abs(jnp.linalg.inv(matrix) @ matrix - np.eye(16)).max()
+
+    assert dfpd.sweep(KEY, experiment, {}, seeds=20_000).value.max() < 1e-6

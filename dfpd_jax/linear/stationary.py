@@ -34,9 +34,14 @@ class _Progress(NamedTuple):
     settled: Array
 
 
+def _flat_backup(stage: Stage, curvature: Array) -> Backup:
+    """The backup of a value that has no slope at the origin."""
+    return backup(stage, jnp.pad(curvature, ((1, 0), (1, 0))))
+
+
 def _sweep(stage: Stage, curvature: Array) -> tuple[Array, Jumps]:
     """T(P), and the closed loop."""
-    result = backup(stage, jnp.pad(curvature, ((1, 0), (1, 0))))
+    result = _flat_backup(stage, curvature)
     return result.form[1:, 1:], result.loop
 
 
@@ -108,9 +113,11 @@ def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Backup, A
     """
     curvature, settled = _fixed_curvature(stage, start, tolerance)
     # Given the curvature, a backup is affine in the value's slope, so one linear solve finds it.
-    flat = backup(stage, jnp.pad(curvature, ((1, 0), (1, 0))))
-    identity = jnp.eye(len(start), dtype=start.dtype)
-    slope = solve_square(identity - stage.gamma * flat.loop.mean.T, flat.form[1:, 0])
+    flat = _flat_backup(stage, curvature)
+    identity, source = jnp.eye(len(start), dtype=start.dtype), flat.form[1:, 0]
+    slope = solve_square(identity - stage.gamma * flat.loop.mean.T, source)
+    # A rule that leaves an integrator alone makes the system singular, but adds no slope either.
+    slope = jnp.where(jnp.isnan(slope) & ~source.any(), 0, slope)
     top = jnp.pad(slope, (1, 0))[None]
     result = backup(stage, jnp.concatenate([top, jnp.concatenate([slope[:, None], curvature], 1)]))
     return result, settled & jnp.isfinite(result.form).all()

@@ -66,6 +66,8 @@ def test_the_stationary_plan_is_the_limit_of_the_recursion(size, weight, gamma):
     value = np.zeros((size[0] + 1,) * 2)
     for _ in range(500):
         last, (value, *rules) = value, systems.backup(*arrays, value, weight, **options)
+        if gamma == 1 and abs(value - last)[:-1].max() < 1e-14 * abs(value[:-1]).max():
+            break
     assert_rules(plan, *rules)
     assert_allclose(plan.gain, 0.5 * (value - last)[-1, -1] / 2, atol=1e-8)
     z, target = np.r_[np.arange(size[0]), 1.0], np.r_[arrays[1]["state_target"], 1]
@@ -137,17 +139,24 @@ def test_the_ranges_of_stability(weight, low, high):
 
 
 @pytest.mark.parametrize(
-    ("ideal", "options"),
-    [
-        (SCALAR_IDEAL, {"gamma": 0.4}),
-        (SCALAR_IDEAL, {"weight": 0.0}),
-        (linear.ideal(state_covariance=1.0, action_covariance=0.1, A=1.2), {}),
-    ],
+    ("A", "options"), [(0.0, {"gamma": 0.4}), (0.0, {"weight": 0.0}), (1.2, {})]
 )
-def test_a_rule_that_does_not_stabilise_is_reported(ideal, options):
+def test_a_rule_that_does_not_stabilise_is_reported(A, options):
+    ideal = linear.ideal(state_covariance=1.0, action_covariance=0.1, A=A)
     with pytest.raises(ValueError, match="does not stabilise the design model"):
         linear.solve(SCALAR, ideal, **options)
     assert linear.stability(SCALAR, linear.solve(SCALAR, ideal, allow_unstable=True, **options)) > 1
+
+
+def test_a_rule_that_leaves_an_integrator_alone_is_unstable_and_not_unsolved():
+    """The ideal asks for just what the system does by itself, so the rule does nothing."""
+    model = linear.model(1.0, 1.0, noise=1.0)
+    ideal = linear.ideal(state_covariance=1.0, action_covariance=0.1, A=1.0)
+    with pytest.raises(ValueError, match="does not stabilise the design model"):
+        linear.solve(model, ideal)
+    plan = linear.solve(model, ideal, allow_unstable=True)
+    assert (plan.feedback, plan.offset, plan.value.slope) == (0, 0, 0)
+    assert_allclose(plan.gain, np.log(1.1) / 2)
 
 
 def test_a_traced_failure_spoils_the_gradient_too():

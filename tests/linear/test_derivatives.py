@@ -1,5 +1,7 @@
 """Derivatives of designs, exact scores and the test of stability, against differences."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ from dfpd_jax import linear
 from dfpd_jax.linear.lyapunov import Jumps, settle
 from tests.linear import systems
 
-OPTIONS = {"weight": 0.6, "gamma": 0.95, "temperature": 0.7}
+# Python's floats are weakly typed, so a point and a moved one would each be compiled for.
+OPTIONS = jax.tree.map(np.float64, {"weight": 0.6, "gamma": 0.95, "temperature": 0.7})
 
 
 def direction(point, seed=0):
@@ -36,9 +39,10 @@ def along(gradient, change):
     return sum(np.sum(np.asarray(a, float) * b) for a, b in pairs)
 
 
-def summary(point, **static):
+@jax.jit
+def summary(point):
     """One number that depends on every part of a plan."""
-    plan = linear.solve(*systems.build(*point[:2]), **point[2], **static)
+    plan = linear.solve(*systems.build(*point[:2]), **point[2])
     rules = plan.feedback, plan.offset, plan.covariance, plan.free_feedback, plan.free_offset
     parts = *rules, plan.value.curvature, plan.value.slope, plan.value.level
     return sum(x.ravel() @ np.cos(np.arange(x.size, dtype=x.dtype)) for x in parts)
@@ -83,7 +87,7 @@ def test_the_iterative_solver_for_large_loops():
 
 def test_the_derivative_at_weight_1_is_one_sided():
     def at(weight):
-        return *systems.random_arrays(1, 2, 3), OPTIONS | {"weight": weight}
+        return *systems.random_arrays(1, 2, 3), OPTIONS | {"weight": np.float64(weight)}
 
     slope = (3 * summary(at(1.0)) - 4 * summary(at(1 - 1e-5)) + summary(at(1 - 2e-5))) / 2e-5
     assert_allclose(GRADIENT(at(1.0))[2]["weight"], slope, rtol=1e-6)
@@ -118,11 +122,13 @@ def test_a_finite_plan_and_its_exact_score():
 def test_the_second_derivative_of_the_gain():
     model, ideal = systems.build(*systems.random_arrays(1, 1, 1))
 
-    def gain(weight):
-        return linear.solve(model, ideal, weight=weight).gain
+    @jax.jit
+    @functools.partial(jax.hessian, has_aux=True)
+    def bend_and_gain(weight):
+        return (linear.solve(model, ideal, weight=weight).gain,) * 2
 
-    expected = (gain(0.6001) - 2 * gain(0.6) + gain(0.5999)) / 1e-8
-    assert_allclose(jax.jit(jax.hessian(gain))(0.6), expected, rtol=1e-5)
+    bends, gains = np.transpose([bend_and_gain(weight) for weight in (0.5999, 0.6, 0.6001)])
+    assert_allclose(bends[1], np.diff(gains, 2)[0] / 1e-8, rtol=1e-5)
 
 
 @jax.jit

@@ -37,6 +37,7 @@ from dfpd_jax.linear.plans import as_state
 
 # From here on, a series for a ratio of gamma functions is good to 1e-14.
 _SERIES_FROM = 40
+_MARGIN_ULPS = 4
 
 
 @record
@@ -162,11 +163,14 @@ def _model(prior: Model, belief: Belief) -> Model:
     known = states + inputs + 1
     change = solve_upper(root[:known, :known], root[:known, known:]).T
     scatter = root[known:, known:]
+    noise = product(scatter.T, scatter) / belief.count
+    # After large errors along one direction, rounding could leave the others with no variance.
+    margin = _MARGIN_ULPS * states * jnp.finfo(noise.dtype).eps
     return Model(
         A=prior.A + change[:, :states],
         B=prior.B + change[:, states:-1],
         offset=change[:, -1] if prior.offset is None else prior.offset + change[:, -1],
-        noise=product(scatter.T, scatter) / belief.count,
+        noise=noise + margin * jnp.diag(diagonal(noise)),
     )
 
 

@@ -51,6 +51,19 @@ def test_the_posterior_and_its_prediction(forgetting):
     assert_allclose(log_density, expected, rtol=1e-12)
 
 
+def test_the_noise_stays_a_covariance_after_huge_errors_along_one_direction():
+    """An unstable loop makes such errors, and its agent must go on planning."""
+    learner = linear.regression(PRIOR, precision=PRECISION, noise_count=2.5, forgetting=1.0)
+    states, actions, shocks = (x[:-1] for x in DATA)
+    small, huge = (
+        learner.model(learnt(learner, [states, actions, np.outer(shocks[:, 0], scale)])).noise
+        for scale in np.outer([1e12, 1e15], [1.0, -2.0, 3.0])
+    )
+    assert_allclose(huge, 1e6 * small, rtol=1e-9)
+    for noise in (small, huge):
+        linear.model(PRIOR.A, PRIOR.B, noise=noise)
+
+
 def test_the_derivative_in_the_forgetting_factor_at_both_ends():
     slope = jax.jit(jax.grad(lambda x: fit(x)[0]))
     for x in (0.0, 1.0):

@@ -1,5 +1,6 @@
 """What the processes of test_processes.py do: `python -m tests.search.processes ROLE ...`."""
 
+import gc
 import os
 import signal
 import sys
@@ -16,9 +17,15 @@ from dfpd_jax.search import compiling, hosts, storing
 from tests.search import subjects
 
 
-def killed(folder):
-    """Begins a store on three devices, and dies half way through writing its second chunk."""
+def devices(folder):
+    """Works on three devices, and is killed if all goes well."""
     jax.config.update("jax_num_cpu_devices", 3)
+    simulate(folder)
+    die_while_saving(folder / "noise")
+
+
+def die_while_saving(folder):
+    """Begins a store, and dies half way through writing its second chunk."""
     write = storing._write
 
     def fatal(path, data):
@@ -31,9 +38,8 @@ def killed(folder):
     subjects.sweep(2000, store=folder)
 
 
-def devices(folder):
-    """Simulates on three devices, and saves what it found."""
-    jax.config.update("jax_num_cpu_devices", 3)
+def simulate(folder):
+    """Simulates on all devices, and saves what it found."""
     key = jax.random.key(0)
     with dfpd.all_devices():
         subjects.simulated(13, store=folder / "store")
@@ -74,6 +80,7 @@ def host(folder, port, number):
 
 
 if __name__ == "__main__":
+    gc.disable()  # Tracing makes many objects, and little garbage.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_disable_most_optimizations", True)

@@ -22,7 +22,7 @@ def run(*commands, status=0):
         subprocess.Popen(
             [sys.executable, "-m", "tests.search.processes", *map(str, command)],
             cwd=Path(__file__).parents[2],
-            env=environment | {"PYTHONHASHSEED": "random"},
+            env=environment | {"PYTHONHASHSEED": "random", "OPENBLAS_NUM_THREADS": "1"},
         )
         for command in commands
     ]
@@ -35,17 +35,17 @@ def run(*commands, status=0):
 
 
 def test_stores_pass_from_three_devices_to_one_and_on_to_two_hosts(tmp_path, computed):
-    run(("killed", tmp_path / "noise"), status=-signal.SIGKILL)
+    run(("devices", tmp_path), status=-signal.SIGKILL)
     assert len(list(tmp_path.glob("noise/runs/*.partial"))) == 1
     partial = dfpd.open_sweep(tmp_path / "noise")
     assert 0 < partial.finished.sum() < partial.finished.size
 
-    run(("devices", tmp_path))
     expected = subjects.simulated(15)
     computed.clear()
     assert_allclose(subjects.simulated(13, store=tmp_path / "store"), expected[:, :13], 1e-12)
     assert computed == []
-    alone = jax.value_and_grad(subjects.cost, 1)(jax.random.key(0), 0.4, 13)
+    slope = jax.jit(jax.value_and_grad(subjects.cost, 1), static_argnums=2)
+    alone = slope(jax.random.key(0), 0.4, 13)
     assert_allclose(np.load(tmp_path / "slope.npy"), alone, 1e-10)
 
     np.save(tmp_path / "cost.npy", expected)

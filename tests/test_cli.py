@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import dfpd_jax as dfpd
 from dfpd_jax.cli import app
-from dfpd_jax.studies import report
-from dfpd_jax.studies.request import Request
+from dfpd_jax.studies import factors, report
+from dfpd_jax.studies.request import Request, Target
 from dfpd_jax.studies.subjects import subject
 from tests import oracles
 
@@ -48,7 +48,6 @@ def test_a_study_of_switching_finds_that_discounting_helps(tmp_path):
         assert matplotlib.image.imread(tmp_path / name).std() > 0.1
 
 
-@pytest.mark.heavy
 def test_a_study_of_the_paper_and_overwriting(tmp_path):
     (tmp_path / "sweep.nc").write_text("earlier")
     (tmp_path / "notes.txt").write_text("mine")
@@ -58,7 +57,7 @@ def test_a_study_of_the_paper_and_overwriting(tmp_path):
     assert "--overwrite" in refused.stderr
     assert (tmp_path / "sweep.nc").read_text() == "earlier"
 
-    result = study(*arguments, "--overwrite", "--reading", "rows")
+    result = study(*arguments, "--overwrite", "--reading", "rows", "--fresh-seeds", "2")
     assert result.exit_code == 0, result.output
     assert (tmp_path / "notes.txt").read_text() == "mine"
     assert_allclose(xarray.load_dataset(tmp_path / "comparison.nc").weight[2], 0.873811, atol=1e-6)
@@ -85,12 +84,13 @@ def test_a_study_of_a_file_plans_on_its_design_model_and_keeps_its_labels(tmp_pa
 
 
 def test_a_study_of_a_plant_maps_its_stability(tmp_path):
-    options = ["--weights", "0.5", "--seeds", "200", "--fresh-seeds", "200"]
+    """The two cells have as many runs as one setting, so all sweeps share their compiled code."""
+    options = ["--weights", "0.5", "--seeds", "3", "--fresh-seeds", "6"]
     result = study("unmodelled_lag", *options, "--out", tmp_path)
     assert result.exit_code == 0, result.output
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(report.PLANT_FILES)
     problem = dfpd.examples.unmodelled_lag()
-    plan = dfpd.linear.solve(problem.design_model, problem.ideal)
+    plan = dfpd.linear.solve(problem.design_model, problem.ideal, allow_unstable=True)
     true, feedback = problem.true_model, np.pad(plan.feedback, ((0, 0), (0, 1)))
     radii = xarray.load_dataset(tmp_path / "stability.nc").radius.sel(weight=1)
     for gain in (1, 8):
@@ -99,6 +99,29 @@ def test_a_study_of_a_plant_maps_its_stability(tmp_path):
     assert f"{radii.sel(gain=1).item():.3f} on the true one" in result.stdout
     for name in ("stability.png", "trajectories.png"):
         assert matplotlib.image.imread(tmp_path / name).std() > 0.1
+
+
+@pytest.mark.parametrize(("state", "weight"), [(None, 0.5), (0, 1.0)])
+def test_a_cell_with_a_failed_run_is_passed_over(state, weight):
+    runs = [[np.nan, 0.0], [1.0, 1.0], [2.0, 2.0], [np.nan, 9.0]]
+    cost = xarray.DataArray(runs, {"weight": [0.1, 0.5, 1.0, 0.7]}, ("weight", "seed"))
+    swept = xarray.Dataset({"cost": cost, "state_share": cost.expand_dims("state", -1)})
+    target = Target(name="cost", state=state)
+    assert factors._best(target, swept) == {"weight": weight}
+    with pytest.raises(ValueError, match="not finite in any cell"):
+        factors._best(target, swept.sel(weight=[0.1, 0.7]))
+
+
+def test_tuning_that_meets_a_failure_starts_again_from_the_best_cell(monkeypatch):
+    def tune(key, objective, start, *, starts, **_):
+        if starts > 1:
+            raise ValueError("The objective is not finite, where weight=0.5. Call it directly.")
+        return start
+
+    monkeypatch.setattr(dfpd, "tune", tune)
+    chosen = subject(Request(source="paper", out=Path(), overwrite=False, key=0, given={}))
+    with pytest.warns(UserWarning, match=r"weight=0\.5\. Tuning starts again"):
+        assert factors._tune(None, chosen, None, {"weight": 0.9}) == {"weight": 0.9}
 
 
 def test_a_gymnasium_id_is_studied_for_its_reward():
@@ -183,6 +206,13 @@ def test_bad_options_get_a_message_and_write_nothing(tmp_path, monkeypatch, argu
     assert result.exit_code in (1, 2)
     assert message in result.stderr
     assert not (tmp_path / "new").exists()
+
+
+def test_a_plant_is_not_written_among_a_problems_figures(tmp_path):
+    for name in report.PROBLEM_FILES:
+        (tmp_path / name).touch()
+    refused = study("cart_pole", "--out", tmp_path, "--overwrite")
+    assert "histograms.png from another kind of study" in refused.stderr
 
 
 def test_the_folder_must_not_be_a_file(tmp_path):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -88,15 +89,7 @@ def run(
     """Runs a study. The grid's weights must include 1, which is the baseline."""
     sweep_key, tune_key, fresh_key = jax.random.split(key, 3)
     sweep = functools.partial(_sweep, subject, len(grid["weight"]))
-
-    def best(results: xarray.Dataset) -> dict[str, float]:
-        if not np.isfinite(target.of(results)).any():
-            raise ValueError(
-                f"The {target.title} is not finite in any cell, so the agent does what the ideal "
-                "forbids. Give that a finite loss, or choose a state's share with --score."
-            )
-        return best_cell(target.of(results), {}, maximise=target.maximise)
-
+    best = functools.partial(_best, target)
     swept = sweep(sweep_key, grid, seeds)
     tuned = _tune(tune_key, subject, target, best(swept))
     found = {name: 1.0 if x > _NEARLY_ONE else float(x) for name, x in tuned.parameters.items()}
@@ -114,6 +107,19 @@ def run(
         [row.squeeze(list(grid)) for row in rows], "setting", coords=list(grid)
     ).assign_coords(setting=list(settings))
     return Study(target=target, swept=swept, tuned=tuned, comparison=comparison)
+
+
+def _best(target: Target, results: xarray.Dataset) -> dict[str, float]:
+    """The best cell. One with a failed run, which the sweep has warned of, is never that."""
+    scores = target.of(results)
+    if not np.isfinite(scores).all("seed").any():
+        raise ValueError(
+            f"The {target.title} is not finite in any cell. Either the runs fail, or the agent "
+            "does what the ideal forbids: give that a finite loss, or choose a state's share with "
+            "--score."
+        )
+    worst = -np.inf if target.maximise else np.inf
+    return best_cell(scores.fillna(worst), {}, maximise=target.maximise)
 
 
 def _sweep(
@@ -157,10 +163,14 @@ def _tune(key: Array, subject: Subject, target: Target, best: dict[str, float]) 
             return jnp.log(target.of(score))
         return -target.of(score) if target.maximise else target.of(score)
 
-    start, starts = dict.fromkeys(best, 0.5), _STARTS
-    if subject.problem.size[0] > _MANY_STATES:
-        start, starts = best, 1
-    return dfpd.tune(key, objective, start, bounds=(0, 1), steps=_TUNING_STEPS, starts=starts)
+    tune = functools.partial(dfpd.tune, key, objective, bounds=(0, 1), steps=_TUNING_STEPS)
+    if subject.problem.size[0] <= _MANY_STATES:
+        try:
+            return tune(dict.fromkeys(best, 0.5), starts=_STARTS)
+        except ValueError as error:  # The starts lie all over, also where the runs fail.
+            reason = str(error).partition(". ")[0]
+            warnings.warn(f"{reason}. Tuning starts again from the best grid cell.", stacklevel=2)
+    return tune(best, starts=1)
 
 
 def _table(study: Study) -> str:

@@ -215,8 +215,10 @@ def _carry_out(request: Request) -> None:
         request.refuse(decisions.OPTIONS, "applies only to a log in a .csv, .tsv or .txt file")
         is_plant = request.source.lower() in plants.AGENTS
         findings = (plants.study_plant if is_plant else factors.study_problem)(request)
-    typer.echo(findings.files[report.SUMMARY])
-    report.write(request, findings)
+    try:
+        typer.echo(findings.files[report.SUMMARY])
+    finally:  # A closed pipe must not cost the results.
+        report.write(request, findings)
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

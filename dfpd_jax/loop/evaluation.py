@@ -1,5 +1,6 @@
 """Monte Carlo scores, and the derivatives of their expectations."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -63,7 +64,13 @@ def _run_means(key: Array, problem: Any, agent: Agent) -> dict[str, Array]:
     return spoil(means, (failures == 0) & free_of_nan(means))
 
 
-@jit_objects(probe)
+def _probe(key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
+    """The gradient may come from `expectation`, so a change there must be seen too."""
+    results, summary = probe(key, problem, agent)
+    return (results, _expectation(problem, agent)), summary
+
+
+@jit_objects(_probe)
 def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int) -> Score:
     # Hoisting finds every number that a run depends on, also those inside a user's closures.
     run, numbers, jaxpr = hoist(lambda key: _run_means(key, problem, agent), key)
@@ -72,7 +79,7 @@ def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int) -> Score:
     leaves = jax.tree.leaves((problem, agent))
     declared = dict(zip(map(id, leaves), domains((problem, agent)), strict=True))
     kinds = [declared.get(id(x), Domain.REAL) for x in numbers]
-    exact = _has_expectation(problem, agent)
+    exact = jax.eval_shape(lambda: _expectation(problem, agent)) is not None
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(runs))
     estimate = by_differences(run, kinds, state_width(problem, agent))
     means, errors = estimate(jax.lax.stop_gradient(numbers) if exact else numbers, keys)
@@ -81,12 +88,11 @@ def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int) -> Score:
     return build_score(means, errors, True, getattr(problem, "axes", ()), runs)
 
 
-def _has_expectation(problem: Any, agent: Agent) -> bool:
-    if not hasattr(problem, "expectation") or not all(
+def _expectation(problem: Any, agent: Agent) -> dict[str, Array] | None:
+    known = hasattr(problem, "expectation") and all(
         map(is_numeric, jax.tree.leaves((problem, agent)))
-    ):
-        return False
-    return jax.eval_shape(lambda: problem.expectation(agent)) is not None
+    )
+    return problem.expectation(agent) if known else None
 
 
 def _with_exact_slope(means: dict[str, Array], problem: Any, agent: Agent) -> dict[str, Array]:

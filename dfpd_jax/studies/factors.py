@@ -188,7 +188,8 @@ def _landscape(study: Study) -> Figure:
     figure = Figure(report.FIGURE_SIZE, layout="constrained")
     ax = plot.heat_map(data, ax=figure.subplots())
     # Paths that start far outside a narrow grid would squeeze its cells.
-    shown = *ax.get_xlim(), float(study.tuned.parameters["forgetting"])
+    tuned, margin = float(study.tuned.parameters["forgetting"]), np.ptp(ax.get_xlim()) / 30
+    shown = *ax.get_xlim(), tuned - margin, tuned + margin
     plot.tuning_path(study.tuned, ax=ax).set_xlim(min(shown), max(shown))
     return figure
 

@@ -293,6 +293,33 @@ def test_a_changed_global_is_seen_and_nothing_else_is_compiled_twice():
     assert count_compilations(share, KEY, 1.0) == 0
 
 
+def test_a_change_that_only_a_problems_expectation_reads_is_seen():
+    exact = {"slope": 2.0}
+
+    @dfpd.record
+    class Flat:
+        level: float
+        steps = 1
+
+        def reset(self, key):
+            return 0
+
+        def step(self, key, t, state, action):
+            return state, False
+
+        def measure(self, t, state, decision, next_state):
+            return {"cost": self.level}
+
+        def expectation(self, agent):
+            return {"cost": exact["slope"] * self.level}
+
+    plan = dfpd.solve([[[1.0]]], dfpd.ideal(loss=[[0.0]]), horizon=1)
+    slope = jax.grad(lambda x: dfpd.evaluate(KEY, Flat(level=x), plan, runs=2).cost)
+    assert slope(1.0) == 2
+    exact["slope"] = 3.0
+    assert slope(1.0) == 3
+
+
 def test_a_subclass_of_the_tabular_problem_keeps_its_own_methods():
     class Stuck(dfpd.Problem):
         def step(self, key, t, state, action):

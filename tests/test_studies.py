@@ -104,9 +104,10 @@ def test_offline(run):
 
 def test_logs(run):
     gains, coverage = run(logs)
-    assert gains.value["Machine, gaps", "cost", "fitting λ and the prior"] > 0
-    assert coverage.value.between(0, 1).all()
-    assert coverage.value["Machine, gaps", "cost", "default"] < 0.9
+    assert surely_positive(gains.loc["Machine, gaps", "stage cost", "then temperature 0.03"])
+    assert gains.value["Machine, gaps", "cost", "then temperature 0.03"] < 0
+    covered = coverage.value["Machine, gaps", "cost"]
+    assert 0 <= covered["default"] < 0.5 < covered["fitted"] <= 1
 
 
 def test_plants(run):

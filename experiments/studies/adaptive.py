@@ -7,9 +7,9 @@ from experiments.studies.selection import costs, held_out, product, weight_conte
 
 RIVALS = "temperature", "gamma", "prior", "forgetting"
 CASES = {
-    "Steady": {"period": 400, "drift": 0},
-    "Drifting, period 100": {"period": 100, "drift": 1},
-    "Jumping, period 100": {"period": 100, "drift": 0},
+    "Steady": {"period": 200, "drift": 0},
+    "Drifting, period 50": {"period": 50, "drift": 1},
+    "Jumping, period 50": {"period": 50, "drift": 0},
 }
 
 
@@ -24,10 +24,10 @@ def study(quick):
         weight=[1, 0.5] if quick else [1, 0.9, 0.5, 0.05],
         temperature=[1, 0.1] if quick else [1, 0.6, 0.2, 0.05],
         gamma=[1] if quick else [1, 0.6],
-        prior=[1] if quick else [1, 0.3, 0.1, 0.03],
-        forgetting=[1] if quick else [1, 0.99, 0.97, 0.93],
+        prior=[1] if quick else [1, 0.3, 0.1],
+        forgetting=[1] if quick else [1, 0.97, 0.9],
     )
-    contests, sizes = weight_contests(settings, RIVALS), (16, 32) if quick else (200, 3000)
+    contests, sizes = weight_contests(settings, RIVALS), (24, 24) if quick else (150, 1500)
     lines, _ = held_out(jax.random.key(0), experiment, CASES, settings, contests, sizes)
     figure = report.gains_figure(lines, ["w alone", "temperature alone", "all but w", "w on top"])
     return {"adaptive": lines}, {"adaptive": figure}

@@ -65,7 +65,7 @@ def logged(key, family, *, unseen, changed=0.0, **shape):
     return problem, (states, actions, (luck >= borders[old, states, actions]).sum(-1))
 
 
-def changing(key, *, period, drift, steps=400):
+def changing(key, *, period, drift, steps=200):
     """Three states and two actions, with a new model every `period` steps, at least 25.
 
     With `drift` 0 the model jumps, and with 1 it moves there steadily.

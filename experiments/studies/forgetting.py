@@ -8,7 +8,7 @@ from experiments.studies import families, report
 from experiments.studies.report import LAMBDA
 from experiments.studies.selection import SHARE, as_loss, held_out, product, tuning
 
-PERIODS = 25, 50, 100, 200, 400
+PERIODS = 25, 50, 100, 200
 
 
 def experiment(key, **setting):
@@ -48,16 +48,16 @@ def draw(seen, settings, cases):
 
 def study(quick):
     """The best w and λ, as the system changes more or less often."""
-    factors = [1, 0.9] if quick else [1, 0.995, 0.99, 0.98, 0.96, 0.93, 0.9, 0.8]
-    settings = product(weight=[*factors, 0.5, 0.1, 0.01], forgetting=factors)
-    cases = {f"Period {x}" if x < 400 else "Steady": {"period": x} for x in PERIODS}
+    factors = [1, 0.96] if quick else [1, 0.99, 0.98, 0.96, 0.93, 0.9, 0.8]
+    settings = product(weight=[*factors, 0.4, 0.02], forgetting=factors)
+    cases = {f"Period {x}" if x < 200 else "Steady": {"period": x} for x in PERIODS}
     plain = tuning(settings, "forgetting")
     contests = {
         f"{LAMBDA} alone": (tuning(settings), plain),
         f"w = {LAMBDA} instead of w = 1": (plain, settings.weight == settings.forgetting),
         "free w instead of w = 1": (plain, tuning(settings, "weight", "forgetting")),
     }
-    sizes = (16, 64) if quick else (600, 4000)
+    sizes = (48, 48) if quick else (500, 2000)
     lines, seen = held_out(jax.random.key(0), experiment, cases, settings, contests, sizes)
     return {"forgetting": lines}, {"forgetting": draw(seen, settings, cases)}
 

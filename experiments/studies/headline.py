@@ -18,18 +18,17 @@ def experiment(key, **setting):
     return {SHARE: score.state_share[2]}
 
 
-def draw(shares, tuned):
-    """The map over w and λ with the tuning paths, and a cut along w and along the temperature."""
+def draw(shares):
+    """The map over w and λ, and a cut along w and along the temperature."""
     figure, (left, right) = plt.subplots(
         1, 2, figsize=(11, 4.4), width_ratios=(3, 2), layout="constrained"
     )
     dfpd.plot.heat_map(shares.sel(temperature=1, drop=True), ax=left)
     left.set(yscale="log", ylim=(float(shares.weight.min()), 1), xlim=left.get_xlim())
-    dfpd.plot.tuning_path(tuned, ax=left)
     forgetting = float(shares.sel(weight=1, temperature=1).mean("seed").idxmax())
     cuts = {"weight": {"temperature": 1}, "temperature": {"weight": 1}}
     for i, (name, rest) in enumerate(cuts.items()):
-        cut = shares.sel(forgetting=forgetting, **rest).dropna(name)
+        cut = shares.sel(forgetting=forgetting, **rest).dropna(name).transpose(name, "seed")
         mean, error = report.estimate(cut)
         style = {"fmt": report.MARKERS[i] + "-", "color": report.COLOURS[i], "ms": 3}
         right.errorbar(cut[name], mean, 2 * error, label=f"lowering the {name}", **style)
@@ -42,7 +41,7 @@ def draw(shares, tuned):
 def study(quick):
     """The README's figure."""
     levels = np.geomspace(1, 0.001, 3 if quick else 19)
-    factors = np.linspace(1, 0.1, 4 if quick else 31).round(2)
+    factors = np.linspace(1, 0.1, 4 if quick else 19).round(2)
     settings = pandas.concat(
         [
             product(weight=levels, temperature=[1], forgetting=factors),
@@ -58,18 +57,19 @@ def study(quick):
         "w on top of that": (tempered, tuning(settings, *settings)),
     }
     key, tuning_key = jax.random.split(jax.random.key(0))
-    sizes = (32, 128) if quick else (500, 4000)
+    sizes = (48, 48) if quick else (300, 4000)
     lines, seen = held_out(key, experiment, {"switching": {}}, settings, contests, sizes)
     shares = xarray.DataArray(seen[SHARE][0], dims=("row", "seed"), name="share of wanted state")
     shares = shares.assign_coords({name: ("row", x) for name, x in settings.items()})
-    tuned = dfpd.tune(
-        tuning_key,
-        lambda key, **factors: -experiment(key, runs=4 if quick else 64, **factors)[SHARE],
-        {"weight": 0.9, "forgetting": 0.98},
-        bounds={"weight": (levels.min(), 1), "forgetting": (factors.min(), 1)},
-        **({"steps": 2, "starts": 2} if quick else {}),
-    )
-    figure = draw(shares.set_index(row=list(settings)).unstack(), tuned)
+    figure = draw(shares.set_index(row=list(settings)).unstack())
+    if not quick:  # The gradient takes longer to compile than all the rest.
+        tuned = dfpd.tune(
+            tuning_key,
+            lambda key, **factors: -experiment(key, runs=64, **factors)[SHARE],
+            {"weight": 0.9, "forgetting": 0.98},
+            bounds={"weight": (levels.min(), 1), "forgetting": (factors.min(), 1)},
+        )
+        dfpd.plot.tuning_path(tuned, ax=figure.axes[0])
     return {"headline": lines}, {"headline": figure}
 
 

@@ -4,6 +4,7 @@ Every choice is made from a log, and scored on the true model behind it, which i
 """
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas
@@ -38,7 +39,7 @@ def judge(key, problem, counts, draws):
         world = dfpd.problem(true_model=model, ideal=ideal, steps=problem.steps)
         return costs(jax.vmap(lambda rule: dfpd.evaluate_exact(world, rule))(rules))
 
-    return jax.vmap(score)(jax.numpy.concatenate([problem.true_model[None], drawn]))
+    return jax.vmap(score)(jnp.concatenate([problem.true_model[None], drawn]))
 
 
 def trials(key, family, shape, logs, draws):
@@ -65,7 +66,7 @@ def study(quick):
     """Fitting λ and the prior, choosing w on posterior draws, and the coverage of intervals."""
     gains, coverage = [], []
     for case in ["Machine, gaps"] if quick else CASES:
-        results = trials(jax.random.key(0), *CASES[case], *((12, 19) if quick else (150, 99)))
+        results = trials(jax.random.key(0), *CASES[case], *((12, 19) if quick else (100, 99)))
         for measure, fitted in results["fitted"].items():
             plain, tempered = chosen(fitted), chosen(fitted, "temperature")
             differences = {

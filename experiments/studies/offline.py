@@ -46,19 +46,19 @@ def experiment(family, key, *, records, temperature, gamma, prior, weight, **res
 
 def study(quick):
     """Offline designs, with one weight, weights per state and separate weights."""
-    weights = [1, 0.5] if quick else [1, 0.9, 0.5, 0.1]
+    weights = [1, 0.5] if quick else [1, 0.97, 0.9, 0.3]
     settings = product(
-        temperature=[1, 0.1] if quick else [1, 2, 1.4, 0.7, 0.4, 0.2, 0.1, 0.03],
-        gamma=[1] if quick else [1, 0.8, 0.5],
+        temperature=[1, 0.1] if quick else [1, 5, 3, 2, 1.4, 0.7, 0.3, 0.1, 0.03],
+        gamma=[1] if quick else [1, 0.8],
         prior=[1, 0.1] if quick else [1, 3, 0.3, 0.1, 0.01],
-        weight=weights if quick else [*weights, 0.97, 0.7, 0.01],
+        weight=weights if quick else [*weights, 0.99, 0.6, 0.02],
         **dict.fromkeys(PER_STATE + SEPARATE, weights),
     )
     settings = settings[(settings.filter(like="weight") < 1).sum(axis=1) <= 1]
     contests, rest = weight_contests(settings, RIVALS), tuning(settings, *RIVALS)
     contests["w per state on top"] = rest, tuning(settings, *RIVALS, *PER_STATE)
     contests["separate w on top"] = rest, tuning(settings, *RIVALS, *SEPARATE)
-    lines, sizes = [], (16, 64) if quick else (150, 4000)
+    lines, sizes = [], (24, 24) if quick else (120, 3000)
     for family in [families.machine] if quick else CASES:
         trial = functools.partial(experiment, family)
         lines += held_out(jax.random.key(0), trial, CASES[family], settings, contests, sizes)[0]

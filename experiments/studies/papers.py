@@ -28,7 +28,9 @@ def paper():
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrained")
     for reading, colour, dashes in zip(READINGS, report.COLOURS, ("-", "--"), strict=False):
         models = np.tile(dfpd.examples.paper(reading).true_model, (len(fine), 1, 1, 1))
-        weighted, tempered = scores(models, fine, ones), scores(models, ones, fine)
+        weighted, tempered = jax.device_get(
+            [scores(models, fine, ones), scores(models, ones, fine)]
+        )
         curves = {"share of s3": weighted.state_share[:, 2], "cost": weighted.cost}
         for ax, (measure, curve) in zip(axes, curves.items(), strict=True):
             ax.plot(fine, curve, dashes, color=colour, label=reading)
@@ -51,7 +53,7 @@ def thesis(quick):
     def experiment(key, **factors):
         return families.learn(key, problem, prior=1.0, ties="last", **factors)
 
-    axes, seeds = {"weight": grid, "forgetting": grid}, THESIS_SEEDS * (4 if quick else 80)
+    axes, seeds = {"weight": grid, "forgetting": grid}, THESIS_SEEDS * (2 if quick else 50)
     results = dfpd.sweep(jax.random.key(0), experiment, axes, seeds=seeds)
     cells = {name: results.sel(weight=w, forgetting=x) for name, (w, x) in THESIS_CELLS.items()}
     share = results.state_share.sel(state="s3")

@@ -54,7 +54,7 @@ def study(quick):
         "Cart of 1.5 to 3 kg": (dfpd.examples.cart_pole, (1.5, 3), planned, {}),
         "Gain drifting to 0.3 to 4": (dfpd.examples.drifting_gain, (0.3, 4), learnt, learning),
     }
-    lines, sizes = [], (8, 8) if quick else (100, 400)
+    lines, sizes = [], (8, 8) if quick else (60, 300)
     for case, (example, extent, score, more) in list(cases.items())[: 1 if quick else None]:
         plants = [example(x) for x in np.linspace(*extent, 2 * sizes[0])]
         pools = (jax.tree.map(lambda *x: np.stack(x), *plants[i::2]) for i in (0, 1))
@@ -67,7 +67,7 @@ def study(quick):
         contests["w on top of that"] = certain, tuning(settings, *settings)
         key = jax.random.key(0)
         lines += held_out(key, choosing, {case: {}}, settings, contests, sizes, scoring)[0]
-    figure = report.gains_figure(lines, ["w alone", "all but w", "w on top", "w on top of that"])
+    figure = report.gains_figure(lines, ["w alone", "all but w", "w on top", "less noise on top"])
     return {"plants": lines}, {"plants": figure}
 
 

@@ -85,6 +85,8 @@ def held_out(key, experiment, cases, settings, contests, sizes, fresh_experiment
         best = [np.where(method, loss, np.inf).argmin() for method in contests[name]]
         choices[case, measure, name] = i * len(settings) + np.array(best)
     chosen = np.unique(list(choices.values()))
+    if sizes[0] == sizes[1]:
+        chosen = np.arange(len(cells))  # Sweeps of one size share their compiled code.
     fresh = scores(scoring_key, fresh_experiment or experiment, cells.iloc[chosen], sizes[1])
 
     lines = []

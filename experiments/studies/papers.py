@@ -71,8 +71,9 @@ def thesis(quick):
 
     figure, panels = plt.subplot_mosaic("112233;sssaaa", figsize=(13, 7), layout="constrained")
     for i, state in enumerate(problem.state_names, 1):
-        ax = dfpd.plot.heat_map(results.state_share.sel(state=state), ax=panels[str(i)])
-        for text in list(ax.texts):
+        shares = results.state_share.sel(state=state, drop=True).rename(f"share of {state}")
+        ax = dfpd.plot.heat_map(shares, ax=panels[str(i)])
+        for text in list(ax.texts):  # The cells are too narrow for their numbers.
             text.remove()
     dfpd.plot.state_histogram(cells, ax=panels["s"])
     dfpd.plot.action_histogram(cells, ax=panels["a"])

@@ -21,13 +21,13 @@ def experiment(key, **setting):
 def study(quick):
     """The adaptive agent's weight, against its other settings."""
     settings = product(
-        weight=[1, 0.5] if quick else [1, 0.9, 0.5, 0.05],
+        weight=[1, 0.5] if quick else [1, 0.98, 0.9, 0.5, 0.05],
         temperature=[1, 0.1] if quick else [1, 0.6, 0.2, 0.05],
         gamma=[1] if quick else [1, 0.6],
         prior=[1] if quick else [1, 0.3, 0.1],
         forgetting=[1] if quick else [1, 0.97, 0.9],
     )
-    contests, sizes = weight_contests(settings, RIVALS), (24, 24) if quick else (150, 1500)
+    contests, sizes = weight_contests(settings, RIVALS), (24, 24) if quick else (120, 1500)
     lines, _ = held_out(jax.random.key(0), experiment, CASES, settings, contests, sizes)
     figure = report.gains_figure(lines, ["w alone", "temperature alone", "all but w", "w on top"])
     return {"adaptive": lines}, {"adaptive": figure}

@@ -57,7 +57,7 @@ def study(quick):
         f"w = {LAMBDA} instead of w = 1": (plain, settings.weight == settings.forgetting),
         "free w instead of w = 1": (plain, tuning(settings, "weight", "forgetting")),
     }
-    sizes = (48, 48) if quick else (500, 2000)
+    sizes = (32, 32) if quick else (500, 2000)
     lines, seen = held_out(jax.random.key(0), experiment, cases, settings, contests, sizes)
     return {"forgetting": lines}, {"forgetting": draw(seen, settings, cases)}
 

@@ -23,7 +23,7 @@ CASES = {
     "Sharp, changed": (families.random, {"unseen": 0, "sharpness": 3, "changed": 0.5}),
 }
 FITS = {"default": {"forgetting": 1.0, "prior": 1.0}, "fitted": {}}
-SETTINGS = product(weight=[1, 0.9, 0.5, 0.1, 0.01], temperature=[1, 0.5, 0.2, 0.03])
+SETTINGS = product(weight=[1, 0.99, 0.95, 0.7, 0.3, 0.02], temperature=[1, 2, 0.3, 0.03])
 
 
 @jax.jit(static_argnames="draws")

@@ -56,7 +56,7 @@ def markdown(table):
         if np.isnan(x.error) or x.value == x.error == 0:
             return f"{x.value:.4g}"
         digits = 4 if x.error < 0.00095 else 3 if x.error < 0.0195 else 2
-        return f"{x.value:.{digits}f} ± {max(x.error, 1e-4):.{digits}f}"
+        return f"{x.value:z.{digits}f} ± {max(x.error, 1e-4):.{digits}f}"
 
     columns = table.quantity.unique()
     rows = [["Case", "Measure", *columns], ["---"] * (2 + len(columns))]

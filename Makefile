@@ -3,29 +3,34 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= results/demo-$(shell date +%Y%m%d-%H%M%S)
 OUT := $(OUT)
-PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 # The newer releases of jax need Python 3.12 or later.
 JAX_VERSIONS := 0.10.2 0.11.2 newest
 BENCHMARK := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m experiments.benchmarks
 
-.PHONY: demo test test-versions benchmark benchmark-gpu notebooks docs
+.PHONY: demo test lint pytest test-versions benchmark benchmark-gpu notebooks docs
 
 demo: $(VENV)/.installed
 	$(BIN)/dfpd study thesis --out "$(OUT)/thesis"
 	$(BIN)/dfpd study switching --out "$(OUT)/switching"
 
 test: $(VENV)/.installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: $(VENV)/.installed-dev
 	$(BIN)/pytest $(PARALLEL) $(PYTEST_OPTIONS)
 
 test-versions: $(addprefix test-jax-,$(JAX_VERSIONS))
 
 test-jax-%:
 	$(PYTHON) -m venv .venv-jax-$*
-	.venv-jax-$*/bin/pip install --quiet --upgrade --editable ".[dev]" $(if $(filter newest,$*),jax jaxlib,jax==$*)
+	.venv-jax-$*/bin/pip install --quiet --no-compile --upgrade --editable ".[dev]" $(if $(filter newest,$*),jax jaxlib,jax==$*)
 	.venv-jax-$*/bin/pytest $(PARALLEL) $(PYTEST_OPTIONS)
 
 benchmark: $(VENV)/.installed-dev
@@ -51,5 +56,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@ $(VENV)/.installed

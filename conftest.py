@@ -32,6 +32,11 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_FLAGS", flags)
 
 
+def pytest_collection_modifyitems(items):
+    """Files go to the workers in this order. With short ones last, none waits long at the end."""
+    items.sort(key=lambda item: isinstance(item, pytest.DoctestItem))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Unlike a fixture, this also reaches the fixtures that a whole module shares."""

@@ -42,6 +42,7 @@ def pytest_runtest_setup(item):
     """Unlike a fixture, this also reaches the fixtures that a whole module shares."""
     wanted = item.config.getoption("--optimise") or item.get_closest_marker("heavy")
     jax.config.update("jax_disable_most_optimizations", not wanted)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not wanted)  # For processes that it starts.
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,14 @@ import nbclient
 import nbformat
 import pytest
 
-pytestmark = pytest.mark.heavy
-
 FOLDER = Path(__file__).parents[1] / "notebooks"
+HEAVY = "tuning", "two_papers"
 each_notebook = pytest.mark.parametrize(
-    "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.heavy] * (path.stem in HEAVY))
+        for path in sorted(FOLDER.glob("*.ipynb"))
+    ],
 )
 
 

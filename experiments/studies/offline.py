@@ -50,7 +50,7 @@ def study(quick):
     settings = product(
         temperature=[1, 0.1] if quick else [1, 5, 3, 2, 1.4, 0.7, 0.3, 0.1, 0.03],
         gamma=[1] if quick else [1, 0.8],
-        prior=[1, 0.1] if quick else [1, 3, 0.3, 0.1, 0.01],
+        prior=[1, 0.3, 0.1] if quick else [1, 3, 0.3, 0.1, 0.01],
         weight=weights if quick else [*weights, 0.99, 0.6, 0.02],
         **dict.fromkeys(PER_STATE + SEPARATE, weights),
     )
@@ -58,6 +58,7 @@ def study(quick):
     contests, rest = weight_contests(settings, RIVALS), tuning(settings, *RIVALS)
     contests["w per state on top"] = rest, tuning(settings, *RIVALS, *PER_STATE)
     contests["separate w on top"] = rest, tuning(settings, *RIVALS, *SEPARATE)
+    contests["prior of 0.3"] = tuning(settings), tuning(settings, "prior") & (settings.prior == 0.3)
     lines, sizes = [], (24, 24) if quick else (120, 3000)
     for family in [families.machine] if quick else CASES:
         trial = functools.partial(experiment, family)

@@ -14,10 +14,10 @@ from dfpd_jax.core.kernels import SMALL, dot
 
 
 def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `vmap` loop over a LAPACK routine on a CPU. The result cannot be differentiated.
+    """Makes `vmap` loop over `function` on a CPU. The result cannot be differentiated.
 
-    A batched routine waits for helpers from XLA's threads. If as many run at once as there are
-    threads, they wait for ever.
+    A batched LAPACK routine waits for helpers from XLA's threads. If as many run at once as there
+    are threads, they wait for ever. And a batched solver takes every branch, however rarely needed.
     """
     if jax.default_backend() != "cpu":
         return function

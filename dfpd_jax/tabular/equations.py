@@ -16,6 +16,8 @@ from jax import Array
 
 from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.kernels import dot
+from dfpd_jax.core.systems import one_at_a_time
+from dfpd_jax.core.tracing import hoist
 
 Follow = Callable[[Array], Array]
 
@@ -124,6 +126,10 @@ def solve_fully(follow: Follow, b: Array) -> Array:
     """Solves x = b + follow(x) to rounding error, or gives NaN. Derivatives are implicit."""
 
     def solve(product: Follow, b: Array, norm: float) -> Array:
+        replay, tables, _ = hoist(functools.partial(converge, product, norm=norm), b)
+        return one_at_a_time(replay)(tables, b)
+
+    def converge(product: Follow, b: Array, norm: float) -> Array:
         eps, whole = jnp.finfo(b.dtype).eps, _size(b, norm)
 
         def refine(state: Any) -> Any:

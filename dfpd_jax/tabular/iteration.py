@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.core.systems import one_at_a_time
 from dfpd_jax.tabular.backup import Backup, backup_from, hidden_scale
 from dfpd_jax.tabular.chains import Chain, chain_of_actions
 from dfpd_jax.tabular.equations import (
@@ -64,6 +65,10 @@ class _Search(NamedTuple):
 
 def find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
     """Iterates from the centred `start`. Gives the last values, and whether they converged."""
+    return one_at_a_time(_find)(stage, start, tolerance)
+
+
+def _find(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
     (damping, least), states = shifts(start.dtype), len(start)
     rounding, limit = ROUNDING_ULPS * jnp.finfo(start.dtype).eps, 1000 + 4 * states
     may_split = stage.leak[0] <= SINGULAR_ULPS * jnp.finfo(start.dtype).eps

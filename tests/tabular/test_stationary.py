@@ -181,11 +181,10 @@ def test_a_long_episode_and_its_gradient_match_the_gamblers_ruin():
     assert_allclose(slope, durations[300], rtol=1e-9)
 
 
-def test_matrix_free_gradients_match_finite_differences():
+def test_batched_matrix_free_gradients_match_finite_differences():
     ideal = dfpd.ideal(loss=losses(600), rule=np.full((600, 2), 0.5))
     direction = np.random.default_rng(1).normal(size=(600, 2, 3))
 
-    @jax.jit
     @jax.value_and_grad
     def cost(x, successors, chances):
         chances = chances * jax.numpy.exp(x[1] * direction)
@@ -194,13 +193,11 @@ def test_matrix_free_gradients_match_finite_differences():
         problem = dfpd.problem(true_model=model, ideal=ideal, steps=1)
         return dfpd.evaluate_exact(problem, plan, long_run=True).cost + plan.gain + plan.value[7]
 
-    x = np.array([0.7, 0.0])
+    points = np.array([0.7, 0.0]) + 1e-6 * np.array([[0, 0], [1, 0], [0, 1], [-1, 0], [0, -1]])
+    costs = jax.jit(jax.vmap(cost, (0, None, None)))
     for slots in (MODELS["random"](600), MODELS["period two"](600)):
-        slopes = [
-            oracles.central_difference(lambda x, slots=slots: cost(x, *slots)[0], x, unit, 1e-6)
-            for unit in np.eye(2)
-        ]
-        assert_allclose(cost(x, *slots)[1], slopes, rtol=1e-5)
+        values, slopes = costs(points, *slots)
+        assert_allclose(slopes[0], (values[1:3] - values[3:]) / 2e-6, rtol=1e-5)
 
 
 def test_the_long_run_of_a_split_chain_depends_on_the_start():

@@ -17,6 +17,7 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_shape, spoil
 from dfpd_jax.core.records import as_numbers, cast, float_dtype, record
 from dfpd_jax.core.timing import durations
+from dfpd_jax.core.tracing import unfolded
 from dfpd_jax.tabular import aims
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.tables import model_size, normalise
@@ -85,6 +86,7 @@ def _check(checks: Checks, model: Any, ideal: aims.Ideal, temperature: Any) -> N
 @jax.jit
 def _price(model: Any, ideal: aims.Ideal, temperature: Array) -> tuple[Any, ...]:
     """The model, c, the ideal rule and the final loss, all with the extra state, and the offset."""
+    model, ideal = unfolded((model, ideal))
     model, size = normalise(model), model_size("model", model)
     ended = ideal.terminal(size[0])[:, None]
     loss, infinite = ideal.stage_cost(model)

@@ -14,6 +14,7 @@ FORMS = (
     "--help",
     "study paper",
     "study thesis",
+    "study switching",
     "study cart_pole",
     "study drifting_gain",
     "study FrozenLake-v1",

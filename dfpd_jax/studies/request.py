@@ -43,13 +43,15 @@ class Request:
 
     def grid(self, name: str, default: str = DEFAULT_GRID) -> list[float]:
         """The values of an option that is written as a list or as FIRST:LAST:COUNT."""
+        import numpy as np  # The command's help does not wait for it.
+
         text = self.given.get(name, default)
         try:
             if ":" in text:
                 first, last, count = text.split(":")
                 if int(count) > _MOST_GRID_VALUES:
                     raise OverflowError
-                values = _spaced(float(first), float(last), int(count))
+                values = np.linspace(float(first), float(last), int(count)).round(12).tolist()
             else:
                 values = [float(part) for part in text.split(",") if part.strip()]
         except OverflowError:
@@ -83,10 +85,6 @@ class Request:
             f"{' ' + ', '.join(states) if few else ''}, but got {text!r}. "
             + suggest(text, [*MEASURES, *states])
         )
-
-
-def _spaced(first: float, last: float, count: int) -> list[float]:
-    return [round(first + (last - first) * i / max(count - 1, 1), 12) for i in range(count)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

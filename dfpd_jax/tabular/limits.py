@@ -21,7 +21,7 @@ from dfpd_jax.tabular.chains import SparseChain, flood, is_matrix_free
 from dfpd_jax.tabular.equations import solve_fully
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.problems import Problem
-from dfpd_jax.tabular.tables import marked_states, normalise
+from dfpd_jax.tabular.tables import normalise
 
 Advance = Callable[[Array], Array]
 
@@ -37,7 +37,7 @@ def averages(problem: Problem, plan: Plan) -> dict[str, Array]:
 
     reached = flood(lambda found: advance(found.astype(start.dtype)) > 0, start > 0)
     if is_matrix_free(world.model):
-        terminal = marked_states(world.terminal_states, len(start))
+        terminal = problem.ideal.terminal(len(start))
 
         def highest(numbers: Array) -> Array:
             restart = numbers.max(where=start > 0, initial=-len(start))

@@ -1,9 +1,12 @@
 """Writes the example problems beside this script: `python examples/write_problems.py`."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import scipy.io
+
+from dfpd_jax.examples.logged import PUMP
 
 
 def write_forest(path: Path) -> None:
@@ -42,3 +45,4 @@ def write_machine(path: Path) -> None:
 if __name__ == "__main__":
     write_forest(Path(__file__).with_name("forest.npz"))
     write_machine(Path(__file__).with_name("machine.mat"))
+    shutil.copyfile(PUMP, Path(__file__).with_name(PUMP.name))

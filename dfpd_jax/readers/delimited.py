@@ -5,7 +5,7 @@ import io
 import itertools
 import operator
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +34,7 @@ def locate(
     """
     positions: dict[str, int] = {}
     for role, name in wanted.items():
-        found = [i for i, cell in enumerate(header) if _plain(cell) == _plain(name)]
+        found = [i for i, cell in enumerate(header) if plain(cell) == plain(name)]
         if len(found) > 1:
             raise ValueError(
                 f"{where} is ambiguous: columns {found[0] + 1} and {found[1] + 1} are both called "
@@ -53,10 +53,22 @@ def locate(
     return positions
 
 
+def other_columns(
+    header: Sequence[Any], positions: Mapping[str, int], chosen: Callable[[Any], bool]
+) -> dict[str, int]:
+    """The positions of the columns that have no role but whose names are `chosen`, by name."""
+    free = (i for i in range(len(header)) if i not in positions.values())
+    return {str(header[i]).strip(): i for i in free if chosen(header[i])}
+
+
 def read_columns(
-    path: Path, wanted: Mapping[str, Any], optional: Collection[str], encoding: str
+    path: Path,
+    wanted: Mapping[str, Any],
+    optional: Collection[str],
+    also: Callable[[Any], bool],
+    encoding: str,
 ) -> "pandas.DataFrame":
-    """The text in the columns that `locate` finds, by role, with line numbers as the index."""
+    """The text in the columns that `locate` and `other_columns` find, indexed by line number."""
     import pandas
 
     try:
@@ -72,7 +84,8 @@ def read_columns(
     while not header[-1].strip():
         header.pop()
     positions = locate(header, wanted, optional, f"Line {first} of {path}")
-    pick, width = operator.itemgetter(*positions.values()), len(header)
+    columns = positions | other_columns(header, positions, also)
+    pick, width = operator.itemgetter(*columns.values()), len(header)
     # If the last column is not read, a cell that was left out would shift the others unnoticed.
     fewest = 0 if width - 1 in positions.values() else width
     lines, cells = [], []
@@ -87,25 +100,26 @@ def read_columns(
             row += [""] * (width - len(row))
         lines.append(line)
         cells.append(pick(row))
-    table = pandas.DataFrame(cells, lines, list(positions), dtype=object)
+    table = pandas.DataFrame(cells, lines, list(columns), dtype=object)
     # Files that were joined end to end repeat their header.
     repeats = table
     for role in positions:
-        names = [cell for cell in repeats[role].unique() if _plain(cell) == _plain(wanted[role])]
+        names = [cell for cell in repeats[role].unique() if plain(cell) == plain(wanted[role])]
         repeats = repeats[repeats[role].isin(names)]
     return table.drop(repeats.index)
 
 
-def _plain(name: Any) -> str:
+def plain(name: Any) -> str:
+    """A column's name without its letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_\-\ufeff]", "", str(name)).casefold()
 
 
 def _find_header(path: Path, text: str, wanted: Mapping[str, Any]) -> tuple[int, str]:
     """The number of the first line that has the most wanted names, and its separator."""
-    names, fits = set(map(_plain, wanted.values())), {}
+    names, fits = set(map(plain, wanted.values())), {}
     for number, line in enumerate(itertools.islice(io.StringIO(text), _MOST_TITLE_LINES), 1):
         for separator in _SEPARATORS if line.strip(_SEPARATORS + '" \n') else ():
-            cells = [_plain(cell).strip('"') for cell in line.split(separator)]
+            cells = [plain(cell).strip('"') for cell in line.split(separator)]
             fits[number, separator] = len(names.intersection(cells)), len(cells) > 1, -number
     if not fits:
         raise ValueError(f"{path} has no header in its first {_MOST_TITLE_LINES} lines.")

@@ -2,22 +2,19 @@
 
 import dataclasses
 import os
-import re
-import unicodedata
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dfpd_jax.readers.delimited import locate, read_columns
+from dfpd_jax.readers.chronology import is_clock, sign_of_reversal
+from dfpd_jax.readers.delimited import locate, other_columns, read_columns
+from dfpd_jax.readers.labels import as_texts, looks_missing, number_cells
+from dfpd_jax.tabular.aims import Ideal, require_ideal
 
 if TYPE_CHECKING:
     import pandas
-
-# Invisible characters, a closing stop, and the zeros after a whole number.
-_STRAY_MARKS = re.compile(r"[\x00\u200b\ufeff]|(?<=\w)[.,;]$|(?<=\d)[.,]0+$")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -77,6 +74,17 @@ class Log:
         actions = pandas.Index(self.actions, name="action")
         return pandas.DataFrame(np.asarray(table), states, actions)
 
+    def match(self, ideal: Ideal) -> Ideal:
+        """`ideal`, if it fits the log."""
+        require_ideal(ideal)
+        if ideal.size not in (None, self.size):
+            raise ValueError(
+                f"The ideal has (states, actions) = {ideal.size}, but the log has {self.size}. "
+                "Build it from log.states and log.actions, or give read_log all the states and "
+                "actions, also those that never occur."
+            )
+        return ideal
+
 
 def read_log(
     source: "pandas.DataFrame | str | os.PathLike[str]",
@@ -87,9 +95,10 @@ def read_log(
     episode: str | None = None,
     states: Iterable[Any] | None = None,
     actions: Iterable[Any] | None = None,
+    newest_first: bool | None = None,
     encoding: str = "utf-8-sig",
 ) -> Log:
-    """Reads a log whose rows are in the order of time, the oldest first.
+    """Reads a log whose rows are in the order of time.
 
     Labels are text, without the spaces around them, so "01" and "NA" are names like any other.
 
@@ -99,16 +108,21 @@ def read_log(
             their spaces, hyphens and underscores.
         action: The name of the column of actions.
         next_state: The name of the column of next states. None takes them from the following row
-            of the same episode, so an episode's last row needs no action.
+            of the same episode, and ignores the action in an episode's last row.
         episode: The name of a column that labels episodes. By default "episode", if there is one.
             Without one, an episode starts wherever a row does not continue the row before.
         states: Every state's name, in order. By default, the categories of a categorical column,
-            or else the order of first appearance.
+            or else numbers by size and words by first appearance.
         actions: Likewise for the actions.
+        newest_first: Whether to read the rows from the last to the first. By default they are
+            read from the first, and refused if they seem to run backwards.
         encoding: The file's encoding. The default is UTF-8, with or without a byte-order mark.
 
+    Returns:
+        The transitions, the oldest first.
+
     Raises:
-        ValueError: If a column or a cell is missing, or the table is ambiguous.
+        ValueError: If a column or a cell is missing, or the table is ambiguous or out of order.
 
     Example:
         >>> import pandas
@@ -120,29 +134,47 @@ def read_log(
     wanted = {"state": state, "action": action, "next_state": next_state}
     wanted = {role: name for role, name in wanted.items() if name is not None}
     wanted["episode"] = "episode" if episode is None else episode
-    table, place = _table(source, wanted, ["episode"] if episode is None else [], encoding)
-    text = {role: _texts(table[role]) for role in table}
+    table, describe = _table(source, wanted, ["episode"] if episode is None else [], encoding)
+    table = table[::-1] if newest_first else table
+    table = table[~_closing_rows(table)]
+    if table.empty:
+        raise ValueError("The log holds no transition.")
+
+    def place(row: int) -> str:
+        return describe(table.index[row])
+
+    text = {role: as_texts(table[role]) for role in wanted if role in table}
     for role, cells in text.items():
         if role != "action":
             _require(cells != "", place, f"has no {role}.")
+    if states is None and next_state is not None:
+        _refuse_missing_next_states(text, place)
+    visited = table[[role for role in ("state", "next_state") if role in table]]
+    states, numbers = number_cells("state", states, visited, np.ones(visited.shape, bool), place)
+
     episodes = text.get("episode", np.zeros(len(table)))
+    clocks = {name: table[name] for name in table if name not in wanted}
+    if newest_first is None and (
+        sign := sign_of_reversal(numbers, text["action"], episodes, clocks)
+    ):
+        raise ValueError(
+            f"The log seems to have its newest rows first, since {sign}. Sort it with the oldest "
+            "first, or pass newest_first=True to reverse it. If the order is right, pass False."
+        )
     continues = episodes[1:] == episodes[:-1]
     opens = ~table.assign(episode=episodes).duplicated("episode").to_numpy()
-
-    visited = [role for role in ("state", "next_state") if role in table]
-    states, numbers = _number("state", states, table[visited], text, place)
-    actions, taken = _number("action", actions, table[["action"]], text, place)
     if next_state is None:
         resumed = (
             "resumes an earlier episode. Keep each episode's rows together, with its own name."
         )
-        _require(opens | np.r_[True, continues][: len(opens)], place, resumed)
-        kept, reached = np.r_[continues, False][: len(opens)], np.roll(numbers[:, 0], -1)
+        _require(opens | np.r_[True, continues], place, resumed)
+        kept, reached = np.r_[continues, False], np.roll(numbers[:, 0], -1)
     else:
         kept, reached = np.ones(len(table), bool), numbers[:, 1]
     _require((text["action"] != "") | ~kept, place, "has no action.")
     if not kept.any():
         raise ValueError("The log holds no transition.")
+    actions, taken = number_cells("action", actions, table[["action"]], kept[:, None], place)
     if "episode" not in table:
         opens[1:] = numbers[1:, 0] != reached[:-1]
     transitions = np.stack([numbers[:, 0], taken[:, 0], reached], 1)
@@ -152,80 +184,52 @@ def read_log(
 def _table(
     source: Any, wanted: dict[str, Any], optional: list[str], encoding: str
 ) -> tuple["pandas.DataFrame", Callable[[int], str]]:
-    """The wanted columns by role, and a function that names a row for a message."""
+    """The wanted columns by role and any clocks by name, and a function that words an index."""
     import pandas
 
     if isinstance(source, str | os.PathLike):
-        table = read_columns(Path(source), wanted, optional, encoding)
-        return table, lambda row: f"Line {table.index[row]} of {source}"
+        table = read_columns(Path(source).expanduser(), wanted, optional, is_clock, encoding)
+        return table, lambda line: f"Line {line} of {source}"
     if not isinstance(source, pandas.DataFrame):
         raise ValueError(
             f"A log must be a pandas DataFrame or a path, but got a {type(source).__name__}."
         )
-    frame = source.dropna(how="all")
-    levels = [name for name in frame.index.names if name is not None and name not in frame]
-    whole = frame.reset_index(levels) if levels else frame
-    positions = locate(list(whole.columns), wanted, optional, "The data frame")
+    whole = frame = source.dropna(how="all")
+    if isinstance(frame.index, pandas.DatetimeIndex) and frame.index.name is None:
+        whole = frame.rename_axis("time")
+    levels = [name for name in whole.index.names if name is not None and name not in frame]
+    whole = whole.reset_index(levels).reset_index(drop=True)
+    header = list(whole.columns)
+    positions = locate(header, wanted, optional, "The data frame")
+    positions |= other_columns(header, positions, is_clock)
     table = whole.iloc[:, list(positions.values())].set_axis(list(positions), axis=1)
     return table, lambda row: f"Row {frame.index[row]} of the data frame"
 
 
-def _text(label: Any) -> str:
-    """A cell as text. One missing value makes pandas turn a column of whole numbers to floats."""
-    whole = isinstance(label, float | np.floating) and label.is_integer()
-    return str(int(label) if whole else label).strip()
+def _closing_rows(table: "pandas.DataFrame") -> np.ndarray:
+    """`[N]`, true in rows that only repeat where an episode ended, with no action or next state."""
+    import pandas
+
+    if "next_state" not in table:
+        return np.zeros(len(table), bool)
+    closing = looks_missing(as_texts(table["action"]))
+    if closing.any():
+        here, there = (pandas.Index(as_texts(table[role])) for role in ("state", "next_state"))
+        closing &= looks_missing(there) & ~there.isin(here) & here.isin(there)
+    return closing
 
 
-def _texts(column: "pandas.Series") -> np.ndarray:
-    """`[N]`, each cell as text, which is empty where the cell is missing."""
-    codes, labels = column.factorize()
-    return np.array([*map(_text, labels), ""], object)[codes]
+def _refuse_missing_next_states(text: dict[str, np.ndarray], place: Callable[[int], str]) -> None:
+    """A word such as NA is a state's name only if some row starts from it."""
+    cells = text["next_state"]
+    for word in sorted(set(cells[looks_missing(cells)]) - set(text["state"])):
+        complaint = (
+            f"has no next_state, only {word!r}. Leave such rows out. If that is the name of a "
+            "state, list all the states in states=."
+        )
+        _require(cells != word, place, complaint)
 
 
 def _require(good: np.ndarray, place: Callable[[int], str], complaint: str) -> None:
     if not good.all():
         raise ValueError(f"{place(int(good.argmin()))} {complaint}")
-
-
-def _number(
-    kind: str,
-    given: Any,
-    columns: "pandas.DataFrame",
-    text: dict[str, np.ndarray],
-    place: Callable[[int], str],
-) -> tuple[tuple[str, ...], np.ndarray]:
-    """The names that some columns share, and the number of each cell, `[N, columns]`."""
-    import pandas
-
-    cells = np.stack([text[role] for role in columns], 1)
-    if given is None:
-        declared = [x for dtype in columns.dtypes for x in getattr(dtype, "categories", ())]
-        found = dict.fromkeys([*map(_text, declared), *pandas.unique(cells.ravel())])
-        names = tuple(name for name in found if name)
-        _warn_of_lookalikes(kind, names)
-    else:
-        ordered = isinstance(given, Iterable) and not isinstance(given, str | set)
-        names = tuple(map(_text, given)) if ordered else ()
-        if not names or "" in names or len(set(names)) < len(names):
-            raise ValueError(f"{kind}s must list different names in order, but got {given!r:.200}.")
-    numbers = pandas.Index(names, dtype=object).get_indexer(cells.ravel()).reshape(cells.shape)
-    for row, column in np.argwhere((numbers < 0) & (cells != ""))[:1]:
-        raise ValueError(
-            f"{place(row)} has the {kind} {cells[row, column]!r}, which is not among the {kind}s "
-            f"given, {names!s:.200}."
-        )
-    return names, numbers
-
-
-def _warn_of_lookalikes(kind: str, names: tuple[str, ...]) -> None:
-    seen: dict[str, str] = {}
-    for name in names:
-        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-        other = seen.setdefault(_STRAY_MARKS.sub("", plain), name)
-        if other != name:
-            warnings.warn(
-                f"The log has both {other!r} and {name!r}, which count as different {kind}s. If "
-                "they are the same, spell them alike.",
-                stacklevel=4,
-            )
-            return

@@ -10,7 +10,8 @@ from dfpd_jax.loop.mixing import mixture
 from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
 from dfpd_jax.loop.running import Run, simulate
 from dfpd_jax.loop.scores import Score
-from dfpd_jax.offline.advising import Advice, advise
+from dfpd_jax.offline.advice import Advice
+from dfpd_jax.offline.advising import advise
 from dfpd_jax.offline.fitting import Fit, fit_log
 from dfpd_jax.readers.axes import from_axes
 from dfpd_jax.readers.environments import from_gymnasium

@@ -164,17 +164,26 @@ def test_a_fit_and_its_advice_are_shown():
     scores = xarray.DataArray(
         [[0.5] * 4, [1] * 4], {"weight": [0.5, 1], "seed": range(4)}, name="cost"
     )
+    table = dfpd.compare_best(scores, {"weight": 1})
     advice = dfpd.Advice(
         weight=0.5,
+        temperature=0.1,
         rule=log.labelled([[0.75, 0.25], [0.0, 1.0]]),
-        comparison=dfpd.compare_best(scores, {"weight": 1}),
+        unadvised=("end",),
+        comparison=pandas.concat([table, -table[1:].iloc[:, :5].set_axis(["logged"])]),
+        by_episode=False,
         scores=scores,
+        logged_scores=scores[0],
         agent=None,
     )
     assert repr(advice).splitlines() == [
         "Advice: weight 0.5, since it beat weight 1 by more than noise",
-        "cost at weight 1      1 +- 0",
+        "temperature           0.1",
+        "scores                cost per step",
+        "at weight 1           1 +- 0",
         "change at weight 0.5  -0.5 +- 0",
+        "change as logged      0.5 +- 0",
+        "no advice in          end",
         "",
         "rule    go  stay",
         "01    0.75  0.25",

@@ -1,8 +1,7 @@
 """Choosing a rule from a fitted log, by how its plans fare on models drawn from the posterior."""
 
-import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,16 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_choice, check_count
 from dfpd_jax.core.records import as_numbers
-from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
+from dfpd_jax.core.timing import at_time
+from dfpd_jax.loop.adaptive import adaptive_agent
 from dfpd_jax.loop.exact import evaluate_exact
+from dfpd_jax.offline.advice import Advice
 from dfpd_jax.offline.fitting import Fit
+from dfpd_jax.offline.support import confine
+from dfpd_jax.readers import DEFAULT_STEPS
 from dfpd_jax.readers.logs import Log
-from dfpd_jax.search.comparing import compare_best
+from dfpd_jax.search.comparing import compare_best, paired_table
 from dfpd_jax.search.sweeping import sweep
-from dfpd_jax.tabular.aims import Ideal, require_ideal
+from dfpd_jax.tabular.aims import Ideal
 from dfpd_jax.tabular.naming import Labels
 from dfpd_jax.tabular.problems import problem
 from dfpd_jax.tabular.solving import solve
@@ -29,40 +31,10 @@ if TYPE_CHECKING:
     import xarray
 
 _WEIGHTS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Advice:
-    """The result of `advise`.
-
-    Attributes:
-        weight: The weight that scored best on half of the draws, if it also beat weight 1 by more
-            than noise on the other half. Otherwise 1.
-        rule: The probability of each action, in columns, in each state that is not terminal.
-        comparison: The table of `compare_best` on that other half. Its rows are "baseline", which
-            is weight 1, and "best".
-        scores: The exact score of each weight's rule on each draw, along ("weight", "seed").
-        agent: An adaptive agent with that weight, which goes on learning from the log's counts.
-    """
-
-    weight: float
-    rule: "pandas.DataFrame"
-    comparison: "pandas.DataFrame"
-    scores: "xarray.DataArray" = dataclasses.field(repr=False)
-    agent: AdaptiveAgent = dataclasses.field(repr=False)
-
-    @display.summary
-    def __repr__(self) -> Iterator[str]:
-        """The weight, the evidence for it, and its rule."""
-        plain, best = self.comparison.loc["baseline"], self.comparison.loc["best"]
-        verdict = "no other beat it" if self.weight == 1 else "it beat weight 1"
-        yield f"Advice: weight {self.weight:g}, since {verdict} by more than noise"
-        scores = {f"{self.scores.name} at weight 1": display.number(plain["mean"], plain.error)}
-        if best.weight != 1:
-            change = display.number(best.difference, best.difference_error)
-            scores[f"change at weight {best.weight:g}"] = change
-        yield from display.facts(scores)
-        yield from display.matrix("rule", self.rule.index, self.rule.columns, self.rule.to_numpy())
+_TEMPERATURES = (1.0, 3.0, 0.3, 0.1, 0.01, 0.0001)  # Of equally good ones, the first is chosen.
+_CONFIDENCE = 0.95
+_ROUNDING = 1e-9
+_MOST_STEPS = 10_000
 
 
 def advise(
@@ -70,35 +42,47 @@ def advise(
     fit: Fit,
     ideal: Ideal,
     *,
-    weights: Any = _WEIGHTS,
+    weights: Sequence[float] = _WEIGHTS,
+    temperature: float | Sequence[float] | None = None,
+    untried: bool = False,
     measure: str = "cost",
     share_of: Any = None,
     draws: int = 400,
-    steps: int = 200,
+    steps: int | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Advice:
-    """Plans on the posterior mean, with the weight that does best on draws from the posterior.
+    """Plans on the posterior mean, with the settings that do best on draws from the posterior.
 
-    The errors describe the posterior, not the truth: a poor prior makes them too small.
+    If the ideal has terminal states, a rule is scored by one episode, and otherwise per step. The
+    errors describe the posterior, not the truth: a poor prior makes them too small.
 
     Args:
         key: A random key.
         fit: A fit from `fit_log`.
         ideal: The aims, over the log's states and actions, such as one from `preferences`.
         weights: The weights to try. 1 is always added, as the baseline.
+        temperature: The temperature, or a list from which each weight gets its best. By default,
+            six from 0.0001 to 3, in units of a typical stage cost unless the measure is "cost".
+        untried: Whether to consider actions in states where the log never tried them. Only the
+            prior says what they do.
         measure: What to minimise, "cost" or "stage_cost".
         share_of: A state's name, or a list of them, whose share of the steps is maximised instead.
-        draws: The number of models. Half choose the weight, and the others score it.
-        steps: The number of steps over which a rule is scored, from the log's `start`.
+            For terminal states it is the share of the episodes that end there.
+        draws: The number of models. Half choose the settings, and the others score them.
+        steps: The number of steps over which a rule is scored, from the log's `start`. By default
+            200, or with terminal states the log's longest episode if that is longer, up to 10,000.
         progress: Whether to show a progress bar once the work has taken a second.
         **options: Further options of `solve`. With a `horizon`, the rule is that of the first step.
+
+    Returns:
+        The rule, its settings and the evidence for them, all worked out in float64.
 
     Raises:
         ValueError: If an argument is wrong, or the rules cannot keep clear of what is forbidden.
 
     Example:
-        >>> log = dfpd.read_log("examples/pump.csv")
+        >>> log = dfpd.examples.pump_log()
         >>> ideal = dfpd.preferences(log.states, log.actions, prefer="good", avoid="broken")
         >>> fit = dfpd.fit_log(log, forgetting=0.997, prior=0.2)
         >>> dfpd.advise(jax.random.key(0), fit, ideal).rule.idxmax(axis=1)["broken"]
@@ -106,52 +90,63 @@ def advise(
     """
     if not isinstance(fit, Fit):
         raise ValueError(f"fit must come from dfpd.fit_log(), but got a {type(fit).__name__}.")
-    require_ideal(ideal)
-    log, learner = fit.log, fit.learner(ideal)
-    _check_settings(measure, draws, options)
-    sought = None if share_of is None else Labels("state", log.states).mask("share_of", share_of)
-    Checks().unit("weights", as_numbers("weights", weights))
-    weights = np.union1d(weights, 1.0)
+    log, ideal = fit.log, fit.log.match(ideal)
+    _check_settings(weights, temperature, measure, draws, options)
     terminal = ideal.terminal(len(log.states))
-    _warn_of_endings(log, terminal)
-    belief, start = learner.init(ideal), log.start * ~terminal
-    if not start.any():
-        raise ValueError("Every episode of the log starts in a terminal state of the ideal.")
-    mean = learner.model(belief)
+    name, scorer = _scorer(log, ideal, measure, share_of, steps)
+    aims, unknown, dead = confine(fit, ideal, untried=bool(untried))
+    _warn_of_unknowns(log, unknown)
+    _refuse_dead_starts(log, dead, untried)
 
-    plans = (solve(mean, ideal, weight=weight, **options) for weight in weights.tolist())
-    rules = jnp.stack([plan.rule_at(0) for plan in plans])
-
-    def experiment(key: Array) -> Array:
-        model = learner.sample(key, belief)  # Drawing is slow, so the weights share one draw.
-        world = problem(true_model=model, ideal=ideal, start=start / start.sum(), steps=steps)
-        score = jax.vmap(lambda rule: evaluate_exact(world, rule))(rules)
-        if sought is None:
-            return score.measures[measure]
-        return score.state_share[:, sought].sum(1)
-
-    results = sweep(key, experiment, {}, seeds=draws, progress=progress)
-    scores = results.value.rename(value_axis_0="weight").assign_coords(weight=weights).T
-    scores = scores.rename(measure if share_of is None else "state_share")
-    if np.isinf(scores.sel(weight=1)).any():
-        raise ValueError(
-            "The cost is infinite, since the log shows no sure way to keep clear of what the ideal "
-            "forbids. Give it a finite cost instead, as `avoid` does."
+    # Draws in float32 would be other draws, which could tip a close verdict.
+    with jax.enable_x64(True):
+        learner, mean = fit.learner(aims), fit.model(aims)
+        belief = learner.init(aims)
+        if temperature is None:
+            # The cost is defined at temperature 1. The other measures fix no unit.
+            unit = 1.0 if name == "cost" else _typical_cost(aims, mean)
+            temperature = [unit * x for x in _TEMPERATURES]
+        tried, warmths = np.union1d(weights, 1.0).tolist(), np.ravel(temperature).tolist()
+        rules = np.array(
+            [
+                [solve(mean, aims, weight=w, temperature=t, **options).rule_at(0) for w in tried]
+                for t in warmths
+            ]
         )
-    comparison = compare_best(scores, {"weight": 1}, maximise=share_of is not None)
-    best = comparison.loc["best"]
-    confirmed = best.high < 0 if share_of is None else best.low > 0
-    weight = float(best.weight) if confirmed else 1.0
+        habit = _logged_rule(log, elsewhere=rules[0, -1])
+
+        def experiment(key: Array) -> dict[str, Array]:
+            score = scorer(learner.sample(key, belief))  # Drawing is slow, so rules share a draw.
+            return {"planned": jax.lax.map(jax.vmap(score), rules), "logged": score(habit)}
+
+        results = sweep(key, experiment, {}, seeds=draws, progress=progress)
+
+    maximise = share_of is not None
+    scores = _at_best_temperatures(results.planned.values, tried, warmths, maximise).rename(name)
+    comparison = _comparison(scores, results.logged.values, maximise)
+    plain, best = comparison.loc["baseline"], comparison.loc["best"]
+    sure_gain = best.low if maximise else -best.high
+    chosen = best if sure_gain > _ROUNDING * abs(plain["mean"]) else plain
+    settings = {"weight": float(chosen.weight), "temperature": float(chosen.temperature)}
+    rule = rules[warmths.index(chosen.temperature), tried.index(chosen.weight)]
     return Advice(
-        weight=weight,
-        rule=log.labelled(rules[weights.tolist().index(weight)]).loc[~terminal],
+        weight=settings["weight"],
+        temperature=settings["temperature"],
+        rule=log.labelled(rule).loc[~(terminal | unknown | dead)],
+        unadvised=tuple(log.states[i] for i in np.flatnonzero(unknown | dead)),
         comparison=comparison,
+        by_episode=False,
         scores=scores,
-        agent=adaptive_agent(ideal, learner, weight=weight, **options),
+        logged_scores=results.logged.rename(name),
+        agent=adaptive_agent(aims, fit.learner(aims), **settings, **options),
     )
 
 
-def _check_settings(measure: str, draws: int, options: Any) -> None:
+def _check_settings(weights: Any, temperature: Any, measure: str, draws: int, options: Any) -> None:
+    Checks().unit("weights", as_numbers("weights", weights))
+    if temperature is not None:
+        Checks().positive("temperature", as_numbers("temperature", temperature))
+        check_count("The number of temperatures", np.size(temperature))
     check_choice("measure", measure, ("cost", "stage_cost"))
     if check_count("draws", draws) < 4:
         raise ValueError(f"draws must be 4 or more, to choose a weight and score it, not {draws}.")
@@ -159,13 +154,102 @@ def _check_settings(measure: str, draws: int, options: Any) -> None:
         raise ValueError("advise chooses the weight. List the ones to try as weights=[...].")
 
 
-def _warn_of_endings(log: Log, terminal: np.ndarray) -> None:
+def _scorer(
+    log: Log, ideal: Ideal, measure: str, share_of: Any, steps: int | None
+) -> tuple[str, Callable[[Any], Callable[[Any], Array]]]:
+    """The name of the measure, and `scorer(model)(rule)`, which gives its value."""
+    terminal = ideal.terminal(len(log.states))
+    start, form = log.start * ~terminal, {}
+    if not start.any():
+        raise ValueError("Every episode of the log starts in a terminal state of the ideal.")
+    if steps is None:
+        opens = log.opens | np.r_[True, terminal[log.transitions[:-1, 2]]]
+        longest = np.bincount(opens.cumsum()).max() if form else 0
+        steps = np.clip(longest, DEFAULT_STEPS, _MOST_STEPS)
+    steps, sought = check_count("steps", steps), np.array(True)
+    if share_of is not None:
+        sought = Labels("state", log.states).mask("share_of", share_of)
+        measure = "ending_share" if form and terminal[sought].all() else "state_share"
+
+    def scorer(model: Any) -> Callable[[Any], Array]:
+        world = problem(true_model=model, ideal=ideal, start=start / start.sum(), steps=steps)
+        return lambda rule: jnp.sum(
+            evaluate_exact(world, rule, **form).measures[measure].reshape(sought.shape),
+            where=sought,
+        )
+
+    return measure, scorer
+
+
+def _typical_cost(ideal: Ideal, model: Any) -> float:
+    """The median size of the stage costs that are neither 0 nor infinite, or else 1."""
+    cost, infinite = map(np.asarray, at_time(ideal, 0).stage_cost(model))
+    sizes = abs(cost[~infinite & (cost != 0)])
+    return float(np.median(sizes)) if sizes.size else 1.0
+
+
+def _logged_rule(log: Log, elsewhere: np.ndarray) -> np.ndarray:
+    """`[S, A]`, how often the log took each action, with `elsewhere`'s rows where it took none."""
+    visits = log.visits.to_numpy()
+    totals = visits.sum(1, keepdims=True)
+    return np.where(totals > 0, visits / np.maximum(totals, 1), elsewhere)
+
+
+def _at_best_temperatures(
+    grid: np.ndarray, weights: list[float], temperatures: list[float], maximise: bool
+) -> "xarray.DataArray":
+    """From scores `[seed, temperature, weight]`, each weight's best on the first half of seeds."""
+    import xarray
+
+    means = grid[: len(grid) // 2].mean(0)
+    top = means.max(0) if maximise else means.min(0)
+    best = np.isclose(means, top, rtol=_ROUNDING, atol=0).argmax(0)
+    coords = {
+        "weight": weights,
+        "seed": range(len(grid)),
+        "temperature": ("weight", np.array(temperatures, float)[best]),
+    }
+    return xarray.DataArray(grid[:, best, range(len(weights))].T, coords, ("weight", "seed"))
+
+
+def _comparison(
+    scores: "xarray.DataArray", logged: np.ndarray, maximise: bool
+) -> "pandas.DataFrame":
+    """The table of `Advice.comparison`."""
+    import pandas
+
+    if np.isinf(scores.sel(weight=1)).any():
+        raise ValueError(
+            "The cost is infinite, since the log shows no sure way to keep clear of what the ideal "
+            "forbids. Give it a finite cost instead, as `avoid` does."
+        )
+    table = compare_best(scores, {"weight": 1}, maximise=maximise, confidence=_CONFIDENCE)
+    table.insert(1, "temperature", scores.temperature.sel(weight=table.weight.values).values)
+    fresh = slice(len(logged) // 2, None)
+    if np.isinf(logged).any():
+        row = pandas.DataFrame({"mean": np.inf, "difference": np.inf, "significant": True}, [0])
+    else:
+        samples = {"baseline": scores.sel(weight=1).values[fresh], "logged": logged[fresh]}
+        row = paired_table(samples, _CONFIDENCE).loc[["logged"]]
+    return pandas.concat([table, row.set_axis(["logged"])])
+
+
+def _refuse_dead_starts(log: Log, dead: np.ndarray, untried: bool) -> None:
+    if names := [log.states[i] for i in np.flatnonzero(dead & (log.start > 0))]:
+        raise ValueError(
+            f"From {names!s:.200} the log shows no sure way to keep clear of what the ideal "
+            "forbids. Give it a finite cost instead, as `avoid` does"
+            + ("." if untried or not log.unseen else ", or allow more actions by untried=True.")
+        )
+
+
+def _warn_of_unknowns(log: Log, unknown: np.ndarray) -> None:
     """A log cannot show whether a state ends an episode, or is only where the recording stopped."""
     arrivals = np.bincount(log.transitions[:, 2], minlength=len(log.states))
-    likely = {log.states[i] for i in np.flatnonzero((arrivals > 1) & ~terminal)}
-    if names := [name for name in log.never_left if name in likely]:
+    if names := [log.states[i] for i in np.flatnonzero(unknown & (arrivals > 1))]:
         warnings.warn(
-            f"The log reaches {names!s:.200} more than once but never goes on from there, so what "
-            "follows is left to the prior. Name the states that end an episode as terminal.",
+            f"The log reaches {names!s:.200} more than once but never goes on from there by an "
+            "allowed action, so what follows is left to the prior. Name the states that end an "
+            "episode as terminal.",
             stacklevel=3,
         )

@@ -15,11 +15,13 @@ from dfpd_jax.core.records import as_numbers
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.offline.likelihood import build_terms, maximise
 from dfpd_jax.readers.logs import Log
-from dfpd_jax.tabular.aims import Ideal, require_ideal
+from dfpd_jax.tabular.aims import Ideal
 from dfpd_jax.tabular.learning import Dirichlet, dirichlet
 
 # Counting, planning and drawing hold about a dozen float64 tables at once.
 _BYTES_PER_ENTRY = 12 * 8
+# However old a transition is, it shows that the move can happen, also in float32.
+_FAINTEST = 1e-25
 _SMALLER = (
     'Pass successors="seen", or an array [state, action, K] of the possible next states, or merge '
     "some states."
@@ -68,16 +70,10 @@ class Fit:
         As with any scalar prior, transitions that the ideal forbids get no prior count.
         """
         states, actions = self.log.size
-        if ideal is not None:
-            require_ideal(ideal)
-            if ideal.size not in (None, self.log.size):
-                raise ValueError(
-                    f"The ideal has (states, actions) = {ideal.size}, but the log has "
-                    f"{self.log.size}. Build it from log.states and log.actions."
-                )
+        ideal = None if ideal is None else self.log.match(ideal)
         width = states if self.successors is None else self.successors.shape[-1]
         places = self.log.pairs * width + _slots(self.log, self.successors)
-        faded = self.forgetting ** np.arange(len(places), 0, -1)
+        faded = np.maximum(self.forgetting ** np.arange(len(places), 0, -1), _FAINTEST)
         evidence = np.bincount(places, faded, states * actions * width).reshape(states, actions, -1)
         options = {"prior": self.prior, "forgetting": self.forgetting}
         blank = dirichlet(**options, successors=self.successors, counts=np.zeros_like(evidence))
@@ -157,7 +153,7 @@ def _successors(log: Log, choice: Any) -> np.ndarray | None:
         require_memory(states * actions * width * _BYTES_PER_ENTRY, what, _SMALLER)
 
     if not isinstance(choice, str):
-        table = np.asarray(as_numbers("successors", choice))
+        table = np.array(as_numbers("successors", choice))
         if table.dtype.kind not in "iu" or table.shape[:-1] != log.size or not table.size:
             raise ValueError(
                 f"successors must be whole numbers of shape ({states}, {actions}, K), but got "

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 import dfpd_jax as dfpd
 
 KEY = jax.random.key(0)
+AS_GIVEN = {"temperature": 1, "untried": True}
 
 
 @pytest.fixture(scope="module")
@@ -23,22 +25,23 @@ def pump_ideal(log):
 
 def test_scores_agree_with_an_independent_posterior_and_the_agent_goes_on_learning(fit):
     log, ideal, draws = fit.log, pump_ideal(fit.log), 4000
-    advice = dfpd.advise(KEY, fit, ideal, weights=[0.3], share_of="good")
+    advice = dfpd.advise(KEY, fit, ideal, weights=[0.3], share_of="good", **AS_GIVEN)
     counts = np.full((4, 3, 4), 0.2)
     for age, transition in enumerate(log.transitions[::-1], 1):
         counts[tuple(transition)] += 0.99**age
     gammas = np.random.default_rng(0).gamma(counts, size=(draws, 4, 3, 4))
     models, mean = (x / x.sum(-1, keepdims=True) for x in (gammas, counts))
     rules = {w: np.asarray(dfpd.solve(mean, ideal, weight=w).rule) for w in (0.3, 1.0)}
-    shares = {}
-    for weight, rule in rules.items():
+    shares, habit = {}, log.visits.div(log.visits.sum(axis=1), axis=0)
+    for weight, rule in (rules | {"logged": habit}).items():
         chain, here = np.einsum("sa,dsan->dsn", rule, models), np.tile(log.start, (draws, 1))
         path = [here := np.einsum("ds,dsn->dn", here, chain) for _ in range(200)]
         shares[weight] = np.mean(path, 0)[:, log.states.index("good")]
+    for weight in rules:
         error = shares[weight].std() * np.sqrt(1 / draws + 1 / 400)
         assert abs(advice.scores.sel(weight=weight).mean() - shares[weight].mean()) < 4 * error
 
-    assert advice.weight == max(shares, key=lambda weight: shares[weight].mean())
+    assert advice.weight == max(rules, key=lambda weight: shares[weight].mean())
     assert_allclose(advice.rule, rules[advice.weight], atol=1e-10)
     assert (tuple(advice.rule.index), tuple(advice.rule)) == (log.states, log.actions)
     fresh = advice.scores.isel(seed=slice(200, None))
@@ -49,7 +52,14 @@ def test_scores_agree_with_an_independent_posterior_and_the_agent_goes_on_learni
     )
 
     assert advice.weight == 0.3
-    plain = dfpd.advise(KEY, fit, ideal, weights=[0.3])
+    logged = shares["logged"]
+    assert abs(advice.logged_scores.mean() - logged.mean()) < 4 * logged.std() / np.sqrt(360)
+    change = (advice.logged_scores[200:] - fresh.sel(weight=1)).values
+    assert_allclose(
+        advice.comparison.loc["logged", ["difference", "difference_error"]].astype(float),
+        [change.mean(), change.std(ddof=1) / np.sqrt(200)],
+    )
+    plain = dfpd.advise(KEY, fit, ideal, weights=[0.3], **AS_GIVEN)
     assert (plain.scores.sel(weight=0.3) > plain.scores.sel(weight=1)).mean() > 0.9
     assert plain.weight == 1
 
@@ -60,11 +70,64 @@ def test_scores_agree_with_an_independent_posterior_and_the_agent_goes_on_learni
     assert_allclose(later.belief.counts, 0.99 * counts + 0.01 * 0.2)
 
 
+def logged(rows):
+    return dfpd.read_log(pandas.DataFrame(rows, columns=["state", "action", "next_state"]))
+
+
+def test_an_untried_action_is_neither_advised_nor_counted_on(fit):
+    log = fit.log
+    ideal, tried = pump_ideal(log), log.visits.to_numpy() > 0
+    advice = dfpd.advise(KEY, fit, ideal, weights=[0.3], draws=8)
+    assert (advice.weight, advice.temperature) == (1, 1)
+
+    # Relative value iteration over the tried actions alone.
+    model, value = np.asarray(fit.model()), np.zeros(4)
+    for _ in range(2000):
+        odds = tried * np.asarray(ideal.rule * np.exp(-model @ np.add(ideal.arrival_loss, value)))
+        value = np.log(odds[0].sum() / odds.sum(1))
+    assert_allclose(advice.rule, odds / odds.sum(1, keepdims=True), atol=1e-9)
+    agent = dataclasses.replace(advice.agent, weight=0.3)
+    for state in range(4):
+        assert not agent.act(KEY, agent.init(), 0, state)[0].rule[~tried[state]].any()
+
+
+def test_weight_one_gets_its_own_temperature_whatever_the_unit_or_the_precision(fit):
+    loss = np.array([[0, 1, 4], [1, 2, 4], [2, 3, 4], [6, 6, 5]])
+
+    def advice(unit, **options):
+        ideal = dfpd.ideal(loss=unit * loss, rule=np.full((4, 3), 1 / 3))
+        return dfpd.advise(KEY, fit, ideal, weights=[0.3], measure="stage_cost", draws=8, **options)
+
+    tuned, fixed = advice(1), advice(1, temperature=1)
+    assert tuned.comparison.temperature["baseline"] < 1
+    assert tuned.comparison["mean"]["baseline"] < fixed.comparison["mean"].min()
+    assert tuned.agent.temperature == tuned.temperature
+    with jax.enable_x64(False):
+        small = advice(2.0**-30)
+    assert (small.weight, small.temperature) == (tuned.weight, 2.0**-30 * tuned.temperature)
+    assert_allclose(small.rule, tuned.rule, atol=1e-6)
+    assert_allclose(small.scores * 2.0**30, tuned.scores, rtol=1e-6)
+
+
+def test_no_advice_where_nothing_was_tried_and_none_to_go_where_all_that_was_tried_failed():
+    """The cliff's untried action might be safe, and the log just happens to stop in the yard."""
+    safe = [("door", "walk", "hall"), ("hall", "walk", "door")]
+    rows = [("door", "jump", "cliff"), ("cliff", "walk", "pit"), *300 * safe]
+    log = logged([*rows, ("door", "walk", "yard")])
+    with jax.enable_x64(False):
+        ideal = dfpd.preferences(log.states, log.actions, prefer="cliff", forbid="pit")
+        fit = dfpd.fit_log(log, forgetting=0.1, prior=0.1)
+        advice = dfpd.advise(KEY, fit, ideal, weights=[], temperature=1, draws=4)
+    assert advice.unadvised == ("cliff", "pit", "yard")
+    assert advice.rule.to_dict("index") == {x: {"jump": 0, "walk": 1} for x in ("door", "hall")}
+    assert np.isfinite(advice.scores).all()
+
+
 def episodes():
     """Walking reaches the goal by the hall, and a jump does so unless it ends in the pit."""
     walk = [("door", "walk", "hall"), ("hall", "walk", "goal")]
     rows = 20 * [*walk, ("door", "jump", "goal")] + 5 * [("door", "jump", "pit")]
-    return dfpd.read_log(pandas.DataFrame(rows, columns=["state", "action", "next_state"]))
+    return logged(rows)
 
 
 @pytest.mark.parametrize("successors", ["all", "seen"])
@@ -77,8 +140,9 @@ def test_a_forbidden_state_rules_out_only_the_actions_seen_to_reach_it(successor
     advice = dfpd.advise(KEY, fit, ideal, weights=[0.5], draws=8)
     assert list(advice.rule.index) == ["door", "hall"]
     assert advice.rule.loc["door"].tolist() == [1, 0]
-    assert advice.rule.loc["hall", "jump"] > 0
+    assert advice.rule.loc["hall"].tolist() == [1, 0]
     assert np.isfinite(advice.scores).all()
+    assert advice.comparison.loc["logged", "mean"] == np.inf
 
 
 def test_states_that_seem_terminal_are_named_and_an_unavoidable_ban_is_refused():
@@ -103,6 +167,8 @@ def test_states_that_seem_terminal_are_named_and_an_unavoidable_ban_is_refused()
     [
         ({"weights": [0.5, 2]}, r"weights\[1\] is 2"),
         ({"weight": 0.5}, "advise chooses the weight"),
+        ({"temperature": [1, 0]}, r"temperature\[1\] is 0"),
+        ({"ideal": dfpd.ideal(loss=np.zeros((4, 3)), forbid=False)}, "untried=True"),
         ({"draws": 3}, "4 or more"),
         ({"steps": 0}, "steps must be a positive whole number"),
         ({"share_of": "god"}, "share_of names 'god'.* 'good'"),

@@ -24,7 +24,7 @@ from dfpd_jax.core.records import Domain, float_dtype
 from dfpd_jax.core.sampling import derive, signs
 from dfpd_jax.core.systems import one_at_a_time
 from dfpd_jax.core.tracing import is_moving, not_differentiable, select_leaves
-from dfpd_jax.loop.visits import is_visits
+from dfpd_jax.loop.visits import Visits, for_each_time, is_visits
 
 _MOST_SEPARATE = 8
 _RELATIVE_STEP, _SENSITIVE_STEP = 0.05, 0.002
@@ -104,8 +104,9 @@ def _summary(samples: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Array
     means, errors = {}, {}
     for name, x in samples.items():
         runs = len(x.amount if is_visits(x) else x)
-        means[name] = x.mean() if is_visits(x) else x.mean(0)
-        errors[name] = jnp.sqrt((x.variance() if is_visits(x) else x.var(0, ddof=1)) / runs)
+        means[name] = for_each_time(Visits.mean, x) if is_visits(x) else x.mean(0)
+        variance = for_each_time(Visits.variance, x) if is_visits(x) else x.var(0, ddof=1)
+        errors[name] = jnp.sqrt(variance / runs)
     return means, errors
 
 
@@ -113,8 +114,12 @@ def _mean_tangent(of_runs: Callable[..., Array], *values: Any) -> Array:
     """The mean of `of_runs(*values)` over the runs."""
     if not is_visits(values[0]):
         return of_runs(*values).mean(0)
-    places = jnp.sort(jnp.concatenate([x.places for x in values], -1))
-    return values[0].summed(places, of_runs(*(x.at(places) for x in values))) / len(places)
+
+    def mean(*values: Visits) -> Array:
+        places = jnp.sort(jnp.concatenate([x.places for x in values], -1))
+        return values[0].summed(places, of_runs(*(x.at(places) for x in values))) / len(places)
+
+    return for_each_time(mean, *values)
 
 
 def _groups(sizes: list[int]) -> list[_Group]:

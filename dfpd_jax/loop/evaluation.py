@@ -1,5 +1,6 @@
 """Monte Carlo scores, and the derivatives of their expectations."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,18 +9,32 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.caching import jit_objects
-from dfpd_jax.core.checks import check_count, raise_unless, spoil
+from dfpd_jax.core.checks import check_count, raise_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.records import Domain, domains
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import differentiated_as, hoist, is_numeric
 from dfpd_jax.loop.differences import by_differences
+from dfpd_jax.loop.measuring import ending, measure_run
 from dfpd_jax.loop.protocols import Agent, Environment
-from dfpd_jax.loop.running import FAILED, admit, closed_loop, probe, state_width
-from dfpd_jax.loop.scores import Score, build_score, free_of_nan, time_average
+from dfpd_jax.loop.running import FAILED, admit, prepared, probe, state_width
+from dfpd_jax.loop.scores import Score, build_score
+from dfpd_jax.loop.spans import Span, as_span
+from dfpd_jax.loop.visits import is_visits
+
+# The runs' measures, a copy in another order, and their distances from the mean.
+_COPIES_HELD = 3
 
 
-def evaluate(key: Array, problem: Environment, agent: Agent | Any, *, runs: int = 1000) -> Score:
+def evaluate(
+    key: Array,
+    problem: Environment,
+    agent: Agent | Any,
+    *,
+    runs: int = 1000,
+    per_step: bool = False,
+    episodes: int | None = None,
+) -> Score:
     """Estimates an agent's expected score from independent runs.
 
     Run `i` is `simulate(jax.random.fold_in(key, i), problem, agent)`, so agents scored with one
@@ -34,6 +49,11 @@ def evaluate(key: Array, problem: Environment, agent: Agent | Any, *, runs: int 
         problem: A problem from `problem`, or your own.
         agent: A plan, an adaptive agent, a bare rule or your own agent.
         runs: The number of runs.
+        per_step: Whether to give each measure at each step, with a first axis `[T]`.
+        episodes: Makes a run this many episodes, which are then the first axis of each measure.
+            An episode ends at a terminal state or after `problem.steps`. Time starts again with
+            each, and the agent keeps its memory. Costs are sums over an episode, and shares are
+            shares of its steps. The score also has `length` and `ending_share`.
 
     Returns:
         The score. Under tracing, invalid values or a failure make it NaN and not `converged`.
@@ -47,55 +67,59 @@ def evaluate(key: Array, problem: Environment, agent: Agent | Any, *, runs: int 
         >>> score = dfpd.evaluate(jax.random.key(0), problem, plan, runs=2000)
         >>> print(f"{score.cost:.2f} +- {score.error.cost:.4f}")
         1.73 +- 0.0006
+        >>> dfpd.evaluate(jax.random.key(0), problem, plan, episodes=5).ending_share.shape
+        (5, 3)
     """
-    score = _evaluate(as_key(key), problem, admit(problem, agent), runs=check_count("runs", runs))
+    span, runs = as_span(per_step, episodes), check_count("runs", runs)
+    compiled = jit_objects(functools.partial(_probe, span))(_evaluate)
+    score = compiled(as_key(key), problem, admit(problem, agent), runs=runs, span=span)
     raise_unless(score.converged, FAILED)
     return score
 
 
-def _run_means(key: Array, problem: Any, agent: Agent) -> dict[str, Array]:
-    step, first = closed_loop(key, problem, agent)
-
-    def measure(carry: Any, t: Array) -> tuple[Any, Any]:
-        carry, happened = step(carry, t)
-        return carry, (happened.measures, ~jnp.asarray(happened.decision.converged))
-
-    means, failures = time_average(measure, first, problem.steps)
-    return spoil(means, (failures == 0) & free_of_nan(means))
+def _probe(span: Span, key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
+    """A change to any method that the score or its gradient comes from must be seen."""
+    (carry, happened), summary = probe(key, problem, agent)
+    last = ending(prepared(problem), carry[0], happened.done) if span.axis == "episode" else None
+    results = carry, happened, last, _expectation(span, problem, agent)
+    return results, (summary, tuple(getattr(problem, "averaged", ())))
 
 
-def _probe(key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
-    """The gradient may come from `expectation`, so a change there must be seen too."""
-    results, summary = probe(key, problem, agent)
-    return (results, _expectation(problem, agent)), summary
-
-
-@jit_objects(_probe)
-def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int) -> Score:
+def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int, span: Span) -> Score:
     # Hoisting finds every number that a run depends on, also those inside a user's closures.
-    run, numbers, jaxpr = hoist(lambda key: _run_means(key, problem, agent), key)
-    needed = runs * bytes_of([x.aval for x in jaxpr.outvars])
-    require_memory(needed, f"The measures of {runs:,} runs", "Average several smaller calls.")
+    run, numbers, _ = hoist(lambda key: measure_run(key, problem, agent, span), key)
+    _require_room(jax.eval_shape(run, numbers, key), runs, span)
     leaves = jax.tree.leaves((problem, agent))
     declared = dict(zip(map(id, leaves), domains((problem, agent)), strict=True))
     kinds = [declared.get(id(x), Domain.REAL) for x in numbers]
-    exact = jax.eval_shape(lambda: _expectation(problem, agent)) is not None
+    exact = jax.eval_shape(lambda: _expectation(span, problem, agent)) is not None
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(runs))
     estimate = by_differences(run, kinds, state_width(problem, agent))
     means, errors = estimate(jax.lax.stop_gradient(numbers) if exact else numbers, keys)
     if exact:
-        means = differentiated_as(lambda means, *_: means, _with_exact_slope)(means, problem, agent)
-    return build_score(means, errors, True, getattr(problem, "axes", ()), runs)
+        sloped = functools.partial(_with_exact_slope, span)
+        means = differentiated_as(lambda means, *_: means, sloped)(means, problem, agent)
+    return build_score(means, errors, True, span.axes(problem, means), runs, span.axis)
 
 
-def _expectation(problem: Any, agent: Agent) -> dict[str, Array] | None:
-    known = hasattr(problem, "expectation") and all(
-        map(is_numeric, jax.tree.leaves((problem, agent)))
+def _require_room(measures: dict[str, Any], runs: int, span: Span) -> None:
+    """Refuses `runs` runs whose `measures`, or the tables that they stand for, cannot fit."""
+    tables = sum(x.size * bytes_of(x.amount) for x in measures.values() if is_visits(x))
+    by = f", by {span.axis}," if span.axis else ""
+    require_memory(
+        _COPIES_HELD * (runs * bytes_of(measures) + tables),
+        f"The measures of {runs:,} runs{by}",
+        "Average several smaller calls." if runs > 1 else f"Ask for fewer {span.axis or 'step'}s.",
     )
-    return problem.expectation(agent) if known else None
 
 
-def _with_exact_slope(means: dict[str, Array], problem: Any, agent: Agent) -> dict[str, Array]:
-    exact = problem.expectation(agent)
-    finite = jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), exact)
+def _expectation(span: Span, problem: Any, agent: Agent) -> dict[str, Array] | None:
+    known = all(map(is_numeric, jax.tree.leaves((problem, agent))))
+    return span.expectation(problem, agent) if known else None
+
+
+def _with_exact_slope(
+    span: Span, means: dict[str, Array], problem: Any, agent: Agent
+) -> dict[str, Array]:
+    finite = jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), span.expectation(problem, agent))
     return {name: means[name] + (x - jax.lax.stop_gradient(x)) for name, x in finite.items()}

@@ -3,7 +3,13 @@
 import functools
 from typing import Any
 
-from dfpd_jax.loop.scores import Score
+import jax
+import jax.numpy as jnp
+
+from dfpd_jax.core.checks import raise_unless
+from dfpd_jax.core.memory import bytes_of, require_memory
+from dfpd_jax.loop.scores import Score, build_score
+from dfpd_jax.loop.spans import Span, as_span
 
 
 @functools.singledispatch
@@ -15,7 +21,14 @@ def exact_score(problem: Any, plan: Any, long_run: bool) -> Score:
     )
 
 
-def evaluate_exact(problem: Any, plan: Any, *, long_run: bool = False) -> Score:
+def evaluate_exact(
+    problem: Any,
+    plan: Any,
+    *,
+    long_run: bool = False,
+    per_step: bool = False,
+    episodes: int | None = None,
+) -> Score:
     """Gives the expected score of a fixed rule, by carrying the state's distribution forward.
 
     Args:
@@ -24,6 +37,9 @@ def evaluate_exact(problem: Any, plan: Any, *, long_run: bool = False) -> Score:
             with a fixed pointer or a bare feedback `[U, X]`.
         long_run: Whether to average over endless steps from the problem's start, and not over its
             `steps`. Nothing may then vary with time, and a linear loop must be stable.
+        per_step: Whether to give each measure at each step, with a first axis `[T]`.
+        episodes: Gives each measure a first axis for this many episodes, as in `evaluate`. A fixed
+            rule scores the same in all of them.
 
     Returns:
         The score, with errors of 0. Under tracing, invalid input makes it NaN and not `converged`.
@@ -37,4 +53,23 @@ def evaluate_exact(problem: Any, plan: Any, *, long_run: bool = False) -> Score:
         >>> print(f"{dfpd.evaluate_exact(problem, plan).state_share[2]:.4f}")
         0.3245
     """
-    return exact_score(problem, plan, bool(long_run))
+    span = as_span(per_step, episodes)
+    if span.axis is None:
+        return exact_score(problem, plan, bool(long_run))
+    if long_run:
+        raise ValueError(f"long_run gives one average, so it cannot be by {span.axis}.")
+    # This refuses what has no exact score, and computes nothing.
+    jax.eval_shape(lambda: exact_score(problem, plan, False))
+    score = _score(problem, problem.admit(plan), span)
+    raise_unless(score.converged, "The plan or the problem holds NaN or invalid numbers.")
+    return score
+
+
+@jax.jit(static_argnums=2)
+def _score(problem: Any, plan: Any, span: Span) -> Score:
+    means = span.expectation(problem, plan)
+    if means is None:
+        raise ValueError(f"This problem has no exact score by {span.axis}.")
+    require_memory(2 * bytes_of(means), f"A score by {span.axis}", f"Ask for fewer {span.axis}s.")
+    errors = jax.tree.map(jnp.zeros_like, means)
+    return build_score(means, errors, True, span.axes(problem, means), None, span.axis)

@@ -33,10 +33,10 @@ class Agent(Protocol):
         """The memory at the start of a run."""
 
     def act(self, key: Array, memory: Any, t: Any, state: Any) -> tuple[Decision, Any]:
-        """The decision at step `t`, counted from 0, and the new memory."""
+        """The decision at step `t` of the run or the episode, from 0, and the new memory."""
 
     def update(self, memory: Any, state: Any, action: Any, next_state: Any, done: Any) -> Any:
-        """The memory after a transition. `done` says that `next_state` ended an episode."""
+        """The memory after a transition. `done` says that `next_state` is terminal."""
 
 
 class Learner(Protocol):
@@ -63,7 +63,10 @@ class Environment(Protocol):
     - `axes`, the names and labels of the measures' axes;
     - `admit(agent)`, which checks an agent and returns it, or one that stands for it;
     - `prepare()`, which does work that all steps share and returns an object to run instead;
-    - `expectation(agent)`, the exact means of the measures, or None where they are not known.
+    - `expectation(agent)`, the exact means of the measures, or None where they are not known;
+    - `expectation_by(axis, agent)`, the same at each "step", or for any one "episode";
+    - `averaged`, the names of the measures that an episode averages over its steps. It sums others;
+    - `ending(state, done)`, further measures of the state in which an episode ends.
     """
 
     @property

@@ -96,12 +96,18 @@ def admit(problem: Any, agent: Any) -> Any:
     return agent
 
 
-def closed_loop(key: Array, problem: Any, agent: Agent) -> tuple[Callable[..., Any], Any]:
-    """The loop's `step(carry, t) -> (carry, transition)`, and its first carry, (state, memory).
+def prepared(problem: Any) -> Any:
+    """What runs in a problem's place."""
+    return problem.prepare() if hasattr(problem, "prepare") else problem
 
-    The agent and the problem draw from separate keys, so different agents meet the same luck.
+
+def closed_loop(
+    key: Array, world: Any, agent: Agent, *, restarts: bool = True
+) -> tuple[Callable[..., Any], Any]:
+    """The loop's `step((state, memory), t) -> ((state, memory), transition)`, and its first state.
+
+    The agent and the world draw from separate keys, so different agents meet the same luck.
     """
-    world = problem.prepare() if hasattr(problem, "prepare") else problem
     act_key, step_key, reset_key = (derive(key, stream) for stream in range(3))
 
     def step(carry: Any, t: Array) -> tuple[Any, Transition]:
@@ -118,7 +124,7 @@ def closed_loop(key: Array, problem: Any, agent: Agent) -> tuple[Callable[..., A
         measures = world.measure(t, state, decision, next_state)
         memory = agent.update(memory, state, decision.action, next_state, done)
         state = next_state
-        if done is not False:
+        if restarts and done is not False:
             fresh = world.reset(derive(reset_key, t + 1))
             state = jax.tree.map(lambda a, b: jnp.where(done, a, b), fresh, next_state)
         happened = Transition(
@@ -126,14 +132,14 @@ def closed_loop(key: Array, problem: Any, agent: Agent) -> tuple[Callable[..., A
         )
         return (state, memory), happened
 
-    return step, (world.reset(derive(reset_key, 0)), agent.init())
+    return step, world.reset(derive(reset_key, 0))
 
 
 def probe(key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
     """One step at a time that is not known, which calls every method, and what is static."""
-    step, carry = closed_loop(key, problem, agent)
+    step, state = closed_loop(key, prepared(problem), agent)
     t = jax.random.key_data(key)[0].astype(jnp.int32)
-    return step(carry, t), (problem.steps, getattr(problem, "axes", ()))
+    return step((state, agent.init()), t), (problem.steps, getattr(problem, "axes", ()))
 
 
 def state_width(problem: Any, agent: Agent) -> int:
@@ -186,7 +192,8 @@ def _simulate(key: Array, problem: Any, agent: Agent) -> Run:
 
 
 def _trajectory(key: Array, problem: Any, agent: Agent) -> Run:
-    step, first = closed_loop(key, problem, agent)
+    step, state = closed_loop(key, prepared(problem), agent)
+    first = state, agent.init()
 
     def record_step(carry: Any, t: Array) -> tuple[Any, Any]:
         carry, happened = step(carry, t)
@@ -198,7 +205,11 @@ def _trajectory(key: Array, problem: Any, agent: Agent) -> Run:
             "done": happened.done,
             "rules": happened.decision.rule,
             "info": happened.decision.info,
-            "measures": {name: x for name, x in happened.measures.items() if np.shape(x) == ()},
+            "measures": {
+                name: x
+                for name, x in happened.measures.items()
+                if not is_visits(x) and np.shape(x) == ()
+            },
             "converged": valid,
         }
 

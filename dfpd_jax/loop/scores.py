@@ -1,34 +1,32 @@
 """Scores: the means of a problem's measures over a run, with their standard errors."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import spoil
-from dfpd_jax.core.kernels import add_compensated
 from dfpd_jax.core.records import record, static
-from dfpd_jax.loop.visits import Visits, is_visits
+from dfpd_jax.loop.spans import Axes
+from dfpd_jax.loop.sums import time_average  # noqa: F401
 
-# For each measure that is not a scalar: its name, and the name and labels of each of its axes.
-Axes = tuple[tuple[str, tuple[tuple[str, tuple[Any, ...]], ...]], ...]
-
-# Up to here a plain float32 sum is good to four digits at worst, and typically six.
-_PLAIN_SUM_STEPS = 1024
-# Counting in a table is quicker than sorting a list, up to this many entries for each step.
-_COUNTED = 16
+_KINDS = {None: "means per step", "step": "means at each step", "episode": "means per episode"}
 
 
 @record
 class Score:
-    """Means per step of a problem's measures, each of which is also an attribute.
+    """The means of a problem's measures, each of which is also an attribute.
 
     A tabular problem measures `state_share` `[S]`, the share of the states reached, `action_share`
     `[A]`, `occupancy` `[S, A]`, and `cost`, which is `stage_cost` on the true model plus
-    `rule_cost`, KL(rule || ideal rule).
+    `rule_cost`, KL(rule || ideal rule). They are means per step, unless they have a first axis for
+    the step or the episode. By episode, costs are sums, and there are also `length` and
+    `ending_share`.
 
     Attributes:
         measures: The means, by name.
@@ -37,6 +35,7 @@ class Score:
         converged: False, with every number NaN, if traced input was invalid or the agent failed.
         axes: The names and labels of the measures' axes.
         runs: The number of runs, or None for an exact score.
+        first_axis: "step" or "episode" if every measure starts with that axis, and otherwise None.
     """
 
     measures: dict[str, Array]
@@ -44,14 +43,18 @@ class Score:
     converged: Any
     axes: Axes = static(repr=False)
     runs: int | None = static()
+    first_axis: str | None = static(default=None, repr=False)
 
     @display.summary
     def __repr__(self) -> Iterator[str]:
         """The means with their errors, by the labels of their axes."""
         basis = "exact" if self.runs is None else f"from {display.count(self.runs, 'run')}"
         errors = self.error.measures if self.error and (self.runs or 0) > 1 else {}
-        kind = "standard errors" if self.error is None else "means per step"
+        kind = "standard errors" if self.error is None else _KINDS[self.first_axis]
         yield f"Score: {kind}{' +- standard errors' * bool(errors)}, {basis}"
+        if self.first_axis:
+            yield from self._over_time(errors)
+            return
         tables = {name: x for name, x in self.measures.items() if x.ndim in (1, 2)}
         yield from display.facts(
             {
@@ -66,6 +69,23 @@ class Score:
                 yield from display.matrix(name, rows, others[0][1], x, errors.get(name))
             else:
                 yield from display.table(axis, rows, [(name, display.cells(x, errors.get(name)))])
+
+    def _over_time(self, errors: dict[str, Array]) -> Iterator[str]:
+        """The scalar measures at evenly spaced times, from the first to the last."""
+        series = {name: x for name, x in self.measures.items() if x.ndim == 1}
+        yield from display.facts(
+            {name: display.shaped(x) for name, x in self.measures.items() if name not in series}
+        )
+        length = max(map(len, series.values()), default=0)
+        times = np.linspace(0, length - 1, min(length, display.ROWS)).round().astype(int)
+
+        def shown(x: Any) -> Any:
+            return None if x is None else display.corner(x, times)
+
+        columns = [
+            (name, display.cells(shown(x), shown(errors.get(name)))) for name, x in series.items()
+        ]
+        yield from display.table(str(self.first_axis), times.tolist(), columns)
 
     def __getattr__(self, name: str) -> Array:
         """A measure."""
@@ -84,51 +104,29 @@ def free_of_nan(measures: Any) -> Array:
     return ~jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(measures)], bool).any()
 
 
+def check_names(measures: Iterable[Any], taken: Iterable[str] = ()) -> None:
+    """Refuses a measure that the score's own attributes, or the names `taken`, would hide."""
+    ours = [*(field.name for field in dataclasses.fields(Score)), *taken]
+    for name in measures:
+        if not isinstance(name, str):
+            raise ValueError(f"A measure's name must be a string, but one is {name!r:.80}.")
+        if name in ours or hasattr(Score, name):
+            raise ValueError(
+                f"The problem has a measure called {name!r}, but score.{name} has a meaning of "
+                "its own. Rename the measure."
+            )
+
+
 def build_score(
-    means: dict[str, Array], errors: dict[str, Array], valid: Any, axes: Axes, runs: int | None
+    means: dict[str, Array],
+    errors: dict[str, Array],
+    valid: Any,
+    axes: Axes,
+    runs: int | None,
+    first_axis: str | None = None,
 ) -> Score:
     """A score that is spoilt as a whole unless it is `valid` and free of NaN."""
     valid = valid & free_of_nan(means)
-    error = Score(measures=spoil(errors, valid), error=None, converged=valid, axes=axes, runs=runs)
-    return Score(measures=spoil(means, valid), error=error, converged=valid, axes=axes, runs=runs)
-
-
-def time_average(step: Callable[[Any, Array], tuple[Any, Any]], start: Any, steps: int) -> Any:
-    """The mean over time of what `step(carry, t) -> (carry, terms)` gives.
-
-    Memory does not grow with `steps`, except that visits to a table which is much larger than the
-    run stay a list.
-    """
-    step = jax.jit(step)  # It is called twice, and this traces it once.
-    shapes, structure = jax.tree.flatten(jax.eval_shape(step, start, jnp.int32(0))[1], is_visits)
-
-    def empty(x: Any) -> Any:
-        if is_visits(x):
-            return jnp.zeros(x.size, jnp.int32) if x.size <= _COUNTED * steps else None
-        zero = jnp.zeros(x.shape, jnp.result_type(x.dtype, float))
-        return zero, zero
-
-    def add(total: Any, term: Any) -> Any:
-        if is_visits(term):
-            return None if total is None else total.at[term.places].add(1)
-        if steps <= _PLAIN_SUM_STEPS:
-            return total[0] + term, total[1]
-        return add_compensated(total[0], total[1], term)
-
-    def advance(state: Any, t: Array) -> tuple[Any, Any]:
-        carry, terms = step(state[0], t)
-        pairs = list(zip(state[1], jax.tree.leaves(terms, is_visits), strict=True))
-        listed = [term.places if total is None else None for total, term in pairs]
-        return (carry, [add(*pair) for pair in pairs]), listed
-
-    def mean(x: Any, total: Any, places: Any) -> Any:
-        if not is_visits(x):
-            return total[0] / steps
-        amount = jnp.asarray(1 / steps, x.amount.dtype)
-        if total is None:
-            return Visits(places=places, amount=amount, shape=x.shape)
-        return (total * amount).reshape(x.shape)
-
-    first = start, list(map(empty, shapes))
-    (_, totals), listed = jax.lax.scan(advance, first, jnp.arange(steps, dtype=jnp.int32))
-    return jax.tree.unflatten(structure, map(mean, shapes, totals, listed))
+    shared = {"converged": valid, "axes": axes, "runs": runs, "first_axis": first_axis}
+    error = Score(measures=spoil(errors, valid), error=None, **shared)
+    return Score(measures=spoil(means, valid), error=error, **shared)

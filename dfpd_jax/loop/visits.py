@@ -4,14 +4,17 @@ A table of visits then costs a run as much as its steps, however large the table
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.records import Domain, leaf, record, static
+from dfpd_jax.core.widening import in_float64
 
 
 @record
@@ -19,8 +22,9 @@ class Visits:
     """A table of `shape` that gains `amount` at each of `places`, which index it when flat.
 
     Attributes:
-        places: `[]` for one step, `[T]` for a run, and `[R, T]` for several.
-        amount: 1 for one step, 1 / T for a run, and `[R]` for several, all equal or NaN.
+        places: `[]` for one step, `[T]` for a run, and `[R, T]` for several. A place beyond the
+            table is a step that was not taken.
+        amount: 1 for one step, 1 over the steps taken for a run, and `[R]` for several.
         shape: The table's shape.
     """
 
@@ -55,17 +59,29 @@ class Visits:
         terms = jnp.where(jnp.diff(places, prepend=-1) != 0, terms, 0)
         return jnp.zeros(self.size, terms.dtype).at[places].add(terms).reshape(self.shape)
 
+    @in_float64
     def mean(self) -> Array:
         """The mean of the runs' tables."""
-        counts = jnp.zeros(self.size, jnp.int32).at[self.places].add(1).reshape(self.shape)
-        return counts * (self.amount.max() / len(self.places))
+        total = jnp.zeros(self.size, self.amount.dtype).at[self.places].add(self.amount[:, None])
+        return spoil(total / len(self.places), ~jnp.isnan(self.amount).any()).reshape(self.shape)
 
+    @in_float64
     def variance(self) -> Array:
         """Their sample variance."""
         runs, places, mean = len(self.places), jnp.sort(self.places), self.mean()
         squares = self.summed(places, (self.at(places) - mean.ravel()[places]) ** 2)
         absent = runs - self.summed(places, jnp.ones_like(places))
         return (squares + absent * mean**2) / (runs - 1)
+
+
+def for_each_time(function: Callable[..., Array], *visits: Visits) -> Array:
+    """`function` of several runs' visits, which may have a second axis for the step or episode."""
+    return (jax.vmap(function, 1) if visits[0].amount.ndim > 1 else function)(*visits)
+
+
+def as_tables(measures: dict[str, Any]) -> dict[str, Array]:
+    """One step's measures, all as arrays."""
+    return {name: x.table() if is_visits(x) else x for name, x in measures.items()}
 
 
 def is_visits(x: Any) -> bool:

@@ -12,6 +12,7 @@ from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.tracing import is_numeric
 from dfpd_jax.loop.evaluation import evaluate
 from dfpd_jax.loop.scores import Score
+from dfpd_jax.loop.spans import as_span
 from dfpd_jax.search.sweeping import sweep
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ def compare(
     *,
     measure: str | Callable[[Score], Any] = "cost",
     runs: int = 1000,
+    per_step: bool = False,
+    episodes: int | None = None,
     confidence: float = 0.95,
     progress: bool = True,
 ) -> "pandas.DataFrame":
@@ -35,15 +38,20 @@ def compare(
         key: A random key.
         problem: The problem.
         agents: The agents by name. The first is the baseline.
-        measure: The name of a scalar measure, or a function from one run's score to a scalar.
+        measure: The name of a scalar measure, or a function from one run's score to a scalar. By
+            step or episode it may give one for each, or one in all, as
+            `lambda score: score.cost[-10:].mean()` does.
         runs: The number of runs for each agent.
+        per_step: Whether to score by step, as in `evaluate`.
+        episodes: The number of episodes in a run, to score by episode.
         confidence: The coverage of each interval, taken alone.
         progress: Whether to show a progress bar once the work has taken a second.
 
     Returns:
         A table with a row for each agent. It has the "mean" and its standard "error", the
         "difference" from the baseline and its "difference_error", the "low" and "high" ends of the
-        difference's interval, and whether that leaves out 0, "significant".
+        difference's interval, and whether that leaves out 0, "significant". A measure with a value
+        for each step or episode has a row for each agent and each of those.
 
     Raises:
         ValueError: If an argument is malformed, or a run fails or has an infinite score.
@@ -59,6 +67,7 @@ def compare(
     if not isinstance(agents, Mapping) or not agents:
         raise ValueError(f"agents must map names to agents, but got {agents!r:.80}.")
     _check_confidence(confidence)
+    axis = as_span(per_step, episodes).axis
     # As arrays, the settings are arguments of the compiled code, which similar agents then share.
     members = [
         agent
@@ -68,19 +77,21 @@ def compare(
     ]
 
     def experiment(key: Array, agent: int) -> Array:
-        score = evaluate(key, problem, members[agent], runs=1)
+        score = evaluate(key, problem, members[agent], runs=1, per_step=per_step, episodes=episodes)
         value: Any = measure(score) if callable(measure) else score.measures.get(measure)
-        if not is_numeric(value) or np.shape(value):
-            scalars = [name for name, x in score.measures.items() if x.ndim == 0]
+        times = next(iter(score.measures.values())).shape[: bool(axis)]
+        if not is_numeric(value) or np.shape(value) not in ((), times):
+            scalars = [name for name, x in score.measures.items() if x.shape == times]
             raise ValueError(
                 f"measure must be one of {scalars}, or a function that gives a scalar, such as "
-                "lambda score: score.state_share[0]."
+                f"lambda score: score.state_share[{'-1, ' * bool(axis)}0]."
             )
         return jnp.asarray(value)
 
     grid, seeds = {"agent": range(len(agents))}, check_count("runs", runs)
     samples = sweep(key, experiment, grid, seeds=seeds, progress=progress).value.values
-    return paired_table(dict(zip(agents, samples, strict=True)), confidence)
+    table = paired_table(dict(zip(agents, samples, strict=True)), confidence)
+    return table.rename_axis(["agent", axis]) if table.index.nlevels > 1 else table
 
 
 def compare_best(
@@ -117,6 +128,12 @@ def compare_best(
         raise ValueError(
             "data must be one variable of a sweep with 4 or more seeds, such as results.cost."
         )
+    for axis in ("step", "episode"):
+        if axis in data.dims and data[axis].values.tolist() == list(range(data.sizes[axis])):
+            raise ValueError(
+                f"data has a value for each {axis}, and the best {axis} is no setting to choose. "
+                f'Reduce it first, as in results.cost.mean("{axis}").'
+            )
     half = data.sizes["seed"] // 2
     choosing, scoring = data.isel(seed=slice(half)), data.isel(seed=slice(half, None))
     cells = {
@@ -159,7 +176,10 @@ def best_cell(
 
 
 def paired_table(samples: Mapping[str, np.ndarray], confidence: float) -> "pandas.DataFrame":
-    """The table of `compare`, from each row's scores on the same seeds, the baseline's first."""
+    """The table of `compare`, from each row's scores on the same seeds, the baseline's first.
+
+    Scores `[seed, time]` get a row for each time.
+    """
     import pandas
     import scipy.stats
 
@@ -183,7 +203,10 @@ def paired_table(samples: Mapping[str, np.ndarray], confidence: float) -> "panda
         "high": change + reach,
         "significant": abs(change) > reach,
     }
-    return pandas.DataFrame(columns, index=list(samples))
+    index: Any = list(samples)
+    if scores.ndim > 2:
+        index = pandas.MultiIndex.from_product([index, range(scores.shape[2])])
+    return pandas.DataFrame({name: x.ravel() for name, x in columns.items()}, index=index)
 
 
 def _check_confidence(confidence: float) -> None:

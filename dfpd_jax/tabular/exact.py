@@ -12,6 +12,7 @@ from dfpd_jax.core.timing import durations
 from dfpd_jax.core.tracing import differentiated_as
 from dfpd_jax.loop.exact import exact_score
 from dfpd_jax.loop.scores import Score, build_score
+from dfpd_jax.loop.spans import Span
 from dfpd_jax.tabular.limits import averages
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.problems import Problem
@@ -45,6 +46,5 @@ def _score(problem: Problem, plan: Plan, long_run: bool) -> Score:
     if states <= SMALL:
         function = differentiated_as(batched_well(function, states * actions * states), function)
     means = function(problem, plan)
-    return build_score(
-        means, jax.tree.map(jnp.zeros_like, means), plan.converged, problem.axes, None
-    )
+    errors = jax.tree.map(jnp.zeros_like, means)
+    return build_score(means, errors, plan.converged, Span().axes(problem, means), None)

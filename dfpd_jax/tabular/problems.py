@@ -22,8 +22,8 @@ from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, r
 from dfpd_jax.core.timing import check_durations, durations, is_varying
 from dfpd_jax.core.tracing import unfolded
 from dfpd_jax.loop.protocols import Decision
-from dfpd_jax.loop.scores import Axes
-from dfpd_jax.loop.visits import is_visits
+from dfpd_jax.loop.spans import Axes
+from dfpd_jax.loop.visits import as_tables
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 from dfpd_jax.tabular.plans import Plan, as_agent
@@ -43,6 +43,8 @@ class Problem:
     steps: int = static()
     state_names: tuple[str, ...] | None = static()
     action_names: tuple[str, ...] | None = static()
+
+    averaged = "state_share", "action_share", "occupancy"
 
     @display.summary
     def __repr__(self) -> Iterator[str]:
@@ -95,6 +97,7 @@ class Problem:
             ("state_share", (state,)),
             ("action_share", (action,)),
             ("occupancy", (state, action)),
+            ("ending_share", (state,)),
         )
 
     def check(self, checks: Checks) -> None:
@@ -141,9 +144,13 @@ class Problem:
 
     def expectation(self, agent: Any) -> dict[str, Array] | None:
         """The exact means of the measures if `agent` is a plan, and otherwise None."""
+        return self.expectation_by(None, agent)
+
+    def expectation_by(self, axis: str | None, agent: Any) -> dict[str, Array] | None:
+        """The same at each "step", or for one "episode"."""
         if not isinstance(agent, Plan) or type(self) is not Problem:
             return None
-        return self.world().expectation(agent.rule_at, varies=agent.horizon is not None)
+        return self.world().expectation(agent.rule_at, varies=agent.horizon is not None, axis=axis)
 
     def reset(self, key: Array) -> Array:
         """Draws a first state."""
@@ -155,8 +162,11 @@ class Problem:
 
     def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
         """One step's contribution to each measure of a score."""
-        measures = self.world().measure(t, state, decision, next_state)
-        return {name: x.table() if is_visits(x) else x for name, x in measures.items()}
+        return as_tables(self.world().measure(t, state, decision, next_state))
+
+    def ending(self, state: Any, done: Any) -> dict[str, Array]:
+        """The measures of the state in which an episode ends."""
+        return as_tables(self.world().ending(state, done))
 
 
 def problem(
@@ -174,7 +184,8 @@ def problem(
     Args:
         true_model: `[S, A, S]` or sparse, how the system really moves. It may be `varying`.
         ideal: The yardstick of every score, at temperature 1 and undiscounted.
-        steps: The length of a run. A run that reaches a terminal state starts again.
+        steps: The length of a run, which starts again when it reaches a terminal state. In a score
+            by episode, the greatest length of an episode.
         start: The first state, by number or by name, or a distribution `[S]`.
         design_model: What a designer believes, in either form. By default, the true model.
         state_names: Labels for the states, which results and figures keep in this order.

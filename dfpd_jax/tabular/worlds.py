@@ -10,21 +10,20 @@ from jax import Array
 
 from dfpd_jax.core.checks import check_index, check_shape, spoil
 from dfpd_jax.core.kernels import cumulate, log_or_zero, one_hot, pick, take
+from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, draw
 from dfpd_jax.core.timing import Varying, at_time, over_time, tabulate
 from dfpd_jax.loop.protocols import Decision
-from dfpd_jax.loop.scores import time_average
+from dfpd_jax.loop.sums import each_step, time_average
 from dfpd_jax.loop.visits import Visits
 from dfpd_jax.tabular.aims import Ideal
 from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.tables import marked_states, normalise
-from dfpd_jax.tabular.transitions import entries, is_sparse
+from dfpd_jax.tabular.transitions import entries, expect, is_sparse
 
 # Wider than a table's slack, since a gradient moves the entries of a user's rule by up to 5%.
 _RULE_SLACK = 0.06
-# Up to this many entries, adding up whole tables is quicker than counting visits.
-_LARGEST_TABLE = 32
 
 
 @record
@@ -60,9 +59,8 @@ def _measures(finite: Any, risks: Any, **shares: Any) -> dict[str, Any]:
     return costs | {"cost": costs["stage_cost"] + costs["rule_cost"]} | shares
 
 
-def _visit(place: Any, shape: tuple[int, ...], dtype: Any) -> Visits | Array:
-    visit = Visits(places=jnp.asarray(place, jnp.int32), amount=jnp.ones((), dtype), shape=shape)
-    return visit if visit.size > _LARGEST_TABLE else visit.table()
+def _visit(place: Any, shape: tuple[int, ...], dtype: Any) -> Visits:
+    return Visits(places=jnp.asarray(place, jnp.int32), amount=jnp.ones((), dtype), shape=shape)
 
 
 @record
@@ -100,6 +98,7 @@ class World:
         cumulative: `[S, A, K]`, running sums of the model's rows.
         costs: What each action costs.
         start: `[S]`.
+        final_loss: `[S]`, what it costs to run out of steps in each state, or None.
         valid: Whether the problem passed its checks.
         terminal_states: Indices of the states that end an episode.
         steps: The length of a run.
@@ -109,6 +108,7 @@ class World:
     cumulative: Any
     costs: Costs
     start: Array
+    final_loss: Array | None
     valid: Any
     terminal_states: tuple[int, ...] = static()
     steps: int = static()
@@ -153,9 +153,16 @@ class World:
             finite,
             risks,
             state_share=_visit(next_state, (states,), rule.dtype),
-            action_share=taken.astype(rule.dtype),
+            action_share=_visit(decision.action, (actions,), rule.dtype),
             occupancy=_visit(state * actions + decision.action, (states, actions), rule.dtype),
         )
+
+    def ending(self, state: Any, done: Any) -> dict[str, Any]:
+        """The measures of the state in which an episode ends."""
+        share = {"ending_share": _visit(state, self.start.shape, self.start.dtype)}
+        if self.final_loss is None:
+            return share
+        return share | {"final_cost": jnp.where(done, 0, pick(self.final_loss, state))}
 
     def close_loop(self, rule: Array) -> Loop:
         """Joins `rule` to a world in which nothing varies."""
@@ -175,10 +182,18 @@ class World:
         shares = {"state_share": arrivals, "action_share": occupancy.sum(0), "occupancy": occupancy}
         return spoil(_measures(*costs, **shares), self.valid)
 
-    def expectation(self, rule_at: Callable[[Any], Array], *, varies: bool) -> dict[str, Array]:
-        """The exact means of the measures under the rule `rule_at(t)`, `[S, A]`."""
+    def expectation(
+        self, rule_at: Callable[[Any], Array], *, varies: bool, axis: str | None = None
+    ) -> dict[str, Array]:
+        """The exact measures under the rule `rule_at(t)`, `[S, A]`.
+
+        They are means over a run, or by the `axis` "step", or those of one "episode".
+        """
         clock = Varying(values=jnp.arange(self.steps)) if varies else 0
         loop_at = over_time(lambda world, t: world.close_loop(rule_at(t)), self, clock)
+        start = self.start.astype(jnp.result_type(self.start, jax.eval_shape(rule_at, 0)))
+        if axis == "episode":
+            return self._episode(loop_at, start)
 
         def step(here: Array, t: Array) -> tuple[Array, Any]:
             loop = loop_at(t)
@@ -186,8 +201,49 @@ class World:
             arrivals = normalise(loop.arrivals(here))
             return self.restarted(arrivals), loop.terms(here, arrivals)
 
-        start = self.start.astype(jnp.result_type(self.start, jax.eval_shape(rule_at, 0)))
+        if axis == "step":
+            return jax.vmap(self.measures)(*each_step(step, start, self.steps))
         return self.measures(*time_average(step, start, self.steps))
+
+    def _episode(self, loop_at: Callable[[Any], Loop], start: Array) -> dict[str, Array]:
+        """A step's share is 1 over the episode's length, whose mean a backward pass finds."""
+        require_memory(
+            self.steps * start.nbytes,
+            f"Following {len(start):,} states through an episode of {self.steps:,} steps",
+            "Sample it with dfpd.evaluate.",
+        )
+
+        def ends(t: Array) -> Array:
+            return self._terminal | (t == self.steps - 1)
+
+        def of_actions(t: Array, share: Array) -> Array:
+            empty = at_time(self.cumulative, t)[..., -1] == 0
+            return jnp.where(empty, share[:, None], expect(at_time(self.model, t), share))
+
+        def back(later: Array, t: Array) -> tuple[Array, Array]:
+            share = jnp.where(ends(t), 1 / (t + 1).astype(start.dtype), later)
+            return (loop_at(t).rule * of_actions(t, share)).sum(-1), share
+
+        times = jnp.arange(self.steps, dtype=jnp.int32)
+        _, shares = jax.lax.scan(back, jnp.zeros_like(start), times, reverse=True)
+
+        def forth(state: Any, now: Any) -> tuple[Any, None]:
+            (here, totals), (t, share) = state, now
+            loop = loop_at(t)
+            occupancy, arrivals, *costs = loop.terms(here, loop.arrivals(here))
+            ended = jnp.where(ends(t), arrivals, 0)
+            terms = here.sum(), ended, occupancy * of_actions(t, share), arrivals * share, *costs
+            return (arrivals - ended, jax.tree.map(jnp.add, totals, terms)), None
+
+        zero, (occupancy, _, *costs) = 0 * start.sum(), loop_at(0).terms(start, start)
+        zeros = jax.tree.map(jnp.zeros_like, (zero, start, occupancy, start, *costs))
+        (_, (length, ended, *terms)), _ = jax.lax.scan(forth, (start, zeros), (times, shares))
+        own = {"length": length, "ending_share": ended}
+        if self.final_loss is not None:
+            late, barred = jnp.where(self._terminal, 0, ended), self.final_loss == np.inf
+            finite = (late * jnp.where(barred, 0, self.final_loss)).sum()
+            own["final_cost"] = finite + jnp.where((barred & (late > 0)).any(), np.inf, 0)
+        return self.measures(*terms) | spoil(own, self.valid)
 
     @property
     def _terminal(self) -> np.ndarray:
@@ -210,6 +266,7 @@ def build_world(model: Any, ideal: Ideal, start: Array, steps: int, valid: Any) 
         cumulative=jax.tree.map(cumulate, entries(model)),
         costs=tabulate(costs, model, ideal),
         start=normalise(start),
+        final_loss=ideal.final_loss,
         valid=valid,
         terminal_states=ideal.terminal_states,
         steps=steps,

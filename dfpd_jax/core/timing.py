@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dfpd_jax.core.records import as_numbers, record
+from dfpd_jax.core.records import as_numbers, detached, record
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ def varying(values: Any) -> Varying:
         raise ValueError(f"varying() takes an array, such as one of a {type(values).__name__}'s.")
     if np.shape(values)[:1] in ((), (0,)):
         raise ValueError(f"varying() needs a first axis for time, but got {values!r}.")
-    return Varying(values=values)
+    return Varying(values=detached(values))
 
 
 def is_varying(x: Any) -> bool:

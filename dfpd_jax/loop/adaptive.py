@@ -7,7 +7,7 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks, spoil
 from dfpd_jax.core.options import Options, option_fields
-from dfpd_jax.core.records import as_numbers, record
+from dfpd_jax.core.records import as_numbers, detached, record
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.timing import common_duration
 from dfpd_jax.loop.protocols import Decision, Learner, require_methods
@@ -40,6 +40,16 @@ class AdaptiveAgent(Options):
     def size(self) -> Any:
         """The size of the problems that the agent fits, or None if that is not known."""
         return self.ideal.size or getattr(self.learner, "size", None)
+
+    @property
+    def state_names(self) -> Any:
+        """The ideal's names for the states, or None."""
+        return getattr(self.ideal, "state_names", None)
+
+    @property
+    def action_names(self) -> Any:
+        """The ideal's names for the actions, or None."""
+        return getattr(self.ideal, "action_names", None)
 
     def options(self, belief: Any) -> Options:
         """The options to plan with. A weight that is a function gets its value for `belief`."""
@@ -115,10 +125,12 @@ def adaptive_agent(
         "gamma": gamma,
         "tolerance": tolerance,
     }
+    if hasattr(ideal, "matched"):
+        ideal, numbers = ideal.matched(learner, numbers)
     if pointer is None:
         pointer = getattr(ideal, "default_pointer", "optimal")
     options = option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers)
-    agent = AdaptiveAgent(ideal=ideal, learner=learner, **options)
+    agent = AdaptiveAgent(ideal=ideal, learner=learner, **detached(options))
     common_duration(agent=agent)
     ideal.planner(agent.options(None)).check(Checks(), agent.size)
     if hasattr(learner, "check"):

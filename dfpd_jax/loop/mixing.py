@@ -10,7 +10,16 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
-from dfpd_jax.core.records import Domain, as_numbers, domains, float_dtype, leaf, map_values, record
+from dfpd_jax.core.records import (
+    Domain,
+    as_numbers,
+    detached,
+    domains,
+    float_dtype,
+    leaf,
+    map_values,
+    record,
+)
 from dfpd_jax.core.sampling import as_key, derive, draw
 from dfpd_jax.loop.protocols import Learner, require_methods
 
@@ -52,6 +61,16 @@ class Mixture:
     def size(self) -> Any:
         """The size of the problems that the learners fit, or None if that is not known."""
         return next(filter(None, (getattr(x, "size", None) for x in self.learners)), None)
+
+    @property
+    def state_names(self) -> Any:
+        """The learners' names for the states, or None."""
+        return _shared_names(self.learners, "state_names")
+
+    @property
+    def action_names(self) -> Any:
+        """The learners' names for the actions, or None."""
+        return _shared_names(self.learners, "action_names")
 
     def check(self, checks: Checks, size: Any) -> None:
         """Checks the values, and the learners' shapes against `size` if that is known."""
@@ -122,6 +141,13 @@ class Mixture:
         ), shift
 
 
+def _shared_names(learners: tuple[Any, ...], kind: str) -> Any:
+    found = {tuple(names) for x in learners if (names := getattr(x, kind, None)) is not None}
+    if len(found) > 1:
+        raise ValueError(f"The learners in a mixture must have the same {kind}, in the same order.")
+    return next(iter(found), None)
+
+
 def _average(shares: Array, models: list[Any]) -> Any:
     def average(*tables: Array) -> Array:
         return sum((shares[j].astype(x.dtype) * x for j, x in enumerate(tables)), 0 * tables[0])
@@ -163,6 +189,6 @@ def mixture(learners: Iterable[Learner], *, exchange: Any = 1e-3) -> Mixture:
         require_methods(
             "A learner in a mixture", learner, "init", "update", "model", "log_predictive"
         )
-    result = Mixture(learners=members, exchange=as_numbers("exchange", exchange))
+    result = Mixture(learners=members, exchange=detached(as_numbers("exchange", exchange)))
     result.check(Checks(), result.size)
     return result

@@ -1,6 +1,8 @@
 """The ideal: how we would like the closed loop to behave, and what falling short costs."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape
 from dfpd_jax.core.kernels import log_or_zero
 from dfpd_jax.core.options import Options
+from dfpd_jax.core.precision import least_probability, require_held
 from dfpd_jax.core.records import (
     Domain,
     as_numbers,
@@ -26,17 +29,25 @@ from dfpd_jax.core.reductions import row_sum
 from dfpd_jax.core.timing import common_duration, step_shape, tabulate, unwrap
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.chains import flood
+from dfpd_jax.tabular.naming import Labels, listed_names
+from dfpd_jax.tabular.ordering import Names, as_names, by_labels, names_of, reordered, require_order
 from dfpd_jax.tabular.replanning import Replanner
 from dfpd_jax.tabular.sparse import as_model
-from dfpd_jax.tabular.transitions import aligned, entries, is_sparse
+from dfpd_jax.tabular.transitions import SparseModel, aligned, entries, is_sparse
 
 # From this many entries on, it pays to skip a pass over the model if nothing is forbidden.
 _WORTH_A_BRANCH = 300
+_LOSSES = "loss", "arrival_loss", "final_loss"
+_TABLES = "model", "rule", *_LOSSES, "model_excess", "rule_excess"
 
 
 @record
 class Ideal:
-    """The aims of a tabular design. Build it with `ideal`, which describes the fields."""
+    """The aims of a tabular design. Build it with `ideal`, which describes the fields.
+
+    A probability too small for the precision is held at `least_probability`. The rest of its cost,
+    in nats, is in `model_excess` or `rule_excess`, which are None if there is no such entry.
+    """
 
     model: Any = leaf(Domain.ROWS)
     rule: Any = leaf(Domain.ROWS)
@@ -45,6 +56,10 @@ class Ideal:
     final_loss: Any
     terminal_states: tuple[int, ...] = static()
     forbid: bool = static()
+    state_names: tuple[str, ...] | None = static(default=None)
+    action_names: tuple[str, ...] | None = static(default=None)
+    model_excess: Any = leaf(Domain.SETTING, default=None)
+    rule_excess: Any = None
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -60,7 +75,39 @@ class Ideal:
                         "[state, action]. Wrap a table that changes with time in dfpd.varying()."
                     )
                 return shape[0], shape[1]
+        if self.state_names and self.action_names:
+            return len(self.state_names), len(self.action_names)
         return None
+
+    def in_order(
+        self, state_names: Sequence[Any] | None, action_names: Sequence[Any] | None = None
+    ) -> "Ideal":
+        """The same aims with their tables in the order of these names, and holding them.
+
+        Where the ideal has no names its tables stay as they are, and None keeps its own order.
+
+        Raises:
+            ValueError: If the ideal has other names.
+        """
+        own = names_of(self)
+        wanted = as_names(state_names, action_names).filled(own)
+        if wanted == own:
+            return self
+        moved = {name: reordered("the ideal", getattr(self, name), own, wanted) for name in _TABLES}
+        terminal = self.terminal_states
+        if own.states and wanted.states:
+            terminal = tuple(sorted(wanted.states.index(own.states[i]) for i in terminal))
+        names = {"state_names": wanted.states, "action_names": wanted.actions}
+        return dataclasses.replace(self, **moved, **names, terminal_states=terminal)
+
+    def matched(self, other: Any, options: dict[str, Any]) -> tuple["Ideal", dict[str, Any]]:
+        """This ideal in the order of a model or a learner, and `options` in that order too."""
+        wanted = names_of(other).filled(names_of(self))
+        for name, x in options.items():
+            if x is not None and not any(names_of(x)) and step_shape(as_numbers(name, x)):
+                remedy = f"So it is not clear which order {name} has. Use ideal.in_order()."
+                require_order("the ideal", Names(self.state_names), wanted, remedy)
+        return self.in_order(*wanted), {k: by_labels(k, x, wanted) for k, x in options.items()}
 
     def check(self, checks: Checks, size: tuple[int, int] | None) -> None:
         """Checks the values, and the shapes against `size` = (S, A) if that is known."""
@@ -75,12 +122,17 @@ class Ideal:
             )
             check_shape("arrival_loss", self.arrival_loss, (states,), meaning="[state]")
             check_shape("final_loss", self.final_loss, (states,), meaning="[state]")
+            for kind, names, count in zip(("state", "action"), names_of(self), size, strict=True):
+                if names and len(names) != count:
+                    raise ValueError(
+                        f"The ideal names {len(names)} {kind}s, but there are {count}."
+                    )
             if self.terminal_states:
                 check_index("the first terminal state", min(self.terminal_states), states)
                 check_index("the last terminal state", max(self.terminal_states), states)
         tables.check_rows(checks, "the ideal model", self.model, may_be_empty=True)
         tables.check_rows(checks, "the ideal rule", self.rule, may_be_empty=True)
-        for name in ("loss", "arrival_loss", "final_loss"):
+        for name in _LOSSES:
             must = "be a number, or +inf to forbid"
             checks.entries(name, getattr(self, name), lambda a: a > -np.inf, must)
 
@@ -143,6 +195,14 @@ class Ideal:
 
         return allowed & ~aligned(flood(cornered, cornered(jnp.zeros(states, bool))), model)
 
+    def rule_surprise(self) -> Array:
+        """`[S, A]` at one instant, minus the logarithm of the rule, and 0 where that is 0."""
+        return self.rule_surcharge() - log_or_zero(tables.normalise(self.rule))
+
+    def rule_surcharge(self) -> Array | float:
+        """`[S, A]` at one instant, what an action costs beyond what `rule` can show."""
+        return 0.0 if self.rule_excess is None else _where_least(self.rule, self.rule_excess)
+
     def stage_cost(self, model: Any) -> tuple[Array, Array]:
         """KL(model || ideal model) + E[loss] at one instant.
 
@@ -154,7 +214,10 @@ class Ideal:
         cost = jnp.zeros(chances.shape[:2], chances.dtype)
         if self.model is not None:
             wanted = aligned(tables.normalise(self.model), model)
-            cost = row_sum(chances * (log_or_zero(chances) - log_or_zero(wanted)))
+            ratios = log_or_zero(chances) - log_or_zero(wanted)
+            if self.model_excess is not None:
+                ratios += _where_least(wanted, aligned(self.model_excess, model))
+            cost = row_sum(chances * ratios)
         for loss in (self.loss, self.arrival_loss):
             if loss is not None:
                 finite = jnp.where(jnp.isposinf(loss), 0, loss)
@@ -171,6 +234,11 @@ class Ideal:
         return cost, jax.lax.cond(forbidden.any(), risky, lambda: jnp.zeros(cost.shape, bool))
 
 
+def _where_least(probabilities: Array, excess: Array) -> Array:
+    """An excess counts only while its probability is the least, in case that has been replaced."""
+    return jnp.where(probabilities < 2 * least_probability(probabilities.dtype), excess, 0)
+
+
 def ideal(
     *,
     model: Any = None,
@@ -180,6 +248,8 @@ def ideal(
     final_loss: Any = None,
     terminal_states: Any = (),
     forbid: bool = True,
+    state_names: Sequence[Any] | None = None,
+    action_names: Sequence[Any] | None = None,
 ) -> Ideal:
     """Builds an ideal. A factor that is left out is left to the fate, and costs nothing.
 
@@ -194,9 +264,12 @@ def ideal(
         arrival_loss: `[S]`, paid on arriving in a state, in addition to `loss`.
         final_loss: `[S]`, paid at the end of a finite horizon unless the state is terminal. It
             has no effect on a stationary plan or on a score.
-        terminal_states: Indices of the states that end an episode. Their value is 0.
+        terminal_states: The states that end an episode, by number or by name. Their value is 0.
         forbid: Whether what is forbidden is also forbidden under pointer 0. False follows the
             paper's Proposition 4 to the letter.
+        state_names: The states, in the order of the tables. A problem, a log or a learner that has
+            names is then matched by them. By default, the labels of a pandas or xarray table.
+        action_names: Likewise for the actions.
 
     Raises:
         ValueError: If a shape or a concrete value is wrong.
@@ -205,22 +278,56 @@ def ideal(
         >>> dfpd.ideal(rule=[[0.33, 0.33, 0.33]], loss=[[0.0, 1.0, np.inf]]).size
         (1, 3)
     """
-    if is_traced(terminal_states):
-        raise ValueError("terminal_states cannot be traced: give them as Python integers.")
-    terminal = np.ravel(
-        list(terminal_states) if isinstance(terminal_states, set) else terminal_states
-    )
-    if terminal.size and terminal.dtype.kind not in "iu":
-        raise ValueError(f"terminal_states must be indices of states, but got {terminal_states!r}.")
     if is_sparse(loss):
         raise ValueError("loss cannot be sparse. Give it as [state, action], or as arrival_loss.")
-    given = {"rule": rule, "loss": loss, "arrival_loss": arrival_loss, "final_loss": final_loss}
-    arrays = {name: None if x is None else as_numbers(name, x) for name, x in given.items()}
-    arrays["model"] = None if model is None else as_model("model", model)
-    aims = Ideal(**arrays, terminal_states=tuple(np.unique(terminal).tolist()), forbid=bool(forbid))
+    given = dict(zip(_TABLES, (model, rule, loss, arrival_loss, final_loss), strict=False))
+    stated = Names(listed_names("state", state_names), listed_names("action", action_names))
+    names = functools.reduce(Names.filled, map(names_of, given.values()), stated)
+    arrays = {
+        name: (as_model if name == "model" else as_numbers)(name, by_labels(name, x, names))
+        for name, x in given.items()
+        if x is not None
+    }
+    aims = Ideal(
+        **given | arrays,
+        terminal_states=_terminal_numbers(terminal_states, names.states),
+        forbid=bool(forbid),
+        state_names=names.states,
+        action_names=names.actions,
+    )
     aims.check(Checks(), aims.size)
-    aims = dataclasses.replace(aims, model=tables.stored(aims.model), rule=tables.stored(aims.rule))
-    return cast(detached(aims), float_dtype(aims))
+    dtype = float_dtype(aims)
+    for name in _LOSSES:
+        require_held(name, getattr(aims, name), dtype)
+    aims = dataclasses.replace(
+        aims,
+        model=tables.stored(aims.model, dtype),
+        rule=tables.stored(aims.rule, dtype),
+        model_excess=_excess(aims.model, dtype),
+        rule_excess=_excess(aims.rule, dtype),
+    )
+    return cast(detached(aims), dtype)
+
+
+def _terminal_numbers(states: Any, names: tuple[str, ...] | None) -> tuple[int, ...]:
+    if is_traced(states):
+        raise ValueError("terminal_states cannot be traced: give them as Python integers.")
+    numbers = np.ravel(list(states) if isinstance(states, set) else states)
+    if names and numbers.dtype.kind == "U":
+        numbers = np.array(Labels("state", names).find("terminal_states", states))
+    if numbers.size and numbers.dtype.kind not in "iu":
+        raise ValueError(f"terminal_states must be indices of states, but got {states!r}.")
+    return tuple(np.unique(numbers).tolist())
+
+
+def _excess(table: Any, dtype: Any) -> Any:
+    """In the form of `table`, what its entries lose by being stored, or None if that is nothing."""
+    if is_sparse(table):
+        lost = table.excess
+        return (
+            None if lost is None else SparseModel(successors=table.successors, probabilities=lost)
+        )
+    return None if table is None else tables.excess(table, dtype)
 
 
 def require_ideal(x: Any) -> None:

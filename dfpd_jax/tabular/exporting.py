@@ -19,6 +19,7 @@ from dfpd_jax.core.records import as_numbers, cast, float_dtype, record
 from dfpd_jax.core.timing import durations
 from dfpd_jax.core.tracing import unfolded
 from dfpd_jax.tabular import aims
+from dfpd_jax.tabular.ordering import by_labels, names_of
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.tables import model_size, normalise
 from dfpd_jax.tabular.transitions import SparseModel, entries, is_sparse, with_entries
@@ -63,7 +64,9 @@ def normalised_ideal(model: Any, ideal: aims.Ideal, *, temperature: Any = 1.0) -
         [[1.0, 0.0], [0.25, 0.75]] 5.0
     """
     aims.require_ideal(ideal)
-    model, temperature = as_model("model", model), as_numbers("temperature", temperature)
+    ideal = ideal.in_order(*names_of(model))
+    model = as_model("model", by_labels("model", model, names_of(ideal)))
+    temperature = as_numbers("temperature", temperature)
     checks = Checks(traced=True)
     _check(checks, model, ideal, temperature)
     inputs = model, ideal, temperature

@@ -7,6 +7,7 @@ every count moves to `forgetting * nu + (1 - forgetting) * prior`. The model is 
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,11 +18,23 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
 from dfpd_jax.core.kernels import one_hot, pick
 from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record
+from dfpd_jax.core.precision import require_held
+from dfpd_jax.core.records import (
+    Domain,
+    as_numbers,
+    cast,
+    detached,
+    float_dtype,
+    leaf,
+    record,
+    static,
+)
 from dfpd_jax.core.reductions import computed_once
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.timing import at_time
 from dfpd_jax.tabular.aims import Ideal
+from dfpd_jax.tabular.naming import listed_names
+from dfpd_jax.tabular.ordering import Names, by_labels, names_of, require_order
 from dfpd_jax.tabular.sparse import SLOT_AXES, as_successors, possible_slots
 from dfpd_jax.tabular.tables import check_model_shape, check_successors, model_size, normalise
 from dfpd_jax.tabular.transitions import SparseModel, first_slots, merged
@@ -67,6 +80,8 @@ class Dirichlet:
     forgetting: Any = leaf(Domain.UNIT)
     counts: Any = leaf(Domain.POSITIVE)
     successors: Any = leaf(Domain.INDEX)
+    state_names: tuple[str, ...] | None = static(default=None)
+    action_names: tuple[str, ...] | None = static(default=None)
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -119,6 +134,7 @@ class Dirichlet:
                 "A scalar prior needs the numbers of states and actions. Give an ideal with a "
                 "model, a rule or a loss, or make the prior an array [state, action, next_state]."
             )
+        require_order("the ideal", names_of(ideal), names_of(self), "Use ideal.in_order().")
         checks = Checks(traced=True)
         self.check(checks, size)
         learner = cast(self, float_dtype((self, ideal)))
@@ -221,7 +237,13 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
 
 
 def dirichlet(
-    *, prior: Any = 1.0, forgetting: Any = 1.0, counts: Any = None, successors: Any = None
+    *,
+    prior: Any = 1.0,
+    forgetting: Any = 1.0,
+    counts: Any = None,
+    successors: Any = None,
+    state_names: Sequence[Any] | None = None,
+    action_names: Sequence[Any] | None = None,
 ) -> Dirichlet:
     """Builds a learner that counts transitions, and forgets toward its prior.
 
@@ -235,6 +257,8 @@ def dirichlet(
         successors: `[S, A, K]`, the possible next states, or a sparse model whose transitions
             those are. `prior` and `counts` then have that shape too, the models learnt are sparse,
             and other transitions are ignored. By default, those of a sparse ideal model.
+        state_names: The states, in the order of the tables. An ideal is then matched by them.
+        action_names: Likewise for the actions.
 
     Raises:
         ValueError: If a shape or a concrete value is wrong.
@@ -248,11 +272,19 @@ def dirichlet(
     possible = None
     if isinstance(successors, SparseModel):
         successors, possible = possible_slots(successors)
+    given = {"prior": prior, "forgetting": forgetting} | (
+        {} if counts is None else {"counts": counts}
+    )
+    stated = Names(listed_names("state", state_names), listed_names("action", action_names))
+    names = functools.reduce(Names.filled, map(names_of, given.values()), stated)
+    numbers = {name: as_numbers(name, by_labels(name, x, names)) for name, x in given.items()}
+    for name, x in numbers.items():
+        require_held(name, x, float_dtype(numbers))
     learner = Dirichlet(
+        **{"counts": None} | detached(numbers),
         successors=None if successors is None else as_successors(successors),
-        prior=as_numbers("prior", prior),
-        forgetting=as_numbers("forgetting", forgetting),
-        counts=None if counts is None else as_numbers("counts", counts),
+        state_names=names.states,
+        action_names=names.actions,
     )
     learner.check(Checks(), learner.size)
     if possible is None:

@@ -35,6 +35,11 @@ class Labels:
         """How many there are."""
         return len(self.names)
 
+    @property
+    def listed(self) -> tuple[str, ...] | None:
+        """The names, or None if there is only a count."""
+        return None if isinstance(self.names, range) else self.names
+
     def describe(self, index: Any) -> str:
         """Words one of them for a message."""
         return f"{self.kind} {self.names[index]!r}"
@@ -81,6 +86,13 @@ class Labels:
                 f"{len(self) - 1}."
             )
         return index
+
+
+def listed_names(kind: str, names: Any) -> tuple[str, ...] | None:
+    """The argument `state_names` or `action_names` as text, unless it is None."""
+    if names is not None and not _is_collection(names):
+        raise ValueError(f"{kind}_names must list different names in order, but got {names!r}.")
+    return None if names is None else Labels(kind, names).listed
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

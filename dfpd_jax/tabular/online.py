@@ -63,6 +63,16 @@ class SelfTuningAgent:
         """The numbers of states and actions, or None if they are not known."""
         return self.agent.size
 
+    @property
+    def state_names(self) -> Any:
+        """The agent's names for the states, or None."""
+        return self.agent.state_names
+
+    @property
+    def action_names(self) -> Any:
+        """The agent's names for the actions, or None."""
+        return self.agent.action_names
+
     def init(self) -> TuningMemory:
         """The memory before any data."""
         checks, memory = Checks(traced=True), self.agent.init()

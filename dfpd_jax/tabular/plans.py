@@ -17,6 +17,7 @@ from dfpd_jax.core.records import (
     Domain,
     as_numbers,
     cast,
+    detached,
     float_dtype,
     is_traced,
     leaf,
@@ -27,6 +28,7 @@ from dfpd_jax.core.sampling import as_key, derive, draw, uniform
 from dfpd_jax.core.timing import Varying, at_time, common_duration, is_varying, unwrap
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.tabular.backup import Backup, mix
+from dfpd_jax.tabular.ordering import NO_NAMES, Names, by_labels, names_of, require_order
 from dfpd_jax.tabular.tables import check_rows, normalise
 
 _MOST_READY_BYTES = 256 << 20
@@ -111,6 +113,8 @@ class Plan:
         converged: False, with every number NaN, if traced input was invalid or the solver failed.
         horizon: `T`, or None.
         source: The rules, or what they follow from.
+        state_names: Those of the ideal, or None.
+        action_names: Likewise.
     """
 
     value: Array
@@ -118,6 +122,8 @@ class Plan:
     converged: Array
     horizon: int | None = static()
     source: Any = dataclasses.field(repr=False)
+    state_names: tuple[str, ...] | None = static(default=None, repr=False)
+    action_names: tuple[str, ...] | None = static(default=None, repr=False)
 
     @display.summary
     def __repr__(self) -> Iterator[str]:
@@ -249,11 +255,15 @@ def _follow(key: Array, plan: Plan, t: Array, state: Array) -> Decision:
     return decide(key, here.optimal_weight, here.soft_rule, here.free_rule, valid)
 
 
-def as_agent(agent: Any, *sizes: tuple[int, int], beside: Any = None) -> Any:
+def as_agent(
+    agent: Any, *sizes: tuple[int, int], beside: Any = None, names: Names = NO_NAMES
+) -> Any:
     """An agent to run: a bare rule of one of `sizes` becomes a plan, and a plan is made ready.
 
-    A bare rule has at least the precision of the arrays `beside` it.
+    A bare rule has at least the precision of the arrays `beside` it. A labelled one is put in the
+    order of `names`, and an agent that has names must have them in that order.
     """
+    agent = by_labels("the rule", agent, names)
     if not (is_varying(agent) or isinstance(agent, jax.Array | np.ndarray | list | tuple)):
         size = getattr(agent, "size", None)
         if isinstance(size, tuple) and size not in sizes:
@@ -261,11 +271,13 @@ def as_agent(agent: Any, *sizes: tuple[int, int], beside: Any = None) -> Any:
                 f"The agent is for {size[0]} states and {size[1]} actions, but the problem has "
                 f"{sizes[0][0]} and {sizes[0][1]}."
             )
+        remedy = "Build it from problem.ideal, or from ideal.in_order(state_names, action_names)."
+        require_order("the agent", names_of(agent), names, remedy)
         return agent.ready() if isinstance(agent, Plan) else agent
     rule, checks = as_numbers("the rule", agent), Checks(traced=True)
     check_shape("the rule", rule, *sizes, meaning="[state, action]")
     check_rows(checks, "the rule", rule)
-    table = unwrap(normalise(cast(rule, float_dtype((beside, rule)))))
+    table = unwrap(normalise(cast(detached(rule), float_dtype((beside, rule)))))
     ones = jnp.ones(table.shape[:-1], table.dtype)
     return Plan(
         value=ones * jnp.nan,

@@ -6,15 +6,19 @@ Arriving in a state costs minus the log of its desirability, and the ideal rule 
 the actions' desirabilities. The best grade in use has desirability 1, so no preference costs 0.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
-from dfpd_jax.core.records import as_numbers, float_dtype
+from dfpd_jax.core.kernels import log_or_zero
+from dfpd_jax.core.precision import least_probability, require_held
+from dfpd_jax.core.records import as_numbers, float_dtype, is_traced
 from dfpd_jax.tabular.aims import Ideal, ideal
 from dfpd_jax.tabular.naming import Labels
 from dfpd_jax.tabular.tables import normalise
@@ -55,7 +59,7 @@ def preferences(
         terminal_states: The states that end an episode.
 
     Returns:
-        An ideal with an `arrival_loss` `[S]` and a `rule` `[S, A]`.
+        An ideal with an `arrival_loss` `[S]` and a `rule` `[S, A]`, which keeps the names.
 
     Raises:
         ValueError: If a label is unknown, or two preferences contradict each other.
@@ -83,14 +87,21 @@ def preferences(
             raise ValueError(f"{argument} leaves nothing that is allowed.")
     _warn_of_lures(states, state_grades, terminal)
 
-    state_ranks, action_ranks = _ranks(state_grades), _ranks(action_grades)
-    strength = _checked(strength, action_ranks)
-    desirability = jnp.exp(-strength * action_ranks) * (action_grades != _FORBIDDEN)
-    return ideal(
-        arrival_loss=jnp.where(state_grades == _FORBIDDEN, np.inf, strength * state_ranks),
-        rule=normalise(desirability),
+    strength = _checked(strength)
+    allowed = action_grades != _FORBIDDEN
+    # What a probability has no room for goes into the rule's excess.
+    surprise, most = strength * _ranks(action_grades), -np.log(least_probability(strength.dtype))
+    aims = ideal(
+        arrival_loss=jnp.where(state_grades == _FORBIDDEN, np.inf, strength * _ranks(state_grades)),
+        rule=normalise(jnp.exp(-jnp.minimum(surprise, most)) * allowed),
         terminal_states=terminal,
+        state_names=states.listed,
+        action_names=actions.listed,
     )
+    if not is_traced(surprise) and surprise.max() <= most:
+        return aims
+    shown = log_or_zero(aims.rule) - log_or_zero(aims.rule.max(-1, keepdims=True))
+    return dataclasses.replace(aims, rule_excess=jnp.where(surprise > most, surprise + shown, 0))
 
 
 def _merge(masks: dict[int, np.ndarray], suffix: str, describe: Callable[..., str]) -> np.ndarray:
@@ -141,18 +152,13 @@ def _ranks(grades: np.ndarray) -> np.ndarray:
     return (grades - grades.min(-1, keepdims=True)) * (grades != _FORBIDDEN)
 
 
-def _checked(strength: Any, action_ranks: np.ndarray) -> Any:
+def _checked(strength: Any) -> Array:
     check_constant("strength", strength)
     strength = as_numbers("strength", strength)
     check_shape("strength", strength, (), meaning="a scalar")
     checks, dtype = Checks(traced=True), float_dtype(strength)
     checks.non_negative("strength", strength)
-    if action_ranks.any():
-        limit = np.floor(
-            -np.log(jnp.finfo(dtype).tiny * action_ranks.shape[1]) / action_ranks.max()
-        )
-        must = f"be at most {limit:g}, or an action's ideal probability rounds to 0 and forbids it"
-        checks.entries("strength", strength, lambda x: x <= limit, must)
+    require_held("strength", strength, dtype)
     return spoil(jnp.asarray(strength, dtype), checks.passed)
 
 

@@ -20,6 +20,7 @@ from dfpd_jax.core.tracing import differentiated_as, unfolded
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 from dfpd_jax.tabular.backup import backup, centre, reported
 from dfpd_jax.tabular.finite import Recipe, recurse
+from dfpd_jax.tabular.ordering import by_labels, names_of
 from dfpd_jax.tabular.plans import Plan, Rules
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.stages import build_stage, price
@@ -76,11 +77,15 @@ def solve(
         0.06785 (3, 2)
     """
     require_ideal(ideal)
-    model = as_model("model", model)
     numbers = {"weight": weight, "temperature": temperature, "gamma": gamma, "tolerance": tolerance}
     numbers |= {"model_weight": model_weight, "rule_weight": rule_weight}
+    ideal, numbers = ideal.matched(model, numbers)
+    model = as_model("model", by_labels("model", model, names_of(ideal)))
     options = Options(**option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers))
-    plan = _solve(model, ideal, options)
+    # Names would be compiled for, and the solver has no use for them.
+    names = {"state_names": ideal.state_names, "action_names": ideal.action_names}
+    unnamed = dataclasses.replace(ideal, **dict.fromkeys(names))
+    plan = dataclasses.replace(_solve(model, unnamed, options), **names)
     if is_traced(plan.converged) or not plan.converged:
         # The compiled code makes the same checks much faster, but cannot say what is wrong.
         _check(Checks(), model, ideal, options)

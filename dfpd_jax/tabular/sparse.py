@@ -1,5 +1,6 @@
 """Building sparse models, from lists of successors or from SciPy's matrices."""
 
+import functools
 from typing import Any
 
 import jax
@@ -45,10 +46,15 @@ def sparse_model(successors: Any, probabilities: Any = None) -> SparseModel:
     checks = Checks(traced=True)  # Merging could hide a negative entry from later checks.
     tables.check_rows(checks, "probabilities", probabilities, may_be_empty=True)
     probabilities = probabilities if checks.passed is True else spoil(probabilities, checks.passed)
-    numbers = cast(tables.stored(probabilities), float_dtype(probabilities))
-    if not from_scipy:
-        numbers = tabulate(lambda x: merged(successors, x), numbers)
-    return SparseModel(successors=successors, probabilities=numbers)
+    dtype = float_dtype(probabilities)
+    merge = functools.partial(tabulate, functools.partial(merged, successors))
+    if (excess := tables.excess(probabilities, dtype)) is not None:
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():  # Logarithms do not add up.
+            probabilities = jax.device_get(merge(probabilities))
+        excess = cast(tables.excess(probabilities, dtype), dtype)
+    numbers = cast(tables.stored(probabilities, dtype), dtype)
+    numbers = numbers if from_scipy else merge(numbers)
+    return SparseModel(successors=successors, probabilities=numbers, excess=excess)
 
 
 def as_successors(successors: Any) -> jax.Array:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import log_or_zero
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.reductions import computed_once, row_sum
@@ -130,7 +129,7 @@ def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
     exists = sums > 0
     cost, infinite = ideal.stage_cost(model)
     stage_cost, rule = cost * (1 / temperature), normalise(ideal.rule)
-    cost = stage_cost if rule is None else stage_cost - log_or_zero(rule)
+    cost = stage_cost if rule is None else stage_cost + ideal.rule_surprise()
     usable = exists & ~ideal.forbidden_actions((model.shape[0], model.shape[1]))
     return Prices(
         model=model,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.core.checks import Checks, check_shape
+from dfpd_jax.core.precision import floored, shortfall
 from dfpd_jax.core.records import is_traced, map_values
 from dfpd_jax.core.reductions import row_sum
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
@@ -109,8 +110,15 @@ def normalise(table: Any) -> Any:
     return map_values(scale, table)
 
 
-def stored(table: Any) -> Any:
+def stored(table: Any, dtype: Any = float) -> Any:
     """A checked table as records keep it. A traced one is checked and normalised when used."""
     if is_traced(table) or is_sparse(table):
         return table
-    return jax.tree.map(jnp.asarray, normalise(jax.tree.map(np.asarray, table)))
+    rows, dtype = normalise(jax.tree.map(np.asarray, table)), jnp.result_type(dtype)
+    return jax.tree.map(lambda x: jnp.array(floored(x, dtype)), rows)
+
+
+def excess(table: Any, dtype: Any) -> Any:
+    """How far `stored` raises the logarithms of a table, or None if it raises none."""
+    lost = None if is_traced(table) else shortfall(normalise(np.asarray(unwrap(table))), dtype)
+    return None if lost is None else jax.tree.map(lambda _: lost, table)

@@ -24,10 +24,13 @@ class SparseModel:
     Attributes:
         successors: `[S, A, K]`, the next states.
         probabilities: `[S, A, K]`, possibly varying. A repeat of an earlier successor has 0.
+        excess: Where a probability is too small for the precision, how far its logarithm has been
+            raised. It is None if none is, and matters only in an ideal model.
     """
 
     successors: Array = leaf(Domain.INDEX)
     probabilities: Any = leaf(Domain.ROWS)
+    excess: Any = leaf(Domain.SETTING, default=None)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -72,7 +72,8 @@ def test_strength_is_differentiated_and_spoils_the_plan_if_invalid():
         return dfpd.solve(model, ideal, weight=0.7, horizon=5).value[0, 1]
 
     assert_allclose(value(2.0)[1], (value(2.0001)[0] - value(1.9999)[0]) / 2e-4, rtol=1e-6)
-    assert np.isnan([value(-1.0), value(1000.0)]).all()
+    assert_allclose(value(1000.0)[1], (value(1001.0)[0] - value(999.0)[0]) / 2, atol=1e-9)
+    assert np.isnan(value(-1.0)).all()
 
 
 def test_counts_stand_for_names_and_no_table_by_transition_is_built():
@@ -110,7 +111,6 @@ def test_an_avoided_ending_that_is_cheaper_than_going_on_is_pointed_out():
         ({"strength": -1}, "strength is -1"),
         ({"strength": np.inf}, "strength is inf"),
         ({"strength": [1, 2]}, "a scalar"),
-        ({"strength": np.float32(100), "avoid_actions": 0}, "at most 86"),
     ],
 )
 def test_bad_preferences_are_named(given, message):

@@ -1,0 +1,104 @@
+"""Matching tables by the names of their states and actions, and never by position alone."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dfpd_jax.core import display
+from dfpd_jax.core.timing import step_shape
+from dfpd_jax.tabular.transitions import is_sparse
+
+_KINDS = "state", "action", "state"
+
+
+class Names(NamedTuple):
+    """The names of the states and of the actions, in order. Either is None if there are none."""
+
+    states: tuple[str, ...] | None = None
+    actions: tuple[str, ...] | None = None
+
+    def filled(self, other: "Names") -> "Names":
+        """These names, and `other`'s where there are none."""
+        return Names(self.states or other.states, self.actions or other.actions)
+
+
+NO_NAMES = Names()
+
+
+def as_names(states: Sequence[Any] | None, actions: Sequence[Any] | None) -> Names:
+    """Labels as text."""
+    return Names(*(None if x is None else tuple(map(str, x)) for x in (states, actions)))
+
+
+def names_of(x: Any) -> Names:
+    """The names that a record holds, or that label a table from pandas or xarray."""
+    if labels := _labels(x):
+        return Names(*labels[:2])
+    return as_names(getattr(x, "state_names", None), getattr(x, "action_names", None))
+
+
+def _labels(table: Any) -> list[tuple[str, ...] | None]:
+    """The labels of each axis of a table. An axis that only counts from 0 has none."""
+    indexes = []
+    if hasattr(table, "get_index"):
+        indexes = [table.get_index(dimension) for dimension in table.dims]
+    elif hasattr(table, "iloc"):
+        indexes = table.axes
+    return [None if list(x) == list(range(len(x))) else tuple(map(str, x)) for x in indexes]
+
+
+def places(what: str, kind: str, own: Any, wanted: Any) -> np.ndarray | None:
+    """Where each `wanted` name is among `own`, or None if nothing has to move."""
+    if own is None or wanted is None or own == wanted:
+        return None
+    if sorted(own) != sorted(wanted):
+        missing = sorted({*wanted} - {*own})
+        fault = f"lacks {display.names(missing)}"
+        if not missing:
+            fault = f"has {display.names(sorted({*own} - {*wanted}) or own)} besides"
+        raise ValueError(f"The {kind}s should be {display.names(wanted)}, but {what} {fault}.")
+    numbers = {name: number for number, name in enumerate(own)}
+    return np.array([numbers[name] for name in wanted])
+
+
+def reordered(what: str, table: Any, own: Names, wanted: Names) -> Any:
+    """A table `[S]`, `[S, A]` or `[S, A, S]`, which may be varying or sparse, in `wanted` order."""
+    states, actions = (places(what, *x) for x in zip(_KINDS, own, wanted, strict=False))
+    if table is None or not is_sparse(table):
+        return _moved(table, [states, actions, states])
+    table = _moved(table, [states, actions])
+    if states is None:
+        return table
+    return dataclasses.replace(table, successors=jnp.int32(np.argsort(states))[table.successors])
+
+
+def _moved(table: Any, orders: list[np.ndarray | None]) -> Any:
+    rank = 0 if table is None else len(step_shape(table))
+    for axis, order in enumerate(orders[:rank]):
+        if order is not None:
+            table = jax.tree.map(lambda x, i=order, at=axis - rank: x.take(i, at), table)
+    return table
+
+
+def by_labels(what: str, table: Any, wanted: Names) -> Any:
+    """A table from pandas or xarray as an array in the `wanted` order. Anything else as it is."""
+    labels = _labels(table)
+    if not labels or len(labels) > len(_KINDS):
+        return table
+    wanted = wanted.filled(Names(*labels[:2]))
+    triples = zip(_KINDS, labels, (*wanted, wanted.states), strict=False)
+    return _moved(np.asarray(table), [places(what, *triple) for triple in triples])
+
+
+def require_order(what: str, own: Names, wanted: Names, remedy: str) -> None:
+    """Refuses what cannot be put in order, since it also holds tables that go by position."""
+    for kind, mine, theirs in zip(_KINDS, own, wanted, strict=False):
+        if places(what, kind, mine, theirs) is not None:
+            raise ValueError(
+                f"The {kind}s are in the order {display.names(theirs or ())}, but {what} has them "
+                f"as {display.names(mine or ())}. {remedy}"
+            )

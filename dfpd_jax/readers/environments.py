@@ -16,9 +16,13 @@ from dfpd_jax.core.checks import Checks, check_index, check_shape
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.readers import DEFAULT_STEPS
+from dfpd_jax.readers.auditing import Outcomes, check_behaviour, check_classes
+from dfpd_jax.readers.spaces import Numbering, numberings
 from dfpd_jax.tabular.aims import ideal
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.sparse import sparse_model
+
+END = "terminated"
 
 _MOST_DENSE_STATES = 1024
 
@@ -28,32 +32,14 @@ _ACTION_NAMES = {
     "TaxiEnv": ("south", "north", "east", "west", "pick up", "drop off"),
 }
 
-# Any other wrapper may change what `step` returns, unknown to the table.
-_PASSIVE_WRAPPERS = {
-    "HumanRendering",
-    "OrderEnforcing",
-    "PassiveEnvChecker",
-    "RecordEpisodeStatistics",
-    "RecordVideo",
-    "RenderCollection",
-    "TimeLimit",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Outcomes:
-    """Every outcome that can happen. Each field is `[N]`, and numbering starts at 0."""
-
-    state: np.ndarray
-    action: np.ndarray
-    probability: np.ndarray
-    next_state: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-
 
 def from_gymnasium(
-    env: Any, *, steps: int | None = None, sparse: bool | None = None, start: Any = None
+    env: Any,
+    *,
+    steps: int | None = None,
+    sparse: bool | None = None,
+    start: Any = None,
+    trust_table: bool = False,
 ) -> Problem:
     """Reads a Gymnasium environment that has a table `P`, such as FrozenLake, CliffWalking or Taxi.
 
@@ -68,6 +54,10 @@ def from_gymnasium(
             `[S, A, S]`. By default it is dense up to 1024 states.
         start: The first state, counted from 0, or a distribution `[S]`. By default the
             environment's `initial_state_distrib`.
+        trust_table: Whether to read the table without checking that `step` and `reset` follow it.
+
+    Returns:
+        The problem. Spaces with several parts are flattened in C order, and labelled.
 
     Raises:
         ValueError: If the environment has no table, or one that does not describe its steps.
@@ -78,30 +68,46 @@ def from_gymnasium(
         ((16, 4), 100, (5, 7, 11, 12, 15))
     """
     with opened(env) as made:
-        wrappers, core = _unwrap(made)
-        observations, moves = discrete_spaces(core)
-        outcomes = _read_table(core, observations, moves)
-        first = _start(core, start, len(observations))
-    terminal = _terminal_states(outcomes, first)
-    state_names = tuple(map(str, observations)) if observations.start else None
+        wrappers, core = _layers(made)
+        if not hasattr(core, "P"):
+            raise ValueError(
+                f"{type(core).__name__} has no transition table P. If its spaces are discrete, an "
+                "agent can learn it in dfpd.run_gymnasium()."
+            )
+        if not trust_table:
+            check_classes(wrappers, core, own_start=start is None)
+        observations, moves = numberings(core)
+        outcomes, first = _read_table(core, observations, moves), _start(core, start, observations)
+        timers = (x for x in wrappers if type(x).__name__ == "TimeLimit")
+        limit = min((vars(x)["_max_episode_steps"] for x in timers), default=DEFAULT_STEPS)
+        result = _assemble(core, outcomes, first, limit if steps is None else steps, sparse)
+        if not trust_table:
+            check_behaviour(core, outcomes, first if start is None else None)
+    return result
+
+
+def _assemble(
+    env: Any, outcomes: Outcomes, first: np.ndarray, steps: int, sparse: bool | None
+) -> Problem:
+    observations, moves = numberings(env)
+    terminal, state_names = _terminal_states(outcomes, first), observations.names
     if not terminal[outcomes.next_state[outcomes.terminated]].all():
         redirected = np.where(outcomes.terminated, len(observations), outcomes.next_state)
         outcomes = dataclasses.replace(outcomes, next_state=redirected)
         first, terminal = np.append(first, 0), np.append(terminal, True)
-        state_names = (*map(str, observations), "terminated")
+        state_names = (*map(str, observations.keys), END)
 
     size = len(first), len(moves)
     sparse = size[0] > _MOST_DENSE_STATES if sparse is None else sparse
     model, loss = (_sparse_tables if sparse else _dense_tables)(outcomes, *size)
     aims = ideal(loss=loss, rule=np.full(size, 1 / size[1]), terminal_states=terminal.nonzero()[0])
-    limits = [vars(x)["_max_episode_steps"] for x in wrappers if type(x).__name__ == "TimeLimit"]
     return problem(
         true_model=model,
         ideal=aims,
-        steps=min(limits, default=DEFAULT_STEPS) if steps is None else steps,
+        steps=steps,
         start=first,
         state_names=state_names,
-        action_names=action_names(core),
+        action_names=action_names(env),
     )
 
 
@@ -123,30 +129,16 @@ def opened(env: Any) -> Iterator[Any]:
         yield made
 
 
-def discrete_spaces(env: Any) -> tuple[range, range]:
-    """The environment's own numbers for its states and for its actions."""
-    from gymnasium.spaces import Discrete
-
-    def numbers(name: str) -> range:
-        space = getattr(env, name)
-        if not isinstance(space, Discrete):
-            raise ValueError(f"The environment's {name} must be Discrete, but is {space!r:.80}.")
-        return range(int(space.start), int(space.start) + int(space.n))
-
-    return numbers("observation_space"), numbers("action_space")
-
-
 def action_names(env: Any) -> tuple[str, ...] | None:
-    """The actions' names where they are known, or their numbers if those do not start at 0."""
+    """The actions' names where they are known, or else those of their `Numbering`."""
     import gymnasium
 
     wrappers, core = _layers(env)
-    _, moves = discrete_spaces(env)
     altered = any(isinstance(wrapper, gymnasium.ActionWrapper) for wrapper in wrappers)
     altered |= env.action_space != core.action_space
     if type(core).__module__.startswith("gymnasium.envs.toy_text") and not altered:
         return _ACTION_NAMES.get(type(core).__name__)
-    return tuple(map(str, moves)) if moves.start else None
+    return Numbering("action_space", env.action_space).names
 
 
 def _layers(env: Any) -> tuple[list[Any], Any]:
@@ -157,32 +149,13 @@ def _layers(env: Any) -> tuple[list[Any], Any]:
     return wrappers, env
 
 
-def _unwrap(env: Any) -> tuple[list[Any], Any]:
-    """The wrappers and what they wrap, provided that its table is the whole truth."""
-    wrappers, core = _layers(env)
-    if not hasattr(core, "P"):
-        raise ValueError(
-            f"{type(core).__name__} has no transition table P. If its spaces are discrete, an "
-            "agent can learn it in dfpd.run_gymnasium()."
-        )
-    for name in (type(wrapper).__name__ for wrapper in wrappers):
-        if name not in _PASSIVE_WRAPPERS:
-            raise ValueError(
-                f"The wrapper {name} may change steps in ways that the table P does not show. "
-                "Pass env.unwrapped to read the table without it."
-            )
-    if getattr(core, "fickle_passenger", False):
-        raise ValueError("Taxi's table P leaves out the fickle passenger, so it would be wrong.")
-    return wrappers, core
-
-
-def _read_table(env: Any, observations: range, moves: range) -> _Outcomes:
-    rows = []
-    for state, observation in enumerate(observations):
-        for action, move in enumerate(moves):
+def _read_table(env: Any, observations: Numbering, moves: Numbering) -> Outcomes:
+    rows, state_keys, action_keys = [], observations.keys, moves.keys
+    for state, observation in enumerate(state_keys):
+        for action, move in enumerate(action_keys):
             try:
                 rows += [
-                    (state, action, float(p), observations.index(int(to)), float(reward), bool(end))
+                    (state, action, float(p), observations.number(to), float(reward), bool(end))
                     for p, to, reward, end in env.P[observation][move]
                     if p != 0
                 ]
@@ -193,28 +166,30 @@ def _read_table(env: Any, observations: range, moves: range) -> _Outcomes:
                 ) from None
     if not rows:
         raise ValueError("The table P lists no outcome.")
-    outcomes = _Outcomes(*map(np.array, zip(*rows, strict=True)))
+    outcomes = Outcomes(*map(np.array, zip(*rows, strict=True)))
 
     def complain(index: tuple[int, ...]) -> str:
-        place = f"P[{observations[outcomes.state[index]]}][{moves[outcomes.action[index]]}]"
+        place = f"P[{state_keys[outcomes.state[index]]}][{action_keys[outcomes.action[index]]}]"
         return f"{place} has a probability that is negative or NaN."
 
     Checks().require(lambda probability: probability > 0, complain, outcomes.probability)
     return outcomes
 
 
-def _start(env: Any, start: Any, states: int) -> np.ndarray:
+def _start(env: Any, start: Any, observations: Numbering) -> np.ndarray:
+    states = len(observations)
     start = getattr(env, "initial_state_distrib", None) if start is None else start
     if start is None:
         raise ValueError(f"{type(env).__name__} has no initial_state_distrib, so give start=.")
     if np.ndim(as_numbers("start", start)) == 0:
         check_index("start", start, states)
         return 1.0 * (np.arange(states) == start)
-    check_shape("start", start, (states,), meaning="a state, or a distribution [state]")
-    return np.asarray(start, float)
+    shapes = dict.fromkeys([(states,), observations.shape])
+    check_shape("start", start, *shapes, meaning="a state, or a distribution [state]")
+    return np.array(start, float).ravel()
 
 
-def _terminal_states(outcomes: _Outcomes, start: np.ndarray) -> np.ndarray:
+def _terminal_states(outcomes: Outcomes, start: np.ndarray) -> np.ndarray:
     """`[S]`, true in the states that an episode can end in but cannot pass through.
 
     States that lead to those without ending, as Taxi's do once the passenger has arrived, are
@@ -234,7 +209,7 @@ def _reachable(sources: np.ndarray, tails: np.ndarray, heads: np.ndarray) -> np.
     return csgraph.dijkstra(graph, indices=sources.nonzero()[0], min_only=True) < np.inf
 
 
-def _dense_tables(outcomes: _Outcomes, states: int, actions: int) -> tuple[Any, np.ndarray]:
+def _dense_tables(outcomes: Outcomes, states: int, actions: int) -> tuple[Any, np.ndarray]:
     shape = states, actions, states
     # The model and the loss, each in NumPy, normalised and on the device.
     require_memory(6 * 8 * math.prod(shape), "A dense table of this size", "Pass sparse=True.")
@@ -245,7 +220,7 @@ def _dense_tables(outcomes: _Outcomes, states: int, actions: int) -> tuple[Any, 
     return model, loss
 
 
-def _sparse_tables(outcomes: _Outcomes, states: int, actions: int) -> tuple[Any, np.ndarray]:
+def _sparse_tables(outcomes: Outcomes, states: int, actions: int) -> tuple[Any, np.ndarray]:
     from scipy.sparse import csr_matrix
 
     rows, pairs = outcomes.state * actions + outcomes.action, states * actions

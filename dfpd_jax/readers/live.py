@@ -19,7 +19,8 @@ from dfpd_jax.core.timing import check_durations
 from dfpd_jax.core.tracing import hoist, is_numeric, select_leaves
 from dfpd_jax.loop.protocols import Agent, require_methods
 from dfpd_jax.loop.running import FAILED
-from dfpd_jax.readers.environments import action_names, discrete_spaces, opened
+from dfpd_jax.readers.environments import action_names, opened
+from dfpd_jax.readers.spaces import numberings
 from dfpd_jax.tabular.plans import Plan, as_agent
 
 if TYPE_CHECKING:
@@ -89,11 +90,11 @@ def run_gymnasium(
     steps = None if steps is None else check_count("steps", steps)
     episodes = None if episodes is None else check_count("episodes", episodes)
     with opened(env) as made:
-        observations, moves = discrete_spaces(made)
+        observations, moves = numberings(made)
         driver = _Driver(derive(key, 0), _admit(agent, len(observations), len(moves), steps))
         seed = int(jax.random.key_data(derive(key, 1))[0])
         events = list(itertools.islice(_play(made, driver, seed, episodes), steps))
-        labels = {"state": observations, "action": action_names(made) or range(len(moves))}
+        labels = {"state": observations.labels, "action": action_names(made) or range(len(moves))}
     return LiveRun(history=_history(events, labels), memory=driver.memory)
 
 
@@ -157,12 +158,12 @@ def _shared(call: KeyedCall) -> Callable[..., Any]:
 
 def _play(env: Any, driver: _Driver, seed: int, episodes: int | None) -> Iterator[dict[str, Any]]:
     """Plays episodes, and yields each step once the agent has learnt from it."""
-    observations, moves = discrete_spaces(env)
+    observations, moves = numberings(env)
     horizon = driver.agent.horizon if isinstance(driver.agent, Plan) else None
     has_end_state = getattr(driver.agent, "size", None) == (len(observations) + 1, len(moves))
     clock = itertools.count()
     for episode in itertools.islice(itertools.count(), episodes):
-        state = _state(env.reset(seed=None if episode else seed)[0], observations)
+        state = observations.number(env.reset(seed=None if episode else seed)[0])
         for age, step in enumerate(clock):
             if age == horizon:
                 raise ValueError(
@@ -171,8 +172,8 @@ def _play(env: Any, driver: _Driver, seed: int, episodes: int | None) -> Iterato
                 )
             decision = driver.act(step, step if horizon is None else age, state)
             action = _action(decision["actions"], decision["rules"], len(moves), step)
-            observation, reward, terminated, truncated, _ = env.step(moves[action])
-            next_state = _state(observation, observations)
+            observation, reward, terminated, truncated, _ = env.step(moves.element(action))
+            next_state = observations.number(observation)
             told = len(observations) if terminated and has_end_state else next_state
             driver.update(state, action, told, bool(terminated))
             yield decision | {
@@ -185,12 +186,6 @@ def _play(env: Any, driver: _Driver, seed: int, episodes: int | None) -> Iterato
             if terminated or truncated:
                 break
             state = next_state
-
-
-def _state(observation: Any, observations: range) -> int:
-    if int(observation) not in observations:
-        raise ValueError(f"The environment returned {observation!r}, which is outside its space.")
-    return int(observation) - observations.start
 
 
 def _action(action: np.ndarray, rule: np.ndarray, actions: int, step: int) -> int:

@@ -32,6 +32,30 @@ class Corridor(gymnasium.Env):
         return self.state, reward, terminated, False, {}
 
 
+class Board(gymnasium.Env):
+    """Rows 1 and 2 and columns 0 to 2, which wrap round. An action moves along either or both."""
+
+    def __init__(self):
+        self.observation_space = gymnasium.spaces.MultiDiscrete([2, 3], start=[1, 0])
+        self.action_space = gymnasium.spaces.MultiBinary(2)
+        self.initial_state_distrib = np.array([[0, 1, 0], [0, 0, 0]])
+        self.P = {
+            (1 + y, x): {
+                (down, right): [(1, (1 + (y + down) % 2, (x + right) % 3), x, False)]
+                for down, right in np.ndindex(2, 2)
+            }
+            for y, x in np.ndindex(2, 3)
+        }
+
+    def reset(self, *, seed=None, options=None):
+        self.state = 1, 1
+        return np.array(self.state), {}
+
+    def step(self, action):
+        ((_, self.state, reward, terminated),) = self.P[self.state][tuple(action)]
+        return np.array(self.state), reward, terminated, False, {}
+
+
 def best_returns(env, horizon):
     """`[S]`, the most reward that can be expected in `horizon` steps."""
     table = env.unwrapped.P

@@ -5,10 +5,11 @@ import dataclasses
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text import FrozenLakeEnv
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dfpd_jax as dfpd
-from tests.readers.corridor import Corridor, best_returns
+from tests.readers.corridor import Board, Corridor, best_returns
 
 FORMATS = pytest.mark.parametrize("sparse", [False, True])
 
@@ -95,7 +96,12 @@ def with_outcomes(*outcomes):
         (3, "one Gymnasium environment or its id"),
         (gymnasium.wrappers.TransformReward(Corridor(), abs), "wrapper TransformReward"),
         (altered(fickle_passenger=True), "fickle passenger"),
-        (altered(action_space=gymnasium.spaces.MultiBinary(2)), "action_space must be Discrete"),
+        (altered(action_space=gymnasium.spaces.Box(0, 1)), "action_space must be Discrete"),
+        (altered(action_space=gymnasium.spaces.MultiBinary(70)), "Numbering the 1,180,.* elements"),
+        (altered(step=print), "overrides step"),
+        (altered(reset=print), "overrides reset"),
+        (altered(initial_state_distrib=[0.5, 0.5, 0]), "reset does not draw"),
+        (type("TimeLimit", (gymnasium.Wrapper,), {})(Corridor()), "wrapper TimeLimit"),
         (altered(initial_state_distrib=None), "give start="),
         (altered(initial_state_distrib=[1, 0]), r"start has shape \(2,\)"),
         (altered(P={}), r"P\[10\]\[-1\] must list outcomes"),
@@ -108,3 +114,76 @@ def with_outcomes(*outcomes):
 def test_a_table_that_would_mislead_is_refused(env, message):
     with pytest.raises(ValueError, match=message):
         dfpd.from_gymnasium(env)
+
+
+def test_a_subclass_that_changes_the_step():
+    class Windy(FrozenLakeEnv):
+        def step(self, action):
+            return super().step(0 if self.np_random.random() < 0.3 else action)
+
+    with pytest.raises(ValueError, match="step"):
+        dfpd.from_gymnasium(Windy(is_slippery=False))
+    assert dfpd.from_gymnasium(Windy(), trust_table=True).size == (16, 4)
+
+
+def test_a_subclass_that_changes_the_table_or_whose_start_is_given_is_read_and_left_alone():
+    class Taxed(FrozenLakeEnv):
+        def __init__(self):
+            super().__init__()
+            self.P[0][0] = [(1.0, 0, -1, False)]
+
+        def reset(self, **options):
+            super().reset(**options)
+            self.s = 4
+            return 4, {}
+
+    env = Taxed()
+    env.reset(seed=3)
+    generator = env.np_random.bit_generator.state
+    assert dfpd.from_gymnasium(env, start=4).ideal.loss[0, 0, 0] == 1
+    assert (env.s, env.np_random.bit_generator.state) == (4, generator)
+
+
+def lake(change):
+    """A lake of one class, whose step passes the table's outcomes through `change`."""
+
+    def step(self, action):
+        outcomes = change(self.P[self.s][action], self.np_random)
+        _, self.s, reward, end = outcomes[self.np_random.integers(len(outcomes))]
+        return self.s, reward, end, False, {}
+
+    def reset(self, *, seed=None):
+        gymnasium.Env.reset(self, seed=seed)
+        self.s = 0
+        return 0, {}
+
+    env = type("Lake", (gymnasium.Env,), {"step": step, "reset": reset})()
+    vars(env).update(vars(FrozenLakeEnv()))
+    return env
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda row, rng: [*row, row[1], row[1]], "other probabilities"),
+        (lambda row, rng: row if rng.random() > 0.01 else [(1, 0, 0, False)], "elsewhere"),
+        (lambda row, rng: [(p, to, r, end or to == 1) for p, to, r, end in row], "elsewhere"),
+        (lambda row, rng: [(p, to, r - 1e-9, end) for p, to, r, end in row], "other rewards"),
+    ],
+)
+def test_a_step_that_belies_its_own_table_is_found_out(change, message):
+    with pytest.raises(ValueError, match=f"step .*{message}"):
+        dfpd.from_gymnasium(lake(change))
+
+
+def test_a_table_may_give_the_mean_of_a_noisy_reward():
+    env = lake(lambda row, rng: [(p, to, r + rng.normal(), end) for p, to, r, end in row])
+    assert dfpd.from_gymnasium(env).ideal.loss.min() == -1
+
+
+def test_a_table_over_tuples_is_flattened_in_c_order():
+    board = dfpd.from_gymnasium(Board())
+    assert board.state_names == ("(1, 0)", "(1, 1)", "(1, 2)", "(2, 0)", "(2, 1)", "(2, 2)")
+    assert board.action_names == ("(0, 0)", "(0, 1)", "(1, 0)", "(1, 1)")
+    assert board.true_model.argmax(-1)[::5].tolist() == [[0, 1, 3, 4], [5, 3, 2, 0]]
+    assert board.start.argmax() == 1

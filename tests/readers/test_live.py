@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -118,3 +119,50 @@ def test_an_agent_of_another_size_and_tracing_are_refused():
         dfpd.run_gymnasium(KEY, "FrozenLake-v1", agent, steps=1)
     with pytest.raises(ValueError, match="cannot be used under jit"):
         jax.jit(lambda key: dfpd.run_gymnasium(key, Corridor(), EVEN, steps=1))(KEY)
+
+
+def test_a_tuple_of_discrete_observations():
+    rule = np.full((32 * 11 * 2, 2), 0.5)
+    run = dfpd.run_gymnasium(KEY, gymnasium.make("Blackjack-v1"), rule, episodes=20)
+    assert len(run.returns) == 20
+    assert run.history.state[(14 * 11 + 3) * 2 + 1] == "(14, 3, 1)"
+
+
+class Echo(gymnasium.Env):
+    """Shows the last action as the state, and keeps the actions."""
+
+    def __init__(self, space):
+        self.observation_space = self.action_space = space
+        self.taken = []
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.taken.append(action)
+        return action, 0, False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("space", "shape", "digits"),
+    [
+        (spaces.Discrete(12, start=-3), (12,), lambda x: [x + 3]),
+        (spaces.MultiDiscrete([[2, 3], [1, 2]]), (2, 3, 1, 2), np.ravel),
+        (
+            spaces.Tuple([spaces.MultiBinary(2), spaces.Tuple([spaces.Discrete(3, start=1)])]),
+            (2, 2, 3),
+            lambda x: [*x[0], x[1][0] - 1],
+        ),
+        (
+            spaces.Dict({"y": spaces.Discrete(3), "x": spaces.MultiDiscrete([4], start=[7])}),
+            (4, 3),
+            lambda x: [x["x"][0] - 7, x["y"]],
+        ),
+    ],
+)
+def test_spaces_with_several_parts_are_numbered_in_c_order(space, shape, digits):
+    env = Echo(space)
+    history = dfpd.run_gymnasium(KEY, env, np.full((12, 12), 1 / 12), steps=60).history
+    assert all(action in space for action in env.taken)
+    assert_array_equal(history.actions, [np.ravel_multi_index(digits(x), shape) for x in env.taken])
+    assert_array_equal(history.next_states, history.actions)

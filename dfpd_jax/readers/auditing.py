@@ -1,0 +1,146 @@
+"""Whether a Gymnasium environment does what its table `P` says.
+
+Its classes are inspected for anything that stands between the table and the caller. Then a copy is
+walked at random, which shows faults that the classes cannot, if they are not rare.
+"""
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dfpd_jax.readers.spaces import numberings
+
+# Any other wrapper may change what `step` returns, unknown to the table.
+_PASSIVE_WRAPPERS = {
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "RenderCollection",
+    "TimeLimit",
+}
+_STEPS, _LONGEST_EPISODE = 4000, 100
+# Over a whole walk, a true table fails by chance less than once in 10,000 times.
+_LEAST_CHANCE, _MOST_DEVIATIONS = 1e-9, 6
+_REMEDY = (
+    "An agent can learn it in dfpd.run_gymnasium(). To read the table regardless, pass "
+    "trust_table=True."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcomes:
+    """Every outcome that can happen, by state. Each field is `[N]`, and numbering starts at 0."""
+
+    state: np.ndarray
+    action: np.ndarray
+    probability: np.ndarray
+    next_state: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+
+
+def check_classes(wrappers: list[Any], core: Any, *, own_start: bool) -> None:
+    """Refuses whatever may change a step or, if the environment's `own_start` is read, a reset."""
+    for kind in map(type, wrappers):
+        if kind.__name__ not in _PASSIVE_WRAPPERS or not kind.__module__.startswith("gymnasium."):
+            raise ValueError(
+                f"The wrapper {kind.__name__} may change steps in ways that the table P does not "
+                "show. Pass env.unwrapped to read the table without it."
+            )
+    if getattr(core, "fickle_passenger", False):
+        raise ValueError("Taxi's table P leaves out the fickle passenger, so it would be wrong.")
+
+    def overrides(name: str) -> bool:
+        return len(_definers(core, name)) > 1 or any(name in vars(x) for x in (*wrappers, core))
+
+    if overrides("step"):
+        raise ValueError(
+            f"This {type(core).__name__} overrides step, so its table P may be untrue. {_REMEDY}"
+        )
+    if own_start and overrides("reset"):
+        raise ValueError(
+            f"This {type(core).__name__} overrides reset, so initial_state_distrib may not say "
+            "where the first step is taken. Give start=."
+        )
+
+
+def check_behaviour(core: Any, outcomes: Outcomes, start: np.ndarray | None) -> None:
+    """Refuses an environment whose steps belie the table, or whose resets belie `start`, `[S]`."""
+    if not (_definers(core, "step") and _definers(core, "reset")):
+        return
+    try:
+        twin = copy.deepcopy(core)
+    except TypeError:  # It holds a window or a connection, which a walk would disturb.
+        return
+    twin.render_mode = None
+    seen: dict[Any, list[Any]] = collections.defaultdict(list)
+    for pair, result in _walk(twin):
+        seen[pair].append(result)
+    name, firsts = type(core).__name__, seen.pop(None)
+    if start is not None and _unlikely(np.bincount(firsts, minlength=len(start)), start):
+        raise ValueError(
+            f"{name}'s reset does not draw the state of the first step from "
+            "initial_state_distrib. Give start=."
+        )
+
+    surprises: list[float] = []
+    for (state, action), results in seen.items():
+        row = np.arange(*outcomes.state.searchsorted([state, state + 1]))
+        row = row[outcomes.action[row] == action]
+        listed = 2 * outcomes.next_state[row] + outcomes.terminated[row]
+        chances = outcomes.probability[row]
+        arrivals, rewards = map(np.array, zip(*results, strict=True))
+        kinds = np.union1d(listed, arrivals)
+        places, found = kinds.searchsorted(listed), kinds.searchsorted(arrivals)
+        totals = np.bincount(places, chances, len(kinds))
+        if _unlikely(np.bincount(found, minlength=len(kinds)), totals):
+            raise ValueError(
+                f"{name}'s step does not follow its table P: from state {state}, action {action} "
+                f"leads elsewhere, or with other probabilities. {_REMEDY}"
+            )
+        expected = np.bincount(places, chances * outcomes.reward[row])[found] / totals[found]
+        as_listed = np.isclose(rewards[:, None], outcomes.reward[row][None], atol=0)
+        as_listed &= arrivals[:, None] == listed[None]
+        surprises += list((rewards - expected)[~as_listed.any(1)])
+    # The table may give the mean of a noisy reward.
+    if abs(sum(surprises)) > _MOST_DEVIATIONS * np.linalg.norm(surprises):
+        raise ValueError(f"{name}'s step pays other rewards than its table P. {_REMEDY}")
+
+
+def _definers(env: Any, method: str) -> list[type]:
+    """The classes of `env` that define a method, other than Gymnasium's abstract one."""
+    import gymnasium
+
+    return [x for x in type(env).__mro__ if method in vars(x) and x is not gymnasium.Env]
+
+
+def _walk(env: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields (None, state) at a reset, and ((state, action), (arrival, reward)) at a step.
+
+    An arrival is twice the next state, plus 1 if the episode terminated.
+    """
+    observations, moves = numberings(env)
+    age, state = _LONGEST_EPISODE, 0
+    for step, action in enumerate(np.random.default_rng(1).integers(len(moves), size=_STEPS)):
+        if age == _LONGEST_EPISODE:
+            age, state = 0, observations.number(env.reset(seed=None if step else 0)[0])
+            yield None, state
+        observation, reward, terminated, truncated, _ = env.step(moves.element(int(action)))
+        next_state = observations.number(observation)
+        yield (state, int(action)), (2 * next_state + bool(terminated), float(reward))
+        age, state = _LONGEST_EPISODE if terminated or truncated else age + 1, next_state
+
+
+def _unlikely(counts: np.ndarray, chances: np.ndarray) -> bool:
+    """Whether some count lies far in a tail of its binomial distribution."""
+    from scipy.special import bdtr, bdtrc
+
+    tries, chances = counts.sum(), chances / (chances.sum() or 1)
+    tails = np.minimum(bdtr(counts, tries, chances), bdtrc(counts - 1, tries, chances))
+    return bool(tails.min() < _LEAST_CHANCE)

@@ -135,7 +135,7 @@ def advise(
         rule=log.labelled(rule).loc[~(terminal | unknown | dead)],
         unadvised=tuple(log.states[i] for i in np.flatnonzero(unknown | dead)),
         comparison=comparison,
-        by_episode=False,
+        by_episode=bool(terminal.any()),
         scores=scores,
         logged_scores=results.logged.rename(name),
         agent=adaptive_agent(aims, fit.learner(aims), **settings, **options),
@@ -159,7 +159,7 @@ def _scorer(
 ) -> tuple[str, Callable[[Any], Callable[[Any], Array]]]:
     """The name of the measure, and `scorer(model)(rule)`, which gives its value."""
     terminal = ideal.terminal(len(log.states))
-    start, form = log.start * ~terminal, {}
+    start, form = log.start * ~terminal, {"episodes": 1} if terminal.any() else {}
     if not start.any():
         raise ValueError("Every episode of the log starts in a terminal state of the ideal.")
     if steps is None:

@@ -1,6 +1,7 @@
 """Fitting a Dirichlet learner's forgetting factor and prior to a log."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +15,11 @@ from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.offline.likelihood import build_terms, maximise
+from dfpd_jax.readers.labels import names_beside
 from dfpd_jax.readers.logs import Log
 from dfpd_jax.tabular.aims import Ideal
-from dfpd_jax.tabular.learning import Dirichlet, dirichlet
+from dfpd_jax.tabular.learning import Belief, Dirichlet, dirichlet
+from dfpd_jax.tabular.ordering import Names, names_of, require_order
 
 # Counting, planning and drawing hold about a dozen float64 tables at once.
 _BYTES_PER_ENTRY = 12 * 8
@@ -75,23 +78,36 @@ class Fit:
         places = self.log.pairs * width + _slots(self.log, self.successors)
         faded = np.maximum(self.forgetting ** np.arange(len(places), 0, -1), _FAINTEST)
         evidence = np.bincount(places, faded, states * actions * width).reshape(states, actions, -1)
-        options = {"prior": self.prior, "forgetting": self.forgetting}
-        blank = dirichlet(**options, successors=self.successors, counts=np.zeros_like(evidence))
-        counts = blank.init(ideal).prior + evidence
-        return dirichlet(**options, successors=self.successors, counts=counts)
+        build = functools.partial(
+            dirichlet,
+            prior=self.prior,
+            forgetting=self.forgetting,
+            successors=self.successors,
+            state_names=self.log.states,
+            action_names=self.log.actions,
+        )
+        return build(counts=build(counts=np.zeros_like(evidence)).init(ideal).prior + evidence)
 
     def model(self, ideal: Ideal | None = None) -> Any:
         """The posterior mean: `[S, A, S]`, or a sparse model if the fit has `successors`."""
-        learner = self.learner(ideal)
-        return learner.model(learner.init(ideal))
+        learner, belief = self._posterior(ideal)
+        return learner.model(belief)
 
     def sample(self, key: Array, draws: int, ideal: Ideal | None = None) -> Any:
         """Models drawn from the posterior, stacked along a first axis for `jax.vmap`."""
-        learner, draws = self.learner(ideal), check_count("draws", draws)
-        needed = draws * learner.counts.size * _BYTES_PER_ENTRY
+        (learner, belief), draws = self._posterior(ideal), check_count("draws", draws)
+        needed = draws * belief.prior.size * _BYTES_PER_ENTRY
         require_memory(needed, f"Drawing {draws:,} models", "Draw fewer at a time.")
-        keys = jax.random.split(as_key(key), draws)
-        return jax.vmap(learner.sample, (0, None))(keys, learner.init(ideal))
+        return jax.vmap(learner.sample, (0, None))(jax.random.split(as_key(key), draws), belief)
+
+    def _posterior(self, ideal: Ideal | None) -> tuple[Dirichlet, Belief]:
+        """A model has no names, so nothing could later match it to an ideal in another order."""
+        learner = self.learner(ideal)
+        if ideal is not None:
+            own = Names(*map(names_beside, names_of(ideal), names_of(learner)))
+            require_order("the ideal", own, names_of(learner), "Use log.match(ideal).")
+            ideal = self.log.match(ideal)
+        return learner, learner.init(ideal)
 
 
 def fit_log(

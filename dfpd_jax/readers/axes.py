@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dfpd_jax.core.checks import check_constant
-from dfpd_jax.core.records import as_numbers
+from dfpd_jax.core.records import as_numbers, detached
 from dfpd_jax.core.timing import varying
 from dfpd_jax.tabular.naming import suggest
 
@@ -23,7 +23,7 @@ def from_axes(array: Any, axes: str | Sequence[str]) -> Any:
         axes: The names of its axes as they are now, in a list or separated by spaces or commas.
 
     Returns:
-        The transposed array, which is `varying` if it has an axis for time.
+        A transposed copy, which is `varying` if it has an axis for time.
 
     Raises:
         ValueError: If a name is unknown, or the names do not fit the shape.
@@ -35,7 +35,11 @@ def from_axes(array: Any, axes: str | Sequence[str]) -> Any:
         (50, 3, 2)
     """
     check_constant("An array whose axes are named", array)
-    array, order = as_numbers("the array", array), parse_order(axes)
+    return detached(transposed(as_numbers("the array", array), parse_order(axes)))
+
+
+def transposed(array: Any, order: Order) -> Any:
+    """`from_axes` without a copy."""
     if not fits(np.shape(array), order):
         raise ValueError(
             f"An array of shape {np.shape(array)} cannot have the axes '{' '.join(order)}'. Each "

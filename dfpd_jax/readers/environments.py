@@ -100,15 +100,10 @@ def _assemble(
     size = len(first), len(moves)
     sparse = size[0] > _MOST_DENSE_STATES if sparse is None else sparse
     model, loss = (_sparse_tables if sparse else _dense_tables)(outcomes, *size)
-    aims = ideal(loss=loss, rule=np.full(size, 1 / size[1]), terminal_states=terminal.nonzero()[0])
-    return problem(
-        true_model=model,
-        ideal=aims,
-        steps=steps,
-        start=first,
-        state_names=state_names,
-        action_names=action_names(env),
-    )
+    names: dict[str, Any] = {"state_names": state_names, "action_names": action_names(env)}
+    rule, ends = np.full(size, 1 / size[1]), terminal.nonzero()[0]
+    aims = ideal(loss=loss, rule=rule, terminal_states=ends, **names)
+    return problem(true_model=model, ideal=aims, steps=steps, start=first, **names)
 
 
 @contextlib.contextmanager

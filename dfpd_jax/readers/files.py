@@ -10,15 +10,20 @@ import numpy as np
 
 from dfpd_jax.core.timing import common_duration
 from dfpd_jax.readers import DEFAULT_STEPS
-from dfpd_jax.readers.layouts import Layout, find_layout, real
+from dfpd_jax.readers.layouts import Layout, find_layout, is_by_state, is_sparse, real
 from dfpd_jax.readers.variables import load_variables
-from dfpd_jax.tabular.aims import Ideal, ideal
+from dfpd_jax.tabular.aims import ideal
 from dfpd_jax.tabular.naming import Labels
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.sparse import sparse_model
-from dfpd_jax.tabular.tables import model_size
+from dfpd_jax.tabular.tables import marked_states, model_size
 
 _AIMS = "loss", "reward", "ideal_model", "ideal_rule", "arrival_loss", "final_loss"
+_MODELS = "model", "design_model", "ideal_model"
+_ONE_ACTION = (
+    " A model needs two axes for states and one for actions, so {}, which is one {}matrix of shape "
+    "{}, was read as having one action."
+)
 
 # How the library's checks point into a table, which a MATLAB user would count from 1.
 _POSITION = re.compile(r"(state|step) \d|\d\] is")
@@ -42,6 +47,9 @@ def read_problem(
             The order of the tables by state and action may follow a semicolon.
         steps: The length of a run. By default the file's, or 200 if it has none.
 
+    Returns:
+        The problem, whose ideal has the file's names too.
+
     Raises:
         ValueError: If the file is damaged or ambiguous, or does not describe a problem.
 
@@ -50,13 +58,20 @@ def read_problem(
         >>> machine.state_names, machine.action_names
         (('good', 'worn', 'failing', 'broken'), ('run', 'service', 'replace'))
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     origin = int(path.suffix.lower() == ".mat")
+    note = ""
     try:
-        return _assemble(load_variables(path), axes, steps, origin)
+        file = load_variables(path)
+        for name in file.keys() & _MODELS:
+            # MATLAB drops a last axis of length 1.
+            if getattr(matrix := file[name], "ndim", 0) == 2:
+                file[name] = [matrix]
+                note = _ONE_ACTION.format(name, "sparse " * is_sparse([matrix]), matrix.shape)
+        return _assemble(file, axes, steps, origin)
     except ValueError as error:
-        numbered = origin and _POSITION.search(str(error))
-        note = " Positions in this message count from 0." if numbered else ""
+        if origin and _POSITION.search(str(error)):
+            note += " Positions in this message count from 0."
         raise ValueError(f"{path}: {error}{note}") from None
 
 
@@ -66,13 +81,16 @@ def _assemble(file: dict[str, Any], axes: Any, steps: int | None, origin: int) -
         axes = " ".join(_texts("axes", file["axes"]))
     layout, model = _read_model(file, axes, origin)
     size = model_size("model", model)
-    names = {x: _texts(x, file[x]) for x in ("state_names", "action_names") if x in file}
-    if len(names.get("state_names", range(size[0]))) != size[0]:
-        raise ValueError(f"The model has {size[0]} states, but the names {names['state_names']}.")
+    names: dict[str, Any] = {
+        x: _texts(x, file[x]) for x in ("state_names", "action_names") if x in file
+    }
+    for kind, count in zip(("state", "action"), size, strict=True):
+        if len(given := names.get(f"{kind}_names", range(count))) != count:
+            raise ValueError(f"The model has {count} {kind}s, but the names {given}.")
     states = Labels("state", names.get("state_names", size[0]))
 
     terminal = _states("terminal_states", file.get("terminal_states", []), states, origin)
-    aims = _read_ideal(file, layout, size, terminal)
+    aims = ideal(**_read_aims(file, layout, size, terminal), terminal_states=terminal, **names)
     design = layout.model("design_model", file["design_model"]) if "design_model" in file else None
     if steps is None and "steps" in file:
         steps = _whole("steps", file["steps"]).squeeze().tolist()
@@ -91,7 +109,8 @@ def _assemble(file: dict[str, Any], axes: Any, steps: int | None, origin: int) -
 def _read_model(file: dict[str, Any], axes: Any, origin: int) -> tuple[Layout, Any]:
     given = sorted(file.keys() & {"model", "successors", "probabilities"})
     if given == ["model"]:
-        layout = find_layout(file["model"], axes)
+        others = (file[x] for x in file.keys() & {*_MODELS, *_AIMS} - {"model"})
+        layout = find_layout(file["model"], axes, others)
         return layout, layout.model("model", file["model"])
     if given != ["probabilities", "successors"]:
         raise ValueError(
@@ -106,9 +125,9 @@ def _read_model(file: dict[str, Any], axes: Any, origin: int) -> tuple[Layout, A
     return layout, sparse_model(successors, probabilities)
 
 
-def _read_ideal(
+def _read_aims(
     file: dict[str, Any], layout: Layout, size: tuple[int, int], terminal: list[int]
-) -> Ideal:
+) -> dict[str, Any]:
     if not file.keys() & _AIMS:
         raise ValueError(f"The file states no aims. Add one or more of {', '.join(_AIMS)}.")
     if "loss" in file and "reward" in file:
@@ -119,11 +138,15 @@ def _read_ideal(
     for name in file.keys() & {"loss", "reward"}:
         table = layout.loss(name, file[name], file.get("model"), size)
         tables["loss"] = table if name == "loss" else jax.tree.map(lambda x: 0 - x, table)
+        if terminal and is_by_state(file[name], size) and size[1] > 1:
+            # No step is taken from a terminal state, so what it is worth is paid on arrival.
+            last = np.where(marked_states(tuple(terminal), size[0]), tables["loss"][:, 0], 0)
+            tables["arrival_loss"] = tables.get("arrival_loss", 0) + last
     if "ideal_model" in file:
         tables["model"] = layout.model("ideal_model", file["ideal_model"])
     if "ideal_rule" in file:
         tables["rule"] = layout.pairs("ideal_rule", file["ideal_rule"], size)
-    return ideal(**tables, terminal_states=terminal)
+    return tables
 
 
 def _start(x: Any, states: Labels, origin: int) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.core.timing import step_shape
-from dfpd_jax.readers.axes import AXES, Order, fits, from_axes, parse_order
+from dfpd_jax.readers.axes import AXES, Order, fits, parse_order, transposed
 from dfpd_jax.tabular.sparse import sparse_model
 from dfpd_jax.tabular.tables import ROW_SLACK, check_rows
 
@@ -24,10 +25,12 @@ class Layout:
     Attributes:
         order: The axes of the model, which every table by transition shares.
         pair: The axes of the tables by state and action, if they were named.
+        clipped: Whether the model has a time axis, and has lost the last axis of its one action.
     """
 
     order: Order
     pair: Order | None = None
+    clipped: bool = False
 
     def transitions(self, name: str, table: Any) -> Any:
         """A table by transition as `[S, A, S]`, which is varying if it has an axis for time."""
@@ -35,10 +38,11 @@ class Layout:
         if isinstance(table, list):
             return np.stack([_dense(x) for x in self.matrices(name, table)], axis=1)
         table = real(name, table)
+        table = table[..., None] if self.clipped and table.ndim == 3 else table
         order = timeless if table.ndim == 3 else self.order
         if not fits(table.shape, order):
             raise ValueError(f"{name} has shape {table.shape}, which is not '{' '.join(order)}'.")
-        return from_axes(table, order)
+        return transposed(table, order)
 
     def model(self, name: str, table: Any) -> Any:
         """Like `transitions`, but a list of sparse matrices stays sparse."""
@@ -56,8 +60,10 @@ class Layout:
     def pairs(self, name: str, table: Any, size: tuple[int, int]) -> np.ndarray:
         """A table by state and action as `[S, A]`, for `size` = (S, A)."""
         table = real(name, table)
+        if size[1] == 1 and is_by_state(table, size):
+            return table.reshape(size)
         orders = [self.pair] if self.pair else list(_PAIRS)
-        readings = [from_axes(table, order) for order in orders] if table.ndim == 2 else []
+        readings = [transposed(table, order) for order in orders] if table.ndim == 2 else []
         readings = [x for x in readings if x.shape == size]
         if not readings:
             raise ValueError(
@@ -75,10 +81,14 @@ class Layout:
         return readings[0]
 
     def loss(self, name: str, table: Any, model: Any, size: tuple[int, int]) -> Any:
-        """A loss or a reward.
+        """A loss or a reward, by state, by state and action or by transition.
 
         One by transition needs the file's variable `model`, and is averaged over a sparse one.
         """
+        if is_by_state(table, size):
+            return real(name, table).reshape(-1, 1).repeat(size[1], 1)
+        if not isinstance(table, list) and size[1] == 1 and table.shape == (size[0], size[0]):
+            table = [table]
         if model is None or (not isinstance(table, list) and table.ndim <= 2):
             return self.pairs(name, table, size)
         if not is_sparse(model):
@@ -90,22 +100,26 @@ class Layout:
         return np.stack(list(map(_row_means, self.matrices("model", model), matrices)), axis=1)
 
 
-def find_layout(model: Any, axes: Any) -> Layout:
-    """The layout that `axes` names, or without them the only one in which `model` is a model."""
-    if hasattr(model, "toarray"):
-        raise ValueError(
-            f"model is one sparse matrix of shape {model.shape}. Save a cell array with one for "
-            "each action, or successors and probabilities."
-        )
+def find_layout(model: Any, axes: Any, others: Iterable[Any] = ()) -> Layout:
+    """The layout that `axes` names, or without them the only one in which `model` is a model.
+
+    A choice between layouts is no choice if `model` and the `others` read the same in each.
+    """
     if axes is None:
-        return Layout(_deduce(model))
+        return Layout(_deduce(model, others))
     first, *rest = map(parse_order, axes.split(";") if isinstance(axes, str) else [axes])
     if not set(first) >= set(_TRANSITION) or rest not in ([], *([pair] for pair in _PAIRS)):
         raise ValueError(
             f"axes is {axes!r}, but must put state, action and next_state in the model's order. "
             "After a semicolon it may give the order of the tables by state and action."
         )
-    return Layout(first, *rest)
+    clipped = first[3:] == ("action",) and getattr(model, "ndim", 0) == 3
+    return Layout(first, *rest, clipped=clipped)
+
+
+def is_by_state(table: Any, size: tuple[int, int]) -> bool:
+    """Whether a variable is one row or column, with an entry for each state."""
+    return getattr(table, "shape", None) in ((size[0],), (size[0], 1), (1, size[0]))
 
 
 def real(name: str, x: Any) -> np.ndarray:
@@ -119,7 +133,8 @@ def is_sparse(table: Any) -> bool:
     return isinstance(table, list) and any(hasattr(x, "toarray") for x in table)
 
 
-def _deduce(model: Any) -> Order:
+def _deduce(model: Any, others: Iterable[Any]) -> Order:
+    """The only order in which the rows sum to 1."""
     sums: dict[Order, Any]
     if isinstance(model, list):
         cells = _cells("model", model)
@@ -130,23 +145,43 @@ def _deduce(model: Any) -> Order:
     else:
         model = real("model", model)
         orders = [x for x in itertools.permutations(_TRANSITION) if fits(model.shape, x)]
-        sums = {order: from_axes(model, order).sum(-1) for order in orders}
+        sums = {order: transposed(model, order).sum(-1) for order in orders}
     if not sums:
         raise ValueError(
             f"model has shape {model.shape}, but needs two axes for states and one for actions. "
             "If it also has one for time, name them all in axes."
         )
     faults = {order: (~(abs(x - 1) <= ROW_SLACK) & (x != 0)).sum() for order, x in sums.items()}
-    possible = [f"'{' '.join(order)}'" for order, count in faults.items() if count == 0]
-    if len(possible) > 1:
+    possible = [order for order, count in faults.items() if count == 0]
+    if len(possible) > 1 and not _alike(possible, [model, *others]):
+        choices = " or ".join(f"'{' '.join(order)}'" for order in possible)
         raise ValueError(
-            f"The model's axis order is ambiguous: it could be {' or '.join(possible)}. Name it "
+            f"The model's axis order is ambiguous: it could be {choices}. Name it "
             "in axes, as an argument or as a variable of the file."
         )
     best = min(faults, key=faults.__getitem__)
-    name = f"In no axis order is model a table of probabilities. As '{' '.join(best)}', its row"
-    check_rows(Checks(), name, np.asarray(sums[best])[..., None], may_be_empty=True)
+    if faults[best]:
+        # Rows that share one sum are in the right order, and `problem` will name the discount.
+        for order, x in sums.items():
+            if x.any() and np.ptp(x[x != 0]) <= ROW_SLACK and x.max() < 1:
+                return order
+        name = f"In no axis order is model a table of probabilities. As '{' '.join(best)}', its row"
+        check_rows(Checks(), name, np.asarray(sums[best])[..., None], may_be_empty=True)
     return best
+
+
+def _alike(orders: list[Order], tables: list[Any]) -> bool:
+    """Whether the tables by transition, such as symmetric ones, read the same in all `orders`."""
+    for table in tables:
+        square = getattr(table, "ndim", 0) == 2 and table.shape[0] == table.shape[1]
+        if square or isinstance(table, list) or table.ndim == 3:
+            table = [table] if square else table
+            readings = (Layout(order).matrices("a table", table) for order in orders)
+            if any(
+                (first != x).sum() for first, *rest in zip(*readings, strict=True) for x in rest
+            ):
+                return False
+    return True
 
 
 def _cells(name: str, cells: list[Any]) -> list[Any]:

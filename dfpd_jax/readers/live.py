@@ -19,8 +19,10 @@ from dfpd_jax.core.timing import check_durations
 from dfpd_jax.core.tracing import hoist, is_numeric, select_leaves
 from dfpd_jax.loop.protocols import Agent, require_methods
 from dfpd_jax.loop.running import FAILED
-from dfpd_jax.readers.environments import action_names, opened
+from dfpd_jax.readers.environments import END, action_names, opened
+from dfpd_jax.readers.labels import names_beside
 from dfpd_jax.readers.spaces import numberings
+from dfpd_jax.tabular.ordering import Names, names_of
 from dfpd_jax.tabular.plans import Plan, as_agent
 
 if TYPE_CHECKING:
@@ -91,18 +93,35 @@ def run_gymnasium(
     episodes = None if episodes is None else check_count("episodes", episodes)
     with opened(env) as made:
         observations, moves = numberings(made)
-        driver = _Driver(derive(key, 0), _admit(agent, len(observations), len(moves), steps))
+        driver = _Driver(derive(key, 0), _admit(agent, made, steps))
         seed = int(jax.random.key_data(derive(key, 1))[0])
         events = list(itertools.islice(_play(made, driver, seed, episodes), steps))
         labels = {"state": observations.labels, "action": action_names(made) or range(len(moves))}
     return LiveRun(history=_history(events, labels), memory=driver.memory)
 
 
-def _admit(agent: Any, states: int, actions: int, steps: int | None) -> Any:
-    agent = as_agent(agent, (states, actions), (states + 1, actions))
+def _admit(agent: Any, env: Any, steps: int | None) -> Any:
+    (observations, moves), own = numberings(env), names_of(agent)
+    states, actions = len(observations), len(moves)
+    names = Names(
+        _shared_names(own.states, observations.names, states),
+        _shared_names(own.actions, action_names(env), actions),
+    )
+    agent = as_agent(agent, (states, actions), (states + 1, actions), names=names)
     require_methods("An agent", agent, "init", "act", "update")
     check_durations(steps, "number of steps", agent=agent)
     return agent
+
+
+def _shared_names(own: Any, known: Any, count: int) -> tuple[str, ...] | None:
+    """The names that an agent's `own` must agree with, for a space whose names may be `known`."""
+    if own is None:
+        return None
+    inner = tuple(name for name in own if name != END) if len(own) > count else own
+    if known is None and all(map(str.isdigit, inner)):
+        known = tuple(map(str, range(count)))
+    known = names_beside(known, inner)
+    return known and known + (END,) * (len(own) == count + 1)
 
 
 class _Driver:

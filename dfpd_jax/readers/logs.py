@@ -10,7 +10,7 @@ import numpy as np
 
 from dfpd_jax.readers.chronology import is_clock, sign_of_reversal
 from dfpd_jax.readers.delimited import locate, other_columns, read_columns
-from dfpd_jax.readers.labels import as_texts, looks_missing, number_cells
+from dfpd_jax.readers.labels import as_texts, looks_missing, names_beside, number_cells
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 
 if TYPE_CHECKING:
@@ -75,7 +75,10 @@ class Log:
         return pandas.DataFrame(np.asarray(table), states, actions)
 
     def match(self, ideal: Ideal) -> Ideal:
-        """`ideal`, if it fits the log."""
+        """`ideal` in the log's order. One that was built from names is matched by them.
+
+        A log that is coded 0, 1, 2 and so on counts the places of an ideal whose names are words.
+        """
         require_ideal(ideal)
         if ideal.size not in (None, self.size):
             raise ValueError(
@@ -83,7 +86,10 @@ class Log:
                 "Build it from log.states and log.actions, or give read_log all the states and "
                 "actions, also those that never occur."
             )
-        return ideal
+        states = names_beside(ideal.state_names, self.states)
+        actions = names_beside(ideal.action_names, self.actions)
+        aims = dataclasses.replace(ideal, state_names=states, action_names=actions)
+        return aims.in_order(self.states, self.actions)
 
 
 def read_log(

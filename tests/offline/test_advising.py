@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 from pathlib import Path
 
 import jax
@@ -179,3 +180,66 @@ def test_states_that_seem_terminal_are_named_and_an_unavoidable_ban_is_refused()
 def test_bad_arguments_are_named(fit, options, message):
     with pytest.raises(ValueError, match=message):
         dfpd.advise(KEY, fit, **{"ideal": pump_ideal(fit.log)} | options)
+
+
+def test_an_ideal_keeps_its_names(fit):
+    log = fit.log
+    names = sorted(log.states), sorted(log.actions)
+    ideal = dfpd.preferences(*names, prefer="good", forbid_actions="replace")
+    advice = dfpd.advise(KEY, fit, ideal, weights=[0.3], draws=8)
+    assert advice.rule["replace"].max() == 0
+    assert advice.comparison.loc["logged", "mean"] == np.inf
+
+
+def test_the_order_of_names_in_the_ideal_and_in_the_log_changes_nothing(fit):
+    rng, base = np.random.default_rng(0), fit.log
+    rows = pandas.read_csv(dfpd.examples.logged.PUMP)
+    wishes = {"prefer": "good", "avoid": "broken", "forbid_actions": {"worn": "replace"}}
+    options = {"weights": [0.3], "temperature": 0.5, "draws": 8, "measure": "stage_cost"}
+    expected = dfpd.advise(
+        KEY, fit, dfpd.preferences(base.states, base.actions, **wishes), **options
+    )
+    for _ in range(3):
+        states, actions = rng.permutation(base.states), rng.permutation(base.actions)
+        ideal = dfpd.preferences(states, actions, **wishes)
+        advice = dfpd.advise(KEY, fit, ideal, **options)
+        assert_allclose(advice.scores, expected.scores)
+        assert_allclose(advice.rule, expected.rule)
+
+        log = dfpd.read_log(rows, states=rng.permutation(states), actions=rng.permutation(actions))
+        other = dfpd.fit_log(log, forgetting=fit.forgetting, prior=fit.prior)
+        agent = dfpd.adaptive_agent(ideal, other.learner(ideal))
+        rule = agent.act(KEY, agent.init(), 0, log.states.index("worn"))[0].rule
+        plan = dfpd.solve(fit.model(), base.match(ideal))
+        assert_allclose(rule, base.labelled(plan.rule).loc["worn", list(log.actions)], atol=1e-5)
+        for draw in (other.model, functools.partial(other.sample, KEY, 2)):
+            with pytest.raises(ValueError, match=r"log.match\(ideal\)"):
+                draw(ideal)
+
+
+def test_a_log_of_numbers_counts_the_places_of_words_and_other_names_are_refused():
+    log = logged([(1, 1, 0), (0, 0, 1), (1, 0, 1)])
+    fit = dfpd.fit_log(log, forgetting=1, prior=1)
+    ideal = dfpd.preferences(["on", "off"], ["1", "0"], forbid="off", avoid_actions="1")
+    assert log.match(ideal).arrival_loss.tolist() == [0, np.inf]
+    assert log.match(ideal).rule[0].argmax() == 0
+    assert fit.learner(ideal).counts[0, 1].tolist() == [1, 0]
+    with pytest.raises(ValueError, match="lacks 0"):
+        log.match(dfpd.preferences(["1", "2"], 2))
+
+
+def test_with_terminal_states_a_rule_is_scored_by_its_episodes():
+    """Every step costs 1, so per step all rules would tie."""
+    log = episodes()
+    fit = dfpd.fit_log(log, forgetting=1, prior=1e-9)
+    ends = [log.states.index(name) for name in log.never_left]
+    ideal = dfpd.ideal(loss=np.ones(log.size), rule=np.full(log.size, 0.5), terminal_states=ends)
+    options = {"weights": [0.5], "draws": 400}
+    quick = dfpd.advise(KEY, fit, ideal, measure="stage_cost", **options)
+    assert quick.by_episode
+    assert_allclose(quick.comparison["mean"], [1, 1, 1 + 20 / 45], atol=1e-6)
+    assert_allclose(quick.rule.loc["door", "jump"], 1)
+    safe = dfpd.advise(KEY, fit, ideal, share_of="goal", **options)
+    assert safe.scores.name == "ending_share"
+    row = safe.comparison.loc["logged"]
+    assert abs(row["mean"] - 40 / 45) < 4 * row.error

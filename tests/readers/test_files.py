@@ -218,7 +218,8 @@ BAD_ROW = np.where(np.arange(6).reshape(3, 2, 1) == 3, [0.45, 0.9, 0.45], MODEL)
         ({"P": MODEL[:, 0]}, "needs two axes for states and one for actions"),
         ({"P": cells([np.eye(3), np.eye(2)])}, "one square matrix for each action"),
         ({"P": "text"}, "must hold real numbers"),
-        ({"R": [1, 2, 3]}, r"reward has shape \(1, 3\)"),
+        ({"R": [1, 2]}, r"reward has shape \(1, 2\)"),
+        ({"action_names": cells(["a"])}, "has 2 actions"),
         ({"R": LOSS.transpose(1, 0, 2)}, "reward has shape .* not 'state action next_state'"),
         ({"R": SQUARE}, "reward is for 3 states and 3 actions"),
         ({"axes": "state action"}, "must put state, action and next_state"),
@@ -249,17 +250,24 @@ def test_nothing_is_unpickled(read):
         read(".npz", {"P": MODEL, "R": RULE, "state_names": cells(["a", "b", "c"])})
 
 
-def test_a_matlab_string_array_is_refused_with_a_remedy(tmp_path):
+def test_a_matlab_object_is_ignored_or_refused_with_a_remedy(tmp_path):
     """SciPy cannot write one. It is a matrix (14) of the opaque class (17), with three names."""
 
     def element(kind, data):
         return struct.pack("=II", kind, len(data)) + data + bytes(-len(data) % 8)
 
-    names = b"".join(element(1, name) for name in (b"other_names", b"MCOS", b"string"))
-    opaque = element(14, element(6, struct.pack("=II", 17, 0)) + names + element(14, b""))
-    (tmp_path / "text.mat").write_bytes((EXAMPLES / "machine.mat").read_bytes() + opaque)
-    with pytest.raises(ValueError, match=r"string array.*cellstr"):
-        dfpd.read_problem(tmp_path / "text.mat")
+    def read(*variables):
+        content = (EXAMPLES / "machine.mat").read_bytes()
+        for variable in variables:
+            names = b"".join(element(1, name) for name in (variable, b"MCOS", b"string"))
+            content += element(14, element(6, struct.pack("=II", 17, 0)) + names + element(14, b""))
+        (tmp_path / "text.mat").write_bytes(content)
+        return dfpd.read_problem(tmp_path / "text.mat")
+
+    with pytest.warns(UserWarning, match="ignored note, title"):
+        assert read(b"note", b"title").size == (4, 3)
+    with pytest.raises(ValueError, match=r"terminal_states is .* string array.*cellstr"):
+        read(b"terminal_states", b"title")
 
 
 def test_version_7_3_is_refused_with_a_remedy(tmp_path):
@@ -283,3 +291,58 @@ def test_a_file_that_is_cut_short_is_refused(name, kept, tmp_path):
 def test_another_kind_of_file_is_refused():
     with pytest.raises(ValueError, match=r"must end in \.npz or \.mat"):
         dfpd.read_problem(EXAMPLES / "write_problems.py")
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".mat"])
+def test_unrelated_variables_may_hold_anything(read, suffix):
+    junk = {"poles": 1j * RULE, "notes": {"a": 1}, "grid": np.array([[1, "a"], [2, "b"]], object)}
+    with pytest.warns(UserWarning, match="ignored poles, notes, grid"):
+        assert_allclose(read(suffix, junk | {"P": MODEL, "loss": RULE}).true_model, MODEL)
+
+
+def test_a_path_may_start_at_home(monkeypatch):
+    monkeypatch.setenv("HOME", str(EXAMPLES))
+    assert dfpd.read_problem("~/forest.npz").size == (3, 2)
+
+
+CHAIN = MODEL[:, 0]
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".mat"])
+@pytest.mark.parametrize("chain", [CHAIN, 0.7 * np.eye(3) + 0.1], ids=["skew", "symmetric"])
+def test_a_model_with_one_action(read, suffix, chain):
+    for model in (chain, chain.T, chain[:, None], chain[None]):
+        for loss in (RULE[:, 0], RULE[:, :1], RULE.T[:1]):
+            problem = read(suffix, {"P": model, "loss": loss, "ri": np.ones(3)})
+            assert_allclose(problem.true_model, chain[:, None])
+            assert_allclose(problem.ideal.loss, RULE[:, :1])
+
+
+def test_one_action_with_other_tables_by_transition(read):
+    problem = read(".mat", {"m": CHAIN.T, "mi": IDEAL_MODEL[:, 0].T, "loss": LOSS[:, 0].T})
+    assert_allclose([problem.ideal.model, problem.ideal.loss], [IDEAL_MODEL[:, :1], LOSS[:, :1]])
+    problem = read(".mat", {"P": scipy.sparse.csc_array(CHAIN), "loss": LOSS[:, 0]})
+    assert_allclose(dense(problem.true_model), MODEL[:, :1])
+    assert_allclose(problem.ideal.loss, (MODEL * LOSS).sum(-1)[:, :1])
+    file = {"P": MODEL.transpose(0, 2, 1), "loss": RULE[:, 0]}
+    problem = read(".mat", file, axes="state next_state time action")
+    assert_allclose(problem.true_model.values, MODEL.transpose(1, 0, 2)[:, :, None])
+    with pytest.raises(ValueError, match="ambiguous"):
+        read(".mat", {"P": np.eye(3), "loss": LOSS[:, 0]})
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".mat"])
+@pytest.mark.parametrize("shape", [(3,), (3, 1), (1, 3)])
+def test_a_reward_by_state_is_earned_in_that_state_even_if_it_is_the_last(read, suffix, shape):
+    reward = np.array([-1.0, -2, 10])
+    file = {"P": MODEL, "R": reward.reshape(shape)}
+    assert_array_equal(read(suffix, file).ideal.loss, -np.c_[reward, reward])
+    problem = read(suffix, file | {"terminal_states": [False, False, True]})
+    value = reward.copy()
+    for _ in range(500):
+        value[:2] = reward[:2] + (MODEL[:2] @ value).max(1)
+    assert_allclose(-dfpd.solve(problem.true_model, problem.ideal).value[:2], value[:2])
+
+
+def test_named_axes_give_a_copy():
+    assert not np.shares_memory(dfpd.from_axes(MODEL, NAMES), MODEL)

@@ -4,6 +4,7 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
@@ -166,3 +167,20 @@ def test_spaces_with_several_parts_are_numbered_in_c_order(space, shape, digits)
     assert all(action in space for action in env.taken)
     assert_array_equal(history.actions, [np.ravel_multi_index(digits(x), shape) for x in env.taken])
     assert_array_equal(history.next_states, history.actions)
+
+
+def test_names_are_matched_or_refused():
+    frame = pandas.DataFrame([[1, 0], [0, 1], [1, 0]], ["12", "10", "11"], ["0", "-1"])
+    history = dfpd.run_gymnasium(KEY, Corridor(), frame, steps=30).history
+    assert_array_equal(history.actions, history.states > 0)
+
+    def run(states, actions):
+        ideal = dfpd.preferences(states, actions, prefer=states[0])
+        agent = dfpd.adaptive_agent(ideal, dfpd.dirichlet(), horizon=2)
+        return dfpd.run_gymnasium(KEY, "FrozenLake-v1", agent, steps=1)
+
+    cells, moves = [str(x) for x in range(16)], ["left", "down", "right", "up"]
+    for states, actions in ((sorted(cells), moves), (cells, sorted(moves)), (cells, [*"1023"])):
+        with pytest.raises(ValueError, match="in the order"):
+            run(states, actions)
+    assert run(cells, [*"0123"]).history.identical(run([f"cell {x}" for x in cells], moves).history)

@@ -42,7 +42,11 @@ def test_an_ideal_in_another_order_gives_the_same_design(seed, sparse):
     expected = dfpd.solve(MODEL, aims(sparse=sparse, **NAMES), horizon=2)
     labelled = xarray.DataArray(MODEL, [STATES, ACTIONS, STATES])
     problem = dfpd.problem(true_model=MODEL, ideal=other, steps=2, **NAMES)
-    for pair in ((MODEL, other.in_order(STATES, ACTIONS)), (labelled, other), (MODEL, problem.ideal)):
+    for pair in (
+        (MODEL, other.in_order(STATES, ACTIONS)),
+        (labelled, other),
+        (MODEL, problem.ideal),
+    ):
         plan = dfpd.solve(*pair, horizon=2)
         assert (plan.state_names, plan.action_names) == (tuple(STATES), tuple(ACTIONS))
         assert_allclose(plan.value, expected.value)

@@ -23,7 +23,7 @@ _wide.multiple_results = True
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `function`, working in float64 and rounding its results to its arguments' precision.
+    """Returns `function`, with its first argument in float64 and its results rounded back.
 
     Args:
         function: A function of pytrees of arrays that closes over no tracer. Its results hold
@@ -31,11 +31,11 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        dtype = float_dtype(args)
-        if dtype == np.float64:
-            return function(*args)
-        return _bind(lambda *args: _as(dtype, function(*_as(np.float64, args))), *args)
+    def call(first: Any, *rest: Any) -> Any:
+        if float_dtype(first) == np.float64:
+            return function(first, *rest)
+        dtype = float_dtype((first, rest))
+        return _bind(lambda x, *xs: _as(dtype, function(_as(np.float64, x), *xs)), first, *rest)
 
     return call
 

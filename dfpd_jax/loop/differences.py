@@ -24,12 +24,13 @@ from dfpd_jax.core.records import Domain, float_dtype
 from dfpd_jax.core.sampling import derive, signs
 from dfpd_jax.core.systems import one_at_a_time
 from dfpd_jax.core.tracing import is_moving, not_differentiable, select_leaves
+from dfpd_jax.core.widening import in_float64
+from dfpd_jax.loop.stepping import SIGNS
 from dfpd_jax.loop.visits import Visits, for_each_time, is_visits
 
 _MOST_SEPARATE = 8
 _RELATIVE_STEP, _SENSITIVE_STEP = 0.05, 0.002
 _LEAST_UNIT_STEP, _UNIT_STEP, _LONGEST_UNIT_STEP = 0.004, 0.02, 0.15
-_SIGN_STREAM = 3
 
 
 class _Group(NamedTuple):
@@ -104,10 +105,20 @@ def _summary(samples: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Array
     means, errors = {}, {}
     for name, x in samples.items():
         runs = len(x.amount if is_visits(x) else x)
-        means[name] = for_each_time(Visits.mean, x) if is_visits(x) else x.mean(0)
-        variance = for_each_time(Visits.variance, x) if is_visits(x) else x.var(0, ddof=1)
-        errors[name] = jnp.sqrt(variance / runs)
+        if is_visits(x):
+            means[name] = for_each_time(Visits.mean, x)
+            errors[name] = jnp.sqrt(for_each_time(Visits.variance, x) / runs)
+        else:
+            means[name], errors[name] = _mean_and_error(x)
     return means, errors
+
+
+@in_float64
+def _mean_and_error(x: Array) -> tuple[Array, Array]:
+    """In float32 a sum over many runs drifts, and the square of a huge or tiny cost is lost."""
+    # Measured from the first, equal runs have an error of exactly 0.
+    first = jnp.where(jnp.isfinite(x[:1]), x[:1], 0)
+    return first[0] + (x - first).mean(0), jnp.sqrt((x - first).var(0, ddof=1) / len(x))
 
 
 def _mean_tangent(of_runs: Callable[..., Array], *values: Any) -> Array:
@@ -158,15 +169,21 @@ def _offsets(x: Array, domain: Domain, alone: bool) -> tuple[Array, Array]:
 
 
 def _covariance_step(x: Array) -> Array:
-    """Steps for `[..., N, N]` that keep it positive definite, whatever their signs."""
-    # Each variable's deviation, given all the others.
-    deviations = one_at_a_time(jnp.linalg.inv)(x).diagonal(0, -2, -1) ** -0.5
+    """Steps for `[..., N, N]` that keep it a covariance. A variance of 0 or infinity stays."""
+    variances = x.diagonal(0, -2, -1)
+    free = (variances > 0) & (variances < np.inf)
+    identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
+    x = jnp.where(free[..., None] & free[..., None, :], x, identity)
+    # Each variable's deviation, given all the others. No step keeps a singular matrix valid.
+    given = 1 / one_at_a_time(jnp.linalg.inv)(x).diagonal(0, -2, -1)
+    regular = given > 16 * jnp.finfo(x.dtype).eps * x.diagonal(0, -2, -1)
+    deviations = jnp.where(free, jnp.sqrt(jnp.where(regular, given, np.nan)), 0)
     share = min(_RELATIVE_STEP, 0.5 / x.shape[-1] ** 2)
     return share * deviations[..., None] * deviations[..., None, :]
 
 
 def _signs(key: Array, group: _Group, size: int) -> Array:
-    return signs(derive(derive(key, _SIGN_STREAM), group.array), size)
+    return signs(derive(derive(key, SIGNS), group.array), size)
 
 
 def _moved(

@@ -8,18 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.caching import jit_objects
-from dfpd_jax.core.checks import check_count, raise_unless
+from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.records import Domain, domains
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import differentiated_as, hoist, is_numeric
 from dfpd_jax.loop.differences import by_differences
-from dfpd_jax.loop.measuring import ending, measure_run
+from dfpd_jax.loop.failures import first_fault, has_failed
+from dfpd_jax.loop.measuring import measure_run
 from dfpd_jax.loop.protocols import Agent, Environment
-from dfpd_jax.loop.running import FAILED, admit, prepared, probe, state_width
-from dfpd_jax.loop.scores import Score, build_score
+from dfpd_jax.loop.scores import Score, build_score, free_of_nan
 from dfpd_jax.loop.spans import Span, as_span
+from dfpd_jax.loop.stepping import admit, ending, prepared, probe, state_width
 from dfpd_jax.loop.visits import is_visits
 
 # The runs' measures, a copy in another order, and their distances from the mean.
@@ -72,9 +74,30 @@ def evaluate(
     """
     span, runs = as_span(per_step, episodes), check_count("runs", runs)
     compiled = jit_objects(functools.partial(_probe, span))(_evaluate)
-    score = compiled(as_key(key), problem, admit(problem, agent), runs=runs, span=span)
-    raise_unless(score.converged, FAILED)
+    key, agent = as_key(key), admit(problem, agent)
+    score = compiled(key, problem, agent, runs=runs, span=span)
+    if has_failed(score):
+        raise ValueError(_why(_keys(key, runs), problem, agent, span))
     return score
+
+
+def _keys(key: Array, runs: int) -> Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(runs))
+
+
+def _why(keys: Array, problem: Any, agent: Agent, span: Span) -> str:
+    """Why a score failed. Usually the first run shows it, and the others need not be repeated."""
+    number, fault = 0, first_fault(keys[0], problem, agent, span)
+    if fault is None:
+        run, numbers, _ = hoist(
+            lambda x: free_of_nan(measure_run(x, problem, agent, span)), keys[0]
+        )
+        many = jax.vmap(batched_well(run, state_width(problem, agent)), (None, 0))
+        number = int(jax.jit(many)(numbers, keys).argmin())
+        fault = first_fault(keys[number], problem, agent, span)
+    if fault is None:
+        return "A measure has no mean, since it is +inf at some steps and -inf at others."
+    return f"Run {number:,} is invalid. {fault}"
 
 
 def _probe(span: Span, key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
@@ -93,9 +116,8 @@ def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int, span: Span) 
     declared = dict(zip(map(id, leaves), domains((problem, agent)), strict=True))
     kinds = [declared.get(id(x), Domain.REAL) for x in numbers]
     exact = jax.eval_shape(lambda: _expectation(span, problem, agent)) is not None
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(runs))
     estimate = by_differences(run, kinds, state_width(problem, agent))
-    means, errors = estimate(jax.lax.stop_gradient(numbers) if exact else numbers, keys)
+    means, errors = estimate(jax.lax.stop_gradient(numbers) if exact else numbers, _keys(key, runs))
     if exact:
         sloped = functools.partial(_with_exact_slope, span)
         means = differentiated_as(lambda means, *_: means, sloped)(means, problem, agent)

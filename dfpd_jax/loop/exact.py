@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dfpd_jax.core.checks import raise_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
+from dfpd_jax.core.records import is_traced
 from dfpd_jax.loop.scores import Score, build_score
 from dfpd_jax.loop.spans import Span, as_span
 
@@ -61,7 +61,9 @@ def evaluate_exact(
     # This refuses what has no exact score, and computes nothing.
     jax.eval_shape(lambda: exact_score(problem, plan, False))
     score = _score(problem, problem.admit(plan), span)
-    raise_unless(score.converged, "The plan or the problem holds NaN or invalid numbers.")
+    if not is_traced(score.converged) and not score.converged:
+        exact_score(problem, plan, False)  # It fails in the same way, and names the cause.
+        raise ValueError(f"A measure by {span.axis} is NaN.")
     return score
 
 

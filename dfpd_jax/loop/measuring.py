@@ -8,14 +8,11 @@ from jax import Array
 
 from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.records import float_dtype
-from dfpd_jax.core.sampling import derive
 from dfpd_jax.loop.protocols import Agent
-from dfpd_jax.loop.running import closed_loop, prepared
 from dfpd_jax.loop.scores import check_names, free_of_nan
 from dfpd_jax.loop.spans import Span
+from dfpd_jax.loop.stepping import closed_loop, ending, episode_key, prepared
 from dfpd_jax.loop.sums import add_up_until, alone, each_step, time_average
-
-_EPISODE_STREAM = 4
 
 
 def measure_run(key: Array, problem: Any, agent: Agent, span: Span) -> dict[str, Any]:
@@ -33,17 +30,6 @@ def measure_run(key: Array, problem: Any, agent: Agent, span: Span) -> dict[str,
         collect = each_step if span.axis else time_average
         measures, failures = collect(measure, (state, agent.init()), problem.steps)
     return spoil(measures, (failures == 0).all() & free_of_nan(measures))
-
-
-def episode_key(key: Array, episode: Any) -> Array:
-    """The luck of one episode, whatever came before it. The first has that of a plain run."""
-    own = derive(derive(key, _EPISODE_STREAM), episode)
-    return jax.lax.select(jnp.asarray(episode == 0), key, own)
-
-
-def ending(world: Any, state: Any, done: Any) -> dict[str, Any]:
-    """The measures of the state in which an episode ends."""
-    return world.ending(state, done) if hasattr(world, "ending") else {}
 
 
 def _episodes(key: Array, problem: Any, agent: Agent, episodes: int) -> tuple[Any, Array]:

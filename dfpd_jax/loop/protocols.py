@@ -66,7 +66,8 @@ class Environment(Protocol):
     - `expectation(agent)`, the exact means of the measures, or None where they are not known;
     - `expectation_by(axis, agent)`, the same at each "step", or for any one "episode";
     - `averaged`, the names of the measures that an episode averages over its steps. It sums others;
-    - `ending(state, done)`, further measures of the state in which an episode ends.
+    - `ending(state, done)`, further measures of the state in which an episode ends;
+    - `diagnose(decision)`, which says what is unlawful in the decision of a failed step, or None.
     """
 
     @property

@@ -1,6 +1,6 @@
 """Running an agent in a problem."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,14 +11,15 @@ from jax import Array
 from dfpd_jax.core import display
 from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.caching import jit_objects
-from dfpd_jax.core.checks import check_count, raise_unless, spoil
+from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.records import map_values, record
-from dfpd_jax.core.sampling import as_key, derive
-from dfpd_jax.core.timing import check_durations
+from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import hoist, not_differentiable
-from dfpd_jax.loop.protocols import Agent, Decision, Environment, require_methods
-from dfpd_jax.loop.scores import free_of_nan
+from dfpd_jax.loop.failures import first_fault, has_failed
+from dfpd_jax.loop.protocols import Agent, Environment
+from dfpd_jax.loop.spans import Span
+from dfpd_jax.loop.stepping import admit, closed_loop, prepared, probe, state_width
 from dfpd_jax.loop.visits import is_visits
 
 FAILED = (
@@ -26,16 +27,6 @@ FAILED = (
     "lawful: its rule must be a distribution that gives its action some probability. Calling the "
     "agent's init and act yourself shows which. A continuous state may also have overflowed."
 )
-
-
-@record
-class Transition:
-    """All that happens in one step."""
-
-    decision: Decision
-    next_state: Any
-    done: Any
-    measures: dict[str, Array]
 
 
 @record
@@ -85,71 +76,6 @@ class Run:
         yield from display.table("step", range(steps), columns)
 
 
-def admit(problem: Any, agent: Any) -> Any:
-    """Checks that `agent` can run in `problem`, and returns the agent to run."""
-    require_methods("A problem", problem, "steps", "reset", "step", "measure")
-    steps = check_count("problem.steps", problem.steps)
-    if hasattr(problem, "admit"):
-        agent = problem.admit(agent)
-    require_methods("An agent", agent, "init", "act", "update")
-    check_durations(steps, "problem's number of steps", agent=agent)
-    return agent
-
-
-def prepared(problem: Any) -> Any:
-    """What runs in a problem's place."""
-    return problem.prepare() if hasattr(problem, "prepare") else problem
-
-
-def closed_loop(
-    key: Array, world: Any, agent: Agent, *, restarts: bool = True
-) -> tuple[Callable[..., Any], Any]:
-    """The loop's `step((state, memory), t) -> ((state, memory), transition)`, and its first state.
-
-    The agent and the world draw from separate keys, so different agents meet the same luck.
-    """
-    act_key, step_key, reset_key = (derive(key, stream) for stream in range(3))
-
-    def step(carry: Any, t: Array) -> tuple[Any, Transition]:
-        state, memory = carry
-        decision, memory = agent.act(derive(act_key, t), memory, t, state)
-        require_methods("The decision that act returns", decision, "action", "rule")
-        decision = Decision(
-            action=decision.action,
-            rule=decision.rule,
-            info=getattr(decision, "info", {}),
-            converged=getattr(decision, "converged", True),
-        )
-        next_state, done = world.step(derive(step_key, t), t, state, decision.action)
-        measures = world.measure(t, state, decision, next_state)
-        memory = agent.update(memory, state, decision.action, next_state, done)
-        state = next_state
-        if restarts and done is not False:
-            fresh = world.reset(derive(reset_key, t + 1))
-            state = jax.tree.map(lambda a, b: jnp.where(done, a, b), fresh, next_state)
-        happened = Transition(
-            decision=decision, next_state=next_state, done=done, measures=measures
-        )
-        return (state, memory), happened
-
-    return step, world.reset(derive(reset_key, 0))
-
-
-def probe(key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
-    """One step at a time that is not known, which calls every method, and what is static."""
-    step, state = closed_loop(key, prepared(problem), agent)
-    t = jax.random.key_data(key)[0].astype(jnp.int32)
-    return step((state, agent.init()), t), (problem.steps, getattr(problem, "axes", ()))
-
-
-def state_width(problem: Any, agent: Agent) -> int:
-    """About how many numbers a run keeps at work."""
-    shapes = jax.eval_shape(lambda key: probe(key, problem, agent)[0], jax.random.key(0))
-    # A step touches only one entry of a table of visits, so a large one counts for little more.
-    leaves = jax.tree.leaves(shapes, is_visits)
-    return sum(min(x.size, 1000) if is_visits(x) else x.size for x in leaves)
-
-
 def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
     """Runs an agent in a problem once.
 
@@ -170,8 +96,10 @@ def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
         >>> run.states.shape, run.actions.shape, run.info["pointer"].shape
         ((201,), (200,), (200,))
     """
-    run = _simulate(as_key(key), problem, admit(problem, agent))
-    raise_unless(run.converged, FAILED)
+    key, agent = as_key(key), admit(problem, agent)
+    run = _simulate(key, problem, agent)
+    if has_failed(run):
+        raise ValueError(f"The run is invalid. {first_fault(key, problem, agent, Span())}")
     return run
 
 
@@ -197,7 +125,6 @@ def _trajectory(key: Array, problem: Any, agent: Agent) -> Run:
 
     def record_step(carry: Any, t: Array) -> tuple[Any, Any]:
         carry, happened = step(carry, t)
-        valid = happened.decision.converged & free_of_nan(happened.measures)
         return carry, {
             "states": carry[0],
             "actions": happened.decision.action,
@@ -210,7 +137,7 @@ def _trajectory(key: Array, problem: Any, agent: Agent) -> Run:
                 for name, x in happened.measures.items()
                 if not is_visits(x) and np.shape(x) == ()
             },
-            "converged": valid,
+            "converged": happened.valid,
         }
 
     last, fields = jax.lax.scan(record_step, first, jnp.arange(problem.steps, dtype=jnp.int32))

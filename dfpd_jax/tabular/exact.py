@@ -1,21 +1,23 @@
 """Scoring a fixed rule without sampling."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from dfpd_jax.core.batching import batched_well
-from dfpd_jax.core.checks import raise_unless
+from dfpd_jax.core.checks import Checks, raise_unless
 from dfpd_jax.core.kernels import SMALL
+from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.timing import durations
 from dfpd_jax.core.tracing import differentiated_as
+from dfpd_jax.core.widening import in_float64
 from dfpd_jax.loop.exact import exact_score
-from dfpd_jax.loop.scores import Score, build_score
+from dfpd_jax.loop.scores import Score, build_score, free_of_nan
 from dfpd_jax.loop.spans import Span
-from dfpd_jax.tabular.limits import averages
 from dfpd_jax.tabular.plans import Plan
-from dfpd_jax.tabular.problems import Problem
+from dfpd_jax.tabular.problems import Problem, exact_measures
 
 
 @exact_score.register
@@ -33,18 +35,23 @@ def _exact_score(problem: Problem, plan: Any, long_run: bool) -> Score:
     if long_run and (plan.horizon or durations(problem=(problem.true_model, problem.ideal))):
         raise ValueError("long_run needs a stationary rule, and a problem that does not vary.")
     score = _score(problem, plan, long_run)
-    too_slow = " Or the chain mixes too slowly for a long-run average in this precision."
-    invalid = "The plan or the problem holds NaN or invalid numbers."
-    raise_unless(score.converged, invalid + too_slow * long_run)
-    return score
+    if is_traced(score.converged) or score.converged:
+        return score
+    problem.check(Checks())
+    raise_unless(plan.converged, "The plan did not converge, so its rule is NaN.")
+    raise_unless(long_run and free_of_nan(plan.rule), "The plan's rule holds NaN.")
+    raise ValueError(
+        "The chain nearly splits: some of its states reach others less than about once in 1e13 "
+        "steps, which only a matrix can resolve. Give the model as a dense array."
+    )
 
 
 @jax.jit(static_argnums=2)
 def _score(problem: Problem, plan: Plan, long_run: bool) -> Score:
     states, actions = problem.size
-    function: Any = averages if long_run else Problem.expectation
+    function: Any = functools.partial(exact_measures, "long run" if long_run else None)
     if states <= SMALL:
         function = differentiated_as(batched_well(function, states * actions * states), function)
-    means = function(problem, plan)
+    means = in_float64(function)(problem, plan)
     errors = jax.tree.map(jnp.zeros_like, means)
-    return build_score(means, errors, plan.converged, Span().axes(problem, means), None)
+    return build_score(means, errors, True, Span().axes(problem, means), None)

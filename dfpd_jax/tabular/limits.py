@@ -1,8 +1,8 @@
 """Long-run averages: the limit of a chain's mean distribution, also if it is periodic or splits.
 
-Replacing a distribution by its mean over a slightly discounted future keeps that limit, and all but
-removes the rest. A few such rounds are differentiable and need no matrix, but cannot see a move
-that is much rarer than the discount. So their result is always checked in another way.
+Where a chain nearly splits, its rarest moves decide the limit, and one rounding error in a common
+move outweighs them. So a matrix is squared, which subtracts nothing. A chain that is too large for
+a matrix has its equations solved and then refined, from residuals in which no probability is lost.
 """
 
 import functools
@@ -11,117 +11,183 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.core.checks import spoil
-from dfpd_jax.core.kernels import dot
-from dfpd_jax.core.systems import factorise
+from dfpd_jax.core.kernels import dot, one_hot, take
+from dfpd_jax.core.memory import require_memory
+from dfpd_jax.core.reductions import computed_once
 from dfpd_jax.core.tracing import differentiated_as
 from dfpd_jax.tabular.chains import SparseChain, flood, is_matrix_free
 from dfpd_jax.tabular.equations import solve_fully
-from dfpd_jax.tabular.plans import Plan
-from dfpd_jax.tabular.problems import Problem
 from dfpd_jax.tabular.tables import normalise
+from dfpd_jax.tabular.worlds import World
 
 Advance = Callable[[Array], Array]
 
+# Its square is a number of doublings, after which the rarest move that float64 holds has been made.
+_BLOCK = 33
+_MOST_REFINEMENTS = 12
+_SETTLED, _AGREED = 1e-14, 1e-12
 
-def averages(problem: Problem, plan: Plan) -> dict[str, Array]:
-    """The measures of a score over endless steps, or NaN."""
-    world = problem.world()
-    loop = world.close_loop(plan.rule)
-    start = world.start.astype(jnp.result_type(world.start, loop.rule))
+
+def averages(world: World, rule: Array) -> dict[str, Array]:
+    """The measures of a score over endless steps, or NaN. The world must be in float64."""
+    loop, start = world.close_loop(rule), world.start
 
     def advance(here: Array) -> Array:
         return world.restarted(loop.arrivals(here))
 
-    reached = flood(lambda found: advance(found.astype(start.dtype)) > 0, start > 0)
     if is_matrix_free(world.model):
-        terminal = problem.ideal.terminal(len(start))
-
-        def highest(numbers: Array) -> Array:
-            restart = numbers.max(where=start > 0, initial=-len(start))
-            return cast(SparseChain, loop.chain).highest(jnp.where(terminal, restart, numbers))
-
-        classes = _closed_classes(advance, highest, reached, start.dtype)
-        here = _from_two_starts(advance, start, classes)
+        here = _by_solving(world, cast(SparseChain, loop.chain), advance)
     else:
-        matrix = jax.vmap(advance, out_axes=1)(jnp.eye(len(start), dtype=start.dtype))
-        here = differentiated_as(_by_squaring, _confirmed_by_squaring)(matrix, start)
+        matrix = jax.vmap(advance)(jnp.eye(len(start), dtype=start.dtype))
+        # Pausing half of the time leaves the limit as it is, and ends any period.
+        lazy = (matrix + jnp.eye(len(start), dtype=start.dtype)) / 2
+        here = dot(differentiated_as(lambda x: _limit(x)[0], _limit_with_slope)(lazy).T, start)
     occupancy, arrivals, finite, _ = loop.terms(here, loop.arrivals(here))
     # Rounding cannot tell a tiny probability from 0, so an infinite cost counts if it can be met.
-    *_, risks = loop.terms(reached.astype(start.dtype), arrivals)
+    *_, risks = loop.terms(_reached(advance, start > 0).astype(start.dtype), arrivals)
     shares = (x - lax.stop_gradient(jnp.minimum(x, 0)) for x in (occupancy, arrivals))
     return world.measures(*shares, finite, risks)
 
 
-def _discount(x: Array) -> float:
-    return float(jnp.finfo(x.dtype).eps) ** 0.5
+def _reached(advance: Advance, seeds: Array) -> Array:
+    return flood(lambda found: advance(found.astype(np.float64)) > 0, seeds)
 
 
-def _agree(a: Array, b: Array) -> Array:
-    return abs(a - b).sum() < 16 * _discount(a)
+def _squared(matrix: Array) -> Array:
+    return normalise(jnp.matmul(matrix, matrix, precision="highest"))
 
 
-def _by_rounds(advance: Advance, start: Array, solver: Callable[[Advance], Advance]) -> Array:
-    """`solver(follow)` solves x = b + follow(x) for any b."""
-    # A change sums to 0, so the last term only makes the system better conditioned.
-    solve = solver(lambda x: advance(x) - _discount(x) * x - x.sum() * start)
-
-    def improve(pair: tuple[Array, Array], _: None) -> Any:
-        return (pair[0] + solve(advance(pair[0]) - pair[0]), pair[0]), None
-
-    rounds = 6 if start.dtype == jnp.float64 else 16
-    (here, before), _ = lax.scan(improve, (start, start), length=rounds)
-    return spoil(here, _agree(here, before))
-
-
-def _by_squaring(matrix: Array, start: Array) -> Array:
-    """Doubles the time until no entry moves. Nothing is subtracted, so the rarest move counts."""
-
-    def double(state: Any) -> Any:
-        return (
-            normalise(jnp.matmul(state[0], state[0], precision="highest")),
-            state[0],
-            state[2] + 1,
-        )
+def _limit(matrix: Array) -> tuple[Array, Array]:
+    """Doubles the time until no entry moves, and counts the doublings."""
 
     def moving(state: Any) -> Array:
-        return (abs(state[0] - state[1]) > _discount(start) * state[0]).any() & (state[2] < 1100)
+        now, before, count = state
+        # The next doubling would square this change, which leaves only rounding.
+        return (abs(now - before) > 1e-8 * now).any() & (count < _BLOCK**2)
 
-    # Pausing half of the time leaves the limit as it is, and ends any period.
-    lazy = (matrix.T + jnp.eye(len(start), dtype=start.dtype)) / 2
-    limit, _, _ = lax.while_loop(moving, double, (lazy, 0 * lazy, 0))
-    return dot(limit.T, start)
-
-
-def _confirmed_by_squaring(matrix: Array, start: Array) -> Array:
-    def solver(follow: Advance) -> Advance:
-        units = jnp.eye(len(start), dtype=start.dtype)
-        return factorise(units - jax.vmap(follow, out_axes=1)(units))[0]
-
-    here = _by_rounds(functools.partial(dot, matrix), start, solver)
-    return spoil(here, _agree(here, _by_squaring(*lax.stop_gradient((matrix, start)))))
+    start = matrix, 0 * matrix, jnp.int32(0)
+    limit, _, count = lax.while_loop(moving, lambda s: (_squared(s[0]), s[0], s[2] + 1), start)
+    return limit, count
 
 
-def _closed_classes(advance: Advance, highest: Advance, reached: Array, dtype: Any) -> Array:
-    """`[S]`, for a state of a class that is never left, the class's last state. Otherwise -1."""
-    numbers = jnp.where(reached, jnp.arange(len(reached), dtype=jnp.int32), -1)
-    last = flood(highest, numbers)
-    # Such a state leads to no later one, and all that it leads to lead back to it.
-    heads = reached & (last == numbers) & (-flood(highest, -last) == numbers)
-    return jnp.where(flood(lambda found: advance(found.astype(dtype)) > 0, heads), last, -1)
+@jax.custom_batching.custom_vmap
+def _greatest_in_batch(count: Array) -> Array:
+    """Under `vmap`, a branch is skipped only if its condition is the same for the whole batch."""
+    return count
 
 
-def _from_two_starts(advance: Advance, start: Array, classes: Array) -> Array:
-    """The limit lies in the closed classes, and stays the same if their mass is stirred within."""
-    limit = functools.partial(
-        _by_rounds, advance, solver=lambda follow: functools.partial(solve_fully, follow)
+_greatest_in_batch.def_vmap(lambda _, __, counts: (_greatest_in_batch(counts.max()), False))
+
+
+def _limit_with_slope(matrix: Array) -> Array:
+    """The same doublings in loops of a fixed length, which can be differentiated in reverse."""
+    require_memory(
+        (2 * _BLOCK + 4) * matrix.nbytes,
+        f"The derivative of a long-run average over {len(matrix):,} states",
+        "A sparse model needs no matrix.",
     )
+    count = _greatest_in_batch(_limit(lax.stop_gradient(matrix))[1])
+
+    def repeat(function: Callable[[Array, Array], Array], x: Array, numbers: Array) -> Array:
+        @jax.checkpoint
+        def step(x: Array, number: Array) -> tuple[Array, None]:
+            return lax.cond(number < count, function, lambda x, _: x, x, number), None
+
+        return lax.scan(step, x, numbers)[0]
+
+    def block(x: Array, first: Array) -> Array:
+        return repeat(lambda x, _: _squared(x), x, first + jnp.arange(_BLOCK))
+
+    return repeat(block, matrix, _BLOCK * jnp.arange(_BLOCK))
+
+
+def _by_solving(world: World, chain: SparseChain, advance: Advance) -> Array:
+    """Finds the chance of ending in each closed class, and then how that spreads over the class."""
+    start, classes = world.start, _closed_classes(world, chain, advance)
 
     def of_class(x: Array) -> Array:
-        return jnp.zeros(len(x) + 1, x.dtype).at[classes].add(x)[classes]
+        return jnp.where(classes < 0, 0, jnp.zeros(len(x) + 1, x.dtype).at[classes].add(x)[classes])
 
-    here, ramp = limit(start), jnp.linspace(1, 3, len(start), dtype=start.dtype)
-    stirred = jnp.where(classes < 0, 0, of_class(lax.stop_gradient(here)) * ramp / of_class(ramp))
-    return spoil(here, _agree(here, limit(stirred)))
+    def spread(weights: Array) -> Array:
+        return jnp.where(classes < 0, 0, weights / jnp.where(classes < 0, 1, of_class(weights)))
+
+    def solve(within: Array, b: Array) -> Array:
+        """Solves x = b + advance(x) - within * of_class(x), where `within` makes it regular."""
+
+        def follow(x: Array) -> Array:
+            return advance(x) - within * of_class(x)
+
+        def forward(_: Advance, b: Array) -> Array:
+            def residual(x: Array) -> Array:
+                return _net_flow(world, chain, x) + (b - within * of_class(x))
+
+            return _refined(functools.partial(solve_fully, follow), residual, b)
+
+        def backward(product: Advance, b: Array) -> Array:
+            return solve_fully(lambda x: x - product(x), b)
+
+        return lax.custom_linear_solve(lambda x: x - follow(x), b, forward, backward)
+
+    even = spread(jnp.ones_like(start))
+    passing = jnp.where(classes < 0, solve(even, jnp.where(classes < 0, start, 0)), 0)
+    masses = of_class(start + advance(passing))
+    # A move too rare for the solver to see leaves the first guess's split, so two guesses are made.
+    guesses = jnp.stack([even, spread(1 + jax.random.uniform(jax.random.key(0), start.shape))])
+    here, again = normalise(lax.map(lambda within: solve(within, masses * within), guesses))
+    return spoil(here, abs(here - again).sum() < _AGREED)
+
+
+def _refined(solve: Advance, residual: Advance, b: Array) -> Array:
+    """Adds the solution for the residual until that changes nothing, or else gives NaN."""
+
+    def refine(state: Any) -> Any:
+        change = solve(residual(state[0]))
+        x = state[0] + change
+        return x, abs(change).sum() - _SETTLED * abs(x).sum(), state[2] + 1
+
+    def going(state: Any) -> Array:
+        return (state[1] > 0) & (state[2] < _MOST_REFINEMENTS)
+
+    x, excess, _ = lax.while_loop(going, refine, (0 * b, jnp.ones((), b.dtype), jnp.int32(0)))
+    return spoil(x, excess <= 0)
+
+
+def _net_flow(world: World, chain: SparseChain, x: Array) -> Array:
+    """`[S]`, `advance(x) - x`, in which what leaves one state arrives in another to the last bit.
+
+    Each flow is split into a multiple of `unit`, whose sums are exact, and a tiny remainder.
+    """
+    unit = jnp.ldexp(jnp.finfo(x.dtype).eps, jnp.frexp(4 * abs(x).sum())[1])
+    flows = (x[:, None] * chain.weights)[..., None] * chain.model.probabilities
+    restarts = (
+        jnp.where(take(world.terminal, chain.model.successors), flows, 0)
+    ).sum() * world.start
+    exact = computed_once(flows), computed_once(restarts)
+    coarse = [jnp.round(part / unit) * unit for part in exact]
+
+    def net(flows: Array, restarts: Array) -> Array:
+        change = jnp.zeros_like(x).at[chain.model.successors].add(flows) - flows.sum((1, 2))
+        ended = jnp.where(world.terminal, change + flows.sum((1, 2)), 0)
+        spare = (ended.sum() - restarts.sum()) * one_hot(world.start.argmax(), len(x))
+        return change - ended + restarts + spare
+
+    return net(*coarse) + net(*(a - b for a, b in zip(exact, coarse, strict=True)))
+
+
+def _closed_classes(world: World, chain: SparseChain, advance: Advance) -> Array:
+    """`[S]`, for a state of a class that is never left, the class's last state. Otherwise -1."""
+    numbers = jnp.arange(len(world.start), dtype=jnp.int32)
+
+    def highest(numbers: Array) -> Array:
+        restart = numbers.max(where=world.start > 0, initial=-len(numbers))
+        return chain.highest(jnp.where(world.terminal, restart, numbers))
+
+    acting = jnp.where(world.terminal, -1, numbers)
+    last = flood(highest, acting)
+    # Such a state leads to no later one, and all that it leads to lead back to it.
+    heads = (last == numbers) & (-flood(highest, -last) == numbers) & ~world.terminal
+    return jnp.where(_reached(advance, heads), last, -1)

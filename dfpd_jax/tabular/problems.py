@@ -1,6 +1,7 @@
 """A true system, the ideal that it is judged by, and the length of a run."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,16 +17,21 @@ from dfpd_jax.core.checks import (
     check_count,
     check_index,
     check_shape,
+    spoil,
 )
 from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record, static
 from dfpd_jax.core.timing import check_durations, durations, is_varying
 from dfpd_jax.core.tracing import unfolded
+from dfpd_jax.core.widening import in_float64
+from dfpd_jax.loop.failures import decision_fault
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.spans import Axes
 from dfpd_jax.loop.visits import as_tables
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.aims import Ideal, require_ideal
+from dfpd_jax.tabular.episodes import of_episode
+from dfpd_jax.tabular.limits import averages
 from dfpd_jax.tabular.plans import Plan, as_agent
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.transitions import is_sparse
@@ -150,7 +156,12 @@ class Problem:
         """The same at each "step", or for one "episode"."""
         if not isinstance(agent, Plan) or type(self) is not Problem:
             return None
-        return self.world().expectation(agent.rule_at, varies=agent.horizon is not None, axis=axis)
+        return in_float64(functools.partial(exact_measures, axis))(self, agent)
+
+    def diagnose(self, decision: Decision) -> str | None:
+        """Raises if this problem is invalid, and says what is unlawful in a concrete decision."""
+        self.check(Checks())
+        return decision_fault(decision.action, decision.rule, self.size[1])
 
     def reset(self, key: Array) -> Array:
         """Draws a first state."""
@@ -167,6 +178,22 @@ class Problem:
     def ending(self, state: Any, done: Any) -> dict[str, Array]:
         """The measures of the state in which an episode ends."""
         return as_tables(self.world().ending(state, done))
+
+
+def exact_measures(form: str | None, problem: Problem, plan: Plan) -> dict[str, Array]:
+    """A plan's means over a run, at each "step", for one "episode", or in the "long run".
+
+    The problem should be in float64. Each step rounds the state's distribution, and in a chain that
+    mixes slowly those errors stay.
+    """
+    world, varies = problem.world(), plan.horizon is not None
+    if form == "long run":
+        means = averages(world, plan.rule)
+    elif form == "episode":
+        means = of_episode(world, world.loops(plan.rule_at, varies=varies))
+    else:
+        means = world.expectation(plan.rule_at, varies=varies, per_step=form == "step")
+    return spoil(means, plan.converged)
 
 
 def problem(

@@ -10,20 +10,17 @@ from jax import Array
 
 from dfpd_jax.core.checks import check_index, check_shape, spoil
 from dfpd_jax.core.kernels import cumulate, log_or_zero, one_hot, pick, take
-from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, draw
 from dfpd_jax.core.timing import Varying, at_time, over_time, tabulate
+from dfpd_jax.loop.failures import RULE_SLACK
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.sums import each_step, time_average
 from dfpd_jax.loop.visits import Visits
 from dfpd_jax.tabular.aims import Ideal
 from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.tables import marked_states, normalise
-from dfpd_jax.tabular.transitions import entries, expect, is_sparse
-
-# Wider than a table's slack, since a gradient moves the entries of a user's rule by up to 5%.
-_RULE_SLACK = 0.06
+from dfpd_jax.tabular.transitions import entries, is_sparse
 
 
 @record
@@ -57,6 +54,11 @@ def _measures(finite: Any, risks: Any, **shares: Any) -> dict[str, Any]:
         for name, x in finite.items()
     }
     return costs | {"cost": costs["stage_cost"] + costs["rule_cost"]} | shares
+
+
+def empty_rows(model: Any) -> Array:
+    """`[S, A]`, true for the actions that a model gives no next state."""
+    return entries(model).sum(-1) == 0
 
 
 def _visit(place: Any, shape: tuple[int, ...], dtype: Any) -> Visits:
@@ -134,7 +136,7 @@ class World:
         next_state = jnp.where(valid, jnp.where(slot < rows.shape[1], next_state, state), -1)
         if not self.terminal_states:
             return next_state, False
-        return next_state, pick(jnp.asarray(self._terminal), next_state)
+        return next_state, pick(jnp.asarray(self.terminal), next_state)
 
     def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Any]:
         """One step's measures. The costs are averaged over the rule, which lowers their noise."""
@@ -145,7 +147,7 @@ class World:
         rule = rule.astype(jnp.promote_types(rule.dtype, costs.stage.dtype))
         taken = one_hot(decision.action, actions)
         lawful = (
-            (abs(rule.sum() - 1) <= _RULE_SLACK) & (rule >= 0).all() & (taken & (rule > 0)).any()
+            (abs(rule.sum() - 1) <= RULE_SLACK) & (rule >= 0).all() & (taken & (rule > 0)).any()
         )
         here = jax.tree.map(lambda table: pick(table, state), costs)
         finite, risks = here.of(spoil(normalise(rule), lawful & self.valid))
@@ -166,7 +168,8 @@ class World:
 
     def close_loop(self, rule: Array) -> Loop:
         """Joins `rule` to a world in which nothing varies."""
-        staying = (rule * (self.cumulative[..., -1] == 0)).sum(-1)
+        rule = normalise(rule.astype(jnp.result_type(rule, self.start)))
+        staying = (rule * empty_rows(self.model)).sum(-1)
         chain = chain_of(self.model, rule)
         return Loop(rule=rule, chain=chain, staying=staying, costs=self.costs.of(rule))
 
@@ -174,7 +177,7 @@ class World:
         """`[S]`, the distribution of the state to act in, once ended episodes start again."""
         if not self.terminal_states:
             return arrivals
-        ended = jnp.where(self._terminal, arrivals, 0)
+        ended = jnp.where(self.terminal, arrivals, 0)
         return arrivals - ended + ended.sum() * self.start
 
     def measures(self, occupancy: Array, arrivals: Array, *costs: Any) -> dict[str, Array]:
@@ -182,18 +185,16 @@ class World:
         shares = {"state_share": arrivals, "action_share": occupancy.sum(0), "occupancy": occupancy}
         return spoil(_measures(*costs, **shares), self.valid)
 
-    def expectation(
-        self, rule_at: Callable[[Any], Array], *, varies: bool, axis: str | None = None
-    ) -> dict[str, Array]:
-        """The exact measures under the rule `rule_at(t)`, `[S, A]`.
-
-        They are means over a run, or by the `axis` "step", or those of one "episode".
-        """
+    def loops(self, rule_at: Callable[[Any], Array], *, varies: bool) -> Callable[[Any], Loop]:
+        """The closed loop at each step, under the rule `rule_at(t)`, `[S, A]`."""
         clock = Varying(values=jnp.arange(self.steps)) if varies else 0
-        loop_at = over_time(lambda world, t: world.close_loop(rule_at(t)), self, clock)
-        start = self.start.astype(jnp.result_type(self.start, jax.eval_shape(rule_at, 0)))
-        if axis == "episode":
-            return self._episode(loop_at, start)
+        return over_time(lambda world, t: world.close_loop(rule_at(t)), self, clock)
+
+    def expectation(
+        self, rule_at: Callable[[Any], Array], *, varies: bool, per_step: bool = False
+    ) -> dict[str, Array]:
+        """The exact means of the measures under that rule, over a run or at each step."""
+        loop_at = self.loops(rule_at, varies=varies)
 
         def step(here: Array, t: Array) -> tuple[Array, Any]:
             loop = loop_at(t)
@@ -201,52 +202,14 @@ class World:
             arrivals = normalise(loop.arrivals(here))
             return self.restarted(arrivals), loop.terms(here, arrivals)
 
-        if axis == "step":
+        start = self.start.astype(jnp.result_type(self.start, jax.eval_shape(rule_at, 0)))
+        if per_step:
             return jax.vmap(self.measures)(*each_step(step, start, self.steps))
         return self.measures(*time_average(step, start, self.steps))
 
-    def _episode(self, loop_at: Callable[[Any], Loop], start: Array) -> dict[str, Array]:
-        """A step's share is 1 over the episode's length, whose mean a backward pass finds."""
-        require_memory(
-            self.steps * start.nbytes,
-            f"Following {len(start):,} states through an episode of {self.steps:,} steps",
-            "Sample it with dfpd.evaluate.",
-        )
-
-        def ends(t: Array) -> Array:
-            return self._terminal | (t == self.steps - 1)
-
-        def of_actions(t: Array, share: Array) -> Array:
-            empty = at_time(self.cumulative, t)[..., -1] == 0
-            return jnp.where(empty, share[:, None], expect(at_time(self.model, t), share))
-
-        def back(later: Array, t: Array) -> tuple[Array, Array]:
-            share = jnp.where(ends(t), 1 / (t + 1).astype(start.dtype), later)
-            return (loop_at(t).rule * of_actions(t, share)).sum(-1), share
-
-        times = jnp.arange(self.steps, dtype=jnp.int32)
-        _, shares = jax.lax.scan(back, jnp.zeros_like(start), times, reverse=True)
-
-        def forth(state: Any, now: Any) -> tuple[Any, None]:
-            (here, totals), (t, share) = state, now
-            loop = loop_at(t)
-            occupancy, arrivals, *costs = loop.terms(here, loop.arrivals(here))
-            ended = jnp.where(ends(t), arrivals, 0)
-            terms = here.sum(), ended, occupancy * of_actions(t, share), arrivals * share, *costs
-            return (arrivals - ended, jax.tree.map(jnp.add, totals, terms)), None
-
-        zero, (occupancy, _, *costs) = 0 * start.sum(), loop_at(0).terms(start, start)
-        zeros = jax.tree.map(jnp.zeros_like, (zero, start, occupancy, start, *costs))
-        (_, (length, ended, *terms)), _ = jax.lax.scan(forth, (start, zeros), (times, shares))
-        own = {"length": length, "ending_share": ended}
-        if self.final_loss is not None:
-            late, barred = jnp.where(self._terminal, 0, ended), self.final_loss == np.inf
-            finite = (late * jnp.where(barred, 0, self.final_loss)).sum()
-            own["final_cost"] = finite + jnp.where((barred & (late > 0)).any(), np.inf, 0)
-        return self.measures(*terms) | spoil(own, self.valid)
-
     @property
-    def _terminal(self) -> np.ndarray:
+    def terminal(self) -> np.ndarray:
+        """`[S]`, true in the terminal states."""
         return marked_states(self.terminal_states, len(self.start))
 
 
@@ -255,7 +218,7 @@ def build_world(model: Any, ideal: Ideal, start: Array, steps: int, valid: Any) 
 
     def costs(model: Any, ideal: Ideal) -> Costs:
         stage, infinite = ideal.stage_cost(model)
-        infinite |= entries(model).sum(-1) == 0
+        infinite |= empty_rows(model)
         rule = normalise(ideal.rule)
         surprise = None if rule is None else jnp.where(rule == 0, np.inf, -log_or_zero(rule))
         return Costs(stage=jnp.where(infinite, np.inf, stage), surprise=surprise)

@@ -1,0 +1,110 @@
+"""One step of an agent in a problem, and the random numbers that it draws."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.core.checks import check_count
+from dfpd_jax.core.records import record
+from dfpd_jax.core.sampling import derive
+from dfpd_jax.core.timing import check_durations
+from dfpd_jax.loop.protocols import Agent, Decision, require_methods
+from dfpd_jax.loop.scores import free_of_nan
+from dfpd_jax.loop.visits import is_visits
+
+# The independent streams of a run's key.
+ACTING, MOVING, STARTING, SIGNS, EPISODES = range(5)
+
+
+@record
+class Transition:
+    """All that happens in one step."""
+
+    decision: Decision
+    next_state: Any
+    done: Any
+    measures: dict[str, Array]
+
+    @property
+    def valid(self) -> Array:
+        """Whether the agent succeeded, and no measure is NaN."""
+        return self.decision.converged & free_of_nan(self.measures)
+
+
+def admit(problem: Any, agent: Any) -> Any:
+    """Checks that `agent` can run in `problem`, and returns the agent to run."""
+    require_methods("A problem", problem, "steps", "reset", "step", "measure")
+    steps = check_count("problem.steps", problem.steps)
+    if hasattr(problem, "admit"):
+        agent = problem.admit(agent)
+    require_methods("An agent", agent, "init", "act", "update")
+    check_durations(steps, "problem's number of steps", agent=agent)
+    return agent
+
+
+def prepared(problem: Any) -> Any:
+    """What runs in a problem's place."""
+    return problem.prepare() if hasattr(problem, "prepare") else problem
+
+
+def closed_loop(
+    key: Array, world: Any, agent: Agent, *, restarts: bool = True
+) -> tuple[Callable[..., Any], Any]:
+    """The loop's `step((state, memory), t) -> ((state, memory), transition)`, and its first state.
+
+    The agent and the world draw from separate keys, so different agents meet the same luck.
+    """
+    act_key, step_key, reset_key = (derive(key, stream) for stream in (ACTING, MOVING, STARTING))
+
+    def step(carry: Any, t: Array) -> tuple[Any, Transition]:
+        state, memory = carry
+        decision, memory = agent.act(derive(act_key, t), memory, t, state)
+        require_methods("The decision that act returns", decision, "action", "rule")
+        decision = Decision(
+            action=decision.action,
+            rule=decision.rule,
+            info=getattr(decision, "info", {}),
+            converged=getattr(decision, "converged", True),
+        )
+        next_state, done = world.step(derive(step_key, t), t, state, decision.action)
+        measures = world.measure(t, state, decision, next_state)
+        memory = agent.update(memory, state, decision.action, next_state, done)
+        state = next_state
+        if restarts and done is not False:
+            fresh = world.reset(derive(reset_key, t + 1))
+            state = jax.tree.map(lambda a, b: jnp.where(done, a, b), fresh, next_state)
+        happened = Transition(
+            decision=decision, next_state=next_state, done=done, measures=measures
+        )
+        return (state, memory), happened
+
+    return step, world.reset(derive(reset_key, 0))
+
+
+def probe(key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
+    """One step at a time that is not known, which calls every method, and what is static."""
+    step, state = closed_loop(key, prepared(problem), agent)
+    t = jax.random.key_data(key)[0].astype(jnp.int32)
+    return step((state, agent.init()), t), (problem.steps, getattr(problem, "axes", ()))
+
+
+def state_width(problem: Any, agent: Agent) -> int:
+    """About how many numbers a run keeps at work."""
+    shapes = jax.eval_shape(lambda key: probe(key, problem, agent)[0], jax.random.key(0))
+    # A step touches only one entry of a table of visits, so a large one counts for little more.
+    leaves = jax.tree.leaves(shapes, is_visits)
+    return sum(min(x.size, 1000) if is_visits(x) else x.size for x in leaves)
+
+
+def episode_key(key: Array, episode: Any) -> Array:
+    """The luck of one episode, whatever came before it. The first has that of a plain run."""
+    own = derive(derive(key, EPISODES), episode)
+    return jax.lax.select(jnp.asarray(episode == 0), key, own)
+
+
+def ending(world: Any, state: Any, done: Any) -> dict[str, Any]:
+    """The measures of the state in which an episode ends."""
+    return world.ending(state, done) if hasattr(world, "ending") else {}

@@ -1,0 +1,62 @@
+"""The exact score of one episode.
+
+A forward pass carries the distribution of the episodes that have not ended. A step's part in a
+share is 1 over its episode's length, whose mean is found first, by a backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.checks import spoil
+from dfpd_jax.core.memory import require_memory
+from dfpd_jax.core.timing import at_time
+from dfpd_jax.tabular.transitions import expect
+from dfpd_jax.tabular.worlds import Loop, World, empty_rows
+
+
+def of_episode(world: World, loop_at: Callable[[Any], Loop]) -> dict[str, Array]:
+    """The means of an episode's measures, where `loop_at(t)` is the closed loop at step `t`."""
+    start, times = world.start, jnp.arange(world.steps, dtype=jnp.int32)
+    require_memory(
+        world.steps * start.nbytes,
+        f"Following {len(start):,} states through an episode of {world.steps:,} steps",
+        "Sample it with dfpd.evaluate.",
+    )
+
+    def ends(t: Array) -> Array:
+        return world.terminal | (t == world.steps - 1)
+
+    def before(t: Array, part: Array) -> Array:
+        """`[S, A]`, the mean of the `part`, `[S]`, that goes with the state reached."""
+        model = at_time(world.model, t)
+        return jnp.where(empty_rows(model), part[:, None], expect(model, part))
+
+    def back(later: Array, t: Array) -> tuple[Array, Array]:
+        part = jnp.where(ends(t), 1 / (t + 1).astype(start.dtype), later)
+        return (loop_at(t).rule * before(t, part)).sum(-1), part
+
+    def terms(here: Array, t: Array, part: Array) -> tuple[Array, Any]:
+        loop = loop_at(t)
+        occupancy, arrivals, *costs = loop.terms(here, loop.arrivals(here))
+        ended = jnp.where(ends(t), arrivals, 0)
+        shares = occupancy * before(t, part), arrivals * part
+        return arrivals - ended, (here.sum(), ended, *shares, *costs)
+
+    def forth(state: Any, now: Any) -> tuple[Any, None]:
+        here, more = terms(state[0], *now)
+        return (here, jax.tree.map(jnp.add, state[1], more)), None
+
+    _, parts = jax.lax.scan(back, jnp.zeros_like(start), times, reverse=True)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(terms, start, times[0], start)[1])
+    (_, (length, ended, *totals)), _ = jax.lax.scan(forth, (start, zeros), (times, parts))
+    own = {"length": length, "ending_share": ended}
+    if world.final_loss is not None:
+        late, barred = jnp.where(world.terminal, 0, ended), world.final_loss == np.inf
+        finite = (late * jnp.where(barred, 0, world.final_loss)).sum()
+        own["final_cost"] = finite + jnp.where((barred & (late > 0)).any(), np.inf, 0)
+    return world.measures(*totals) | spoil(own, world.valid)

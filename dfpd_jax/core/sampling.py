@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import pick, take
+from dfpd_jax.core.kernels import cumulate, pick, take
 from dfpd_jax.core.philox import PHILOX
 
 # A longer distribution is searched by bisection.
@@ -58,16 +58,36 @@ def signs(key: Array, size: int) -> Array:
     return (words >> np.arange(32, dtype=np.uint32)[None] & 1).ravel()[:size] == 1
 
 
+def running_counts(probabilities: Array) -> Array:
+    """The running sums of distributions `[..., N]`, as whole numbers out of 2**31, for `draw`.
+
+    In float32 a running sum near 1 cannot show an entry below 1e-7, but these keep it.
+    """
+    counts = jnp.round(jax.lax.stop_gradient(probabilities) * 2.0**31).astype(jnp.uint32)
+    sums = cumulate(counts).astype(jnp.uint32)
+    # The greatest entry makes up what rounding has lost. A surplus wraps round, and is taken off.
+    lost = jnp.where(sums[..., -1:] > 0, np.uint32(2**31) - sums[..., -1:], 0)
+    places = jax.lax.broadcasted_iota(jnp.int32, counts.shape, counts.ndim - 1)
+    return sums + jnp.where(places >= counts.argmax(-1, keepdims=True), lost, 0)
+
+
 def draw(key: Array, cumulative: Array, row: Any = None) -> Array:
     """Draws an index from the running sums `[N]` of a distribution, or from a `row` of `[R, N]`.
 
     Inverting the distribution makes nearby distributions draw the same index from the same key,
-    which is what lets shared seeds cancel noise. An entry without mass is never drawn.
+    which is what lets shared seeds cancel noise. An entry without mass is never drawn. The sums
+    may be real, or from `running_counts`.
     """
-    size, chance = cumulative.shape[-1], uniform(key, cumulative.dtype)
+    size = cumulative.shape[-1]
+
+    def level_in(total: Array) -> Array:
+        if total.dtype == np.uint32:
+            return jax.random.bits(_read_as(PHILOX, key), (), jnp.uint32) >> 1
+        return uniform(key, total.dtype) * total
+
     if size <= _LONGEST_SCANNED:
         sums = cumulative if row is None else pick(cumulative, row)
-        return (sums <= chance * sums[-1]).sum(dtype=jnp.int32)
+        return (sums <= level_in(sums[-1])).sum(dtype=jnp.int32)
 
     first = (
         0
@@ -78,7 +98,7 @@ def draw(key: Array, cumulative: Array, row: Any = None) -> Array:
     def at(index: Any) -> Array:
         return take(cumulative.ravel(), first + index)
 
-    level, found = chance * at(size - 1), jnp.int32(0)
+    level, found = level_in(at(size - 1)), jnp.int32(0)
     for bit in reversed(range((size - 1).bit_length())):
         further = jnp.minimum(found + (1 << bit), size)
         found = jnp.where(at(further - 1) <= level, further, found)

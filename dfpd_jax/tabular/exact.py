@@ -1,23 +1,20 @@
 """Scoring a fixed rule without sampling."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.checks import Checks, raise_unless
-from dfpd_jax.core.kernels import SMALL
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.timing import durations
-from dfpd_jax.core.tracing import differentiated_as
-from dfpd_jax.core.widening import in_float64
 from dfpd_jax.loop.exact import exact_score
 from dfpd_jax.loop.scores import Score, build_score, free_of_nan
 from dfpd_jax.loop.spans import Span
+from dfpd_jax.tabular.chains import is_matrix_free
+from dfpd_jax.tabular.expectations import expected
 from dfpd_jax.tabular.plans import Plan
-from dfpd_jax.tabular.problems import Problem, exact_measures
+from dfpd_jax.tabular.problems import Problem
 
 
 @exact_score.register
@@ -40,18 +37,16 @@ def _exact_score(problem: Problem, plan: Any, long_run: bool) -> Score:
     problem.check(Checks())
     raise_unless(plan.converged, "The plan did not converge, so its rule is NaN.")
     raise_unless(long_run and free_of_nan(plan.rule), "The plan's rule holds NaN.")
+    sparse = is_matrix_free(problem.true_model)
+    remedy = " A dense model can resolve up to 1e308." * sparse
     raise ValueError(
-        "The chain nearly splits: some of its states reach others less than about once in 1e13 "
-        "steps, which only a matrix can resolve. Give the model as a dense array."
+        "The chain mixes too slowly for float64 to find its long-run average: some states reach "
+        f"others less than about once in {'1e13' if sparse else '1e308'} steps.{remedy}"
     )
 
 
 @jax.jit(static_argnums=2)
 def _score(problem: Problem, plan: Plan, long_run: bool) -> Score:
-    states, actions = problem.size
-    function: Any = functools.partial(exact_measures, "long run" if long_run else None)
-    if states <= SMALL:
-        function = differentiated_as(batched_well(function, states * actions * states), function)
-    means = in_float64(function)(problem, plan)
+    means = expected(problem.world(), plan, "long run" if long_run else None)
     errors = jax.tree.map(jnp.zeros_like, means)
     return build_score(means, errors, True, Span().axes(problem, means), None)

@@ -45,7 +45,9 @@ def averages(world: World, rule: Array) -> dict[str, Array]:
         matrix = jax.vmap(advance)(jnp.eye(len(start), dtype=start.dtype))
         # Pausing half of the time leaves the limit as it is, and ends any period.
         lazy = (matrix + jnp.eye(len(start), dtype=start.dtype)) / 2
-        here = dot(differentiated_as(lambda x: _limit(x)[0], _limit_with_slope)(lazy).T, start)
+        limit = differentiated_as(lambda x: _limit(x)[0], _limit_with_slope)(lazy)
+        here = dot(limit.T, start)
+        here = spoil(here, _saw_every_move(lazy, limit, here))
     occupancy, arrivals, finite, _ = loop.terms(here, loop.arrivals(here))
     # Rounding cannot tell a tiny probability from 0, so an infinite cost counts if it can be met.
     *_, risks = loop.terms(_reached(advance, start > 0).astype(start.dtype), arrivals)
@@ -72,6 +74,16 @@ def _limit(matrix: Array) -> tuple[Array, Array]:
     start = matrix, 0 * matrix, jnp.int32(0)
     limit, _, count = lax.while_loop(moving, lambda s: (_squared(s[0]), s[0], s[2] + 1), start)
     return limit, count
+
+
+def _saw_every_move(matrix: Array, limit: Array, here: Array) -> Array:
+    """Whether all that the states kept `here` can reach leads back. A move may have underflowed."""
+
+    def linked(a: Array, b: Array) -> Array:
+        return jnp.matmul((a > 0).astype(np.float32), (b > 0).astype(np.float32)) > 0
+
+    reach = lax.fori_loop(0, len(here).bit_length(), lambda _, x: linked(x, x), matrix > 0)
+    return (linked(limit, limit.T) | ~reach | (here == 0)[:, None]).all()
 
 
 @jax.custom_batching.custom_vmap
@@ -133,7 +145,8 @@ def _by_solving(world: World, chain: SparseChain, advance: Advance) -> Array:
         return lax.custom_linear_solve(lambda x: x - follow(x), b, forward, backward)
 
     even = spread(jnp.ones_like(start))
-    passing = jnp.where(classes < 0, solve(even, jnp.where(classes < 0, start, 0)), 0)
+    left = (classes < 0) & ~world.terminal
+    passing = jnp.where(left, solve(even, jnp.where(left, start, 0)), 0)
     masses = of_class(start + advance(passing))
     # A move too rare for the solver to see leaves the first guess's split, so two guesses are made.
     guesses = jnp.stack([even, spread(1 + jax.random.uniform(jax.random.key(0), start.shape))])
@@ -163,15 +176,13 @@ def _net_flow(world: World, chain: SparseChain, x: Array) -> Array:
     """
     unit = jnp.ldexp(jnp.finfo(x.dtype).eps, jnp.frexp(4 * abs(x).sum())[1])
     flows = (x[:, None] * chain.weights)[..., None] * chain.model.probabilities
-    restarts = (
-        jnp.where(take(world.terminal, chain.model.successors), flows, 0)
-    ).sum() * world.start
-    exact = computed_once(flows), computed_once(restarts)
+    ending = jnp.where(take(world.terminal, chain.model.successors), flows, 0).sum()
+    exact = computed_once(flows), computed_once(ending * world.start)
     coarse = [jnp.round(part / unit) * unit for part in exact]
 
     def net(flows: Array, restarts: Array) -> Array:
         change = jnp.zeros_like(x).at[chain.model.successors].add(flows) - flows.sum((1, 2))
-        ended = jnp.where(world.terminal, change + flows.sum((1, 2)), 0)
+        ended = jnp.where(world.terminal, change, 0)
         spare = (ended.sum() - restarts.sum()) * one_hot(world.start.argmax(), len(x))
         return change - ended + restarts + spare
 

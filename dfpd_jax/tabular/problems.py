@@ -1,7 +1,6 @@
 """A true system, the ideal that it is judged by, and the length of a run."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,21 +16,19 @@ from dfpd_jax.core.checks import (
     check_count,
     check_index,
     check_shape,
-    spoil,
 )
 from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record, static
 from dfpd_jax.core.timing import check_durations, durations, is_varying
 from dfpd_jax.core.tracing import unfolded
-from dfpd_jax.core.widening import in_float64
 from dfpd_jax.loop.failures import decision_fault
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.spans import Axes
 from dfpd_jax.loop.visits import as_tables
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.aims import Ideal, require_ideal
-from dfpd_jax.tabular.episodes import of_episode
-from dfpd_jax.tabular.limits import averages
+from dfpd_jax.tabular.expectations import expected
+from dfpd_jax.tabular.ordering import Names, by_labels, names_of
 from dfpd_jax.tabular.plans import Plan, as_agent
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.transitions import is_sparse
@@ -125,7 +122,7 @@ class Problem:
 
     def admit(self, agent: Any) -> Any:
         """Checks that `agent` fits this problem. A bare rule `[S, A]` becomes a plan."""
-        agent = as_agent(agent, self.size, beside=self.true_model)
+        agent = as_agent(agent, self.size, beside=self.true_model, names=names_of(self))
         if isinstance(agent, Plan) and agent.horizon not in (None, self.steps):
             raise ValueError(
                 f"The rule's horizon is {agent.horizon}, but the problem has {self.steps} steps. "
@@ -156,7 +153,7 @@ class Problem:
         """The same at each "step", or for one "episode"."""
         if not isinstance(agent, Plan) or type(self) is not Problem:
             return None
-        return in_float64(functools.partial(exact_measures, axis))(self, agent)
+        return expected(self.world(), agent, axis)
 
     def diagnose(self, decision: Decision) -> str | None:
         """Raises if this problem is invalid, and says what is unlawful in a concrete decision."""
@@ -180,22 +177,6 @@ class Problem:
         return as_tables(self.world().ending(state, done))
 
 
-def exact_measures(form: str | None, problem: Problem, plan: Plan) -> dict[str, Array]:
-    """A plan's means over a run, at each "step", for one "episode", or in the "long run".
-
-    The problem should be in float64. Each step rounds the state's distribution, and in a chain that
-    mixes slowly those errors stay.
-    """
-    world, varies = problem.world(), plan.horizon is not None
-    if form == "long run":
-        means = averages(world, plan.rule)
-    elif form == "episode":
-        means = of_episode(world, world.loops(plan.rule_at, varies=varies))
-    else:
-        means = world.expectation(plan.rule_at, varies=varies, per_step=form == "step")
-    return spoil(means, plan.converged)
-
-
 def problem(
     *,
     true_model: Any,
@@ -215,7 +196,8 @@ def problem(
             by episode, the greatest length of an episode.
         start: The first state, by number or by name, or a distribution `[S]`.
         design_model: What a designer believes, in either form. By default, the true model.
-        state_names: Labels for the states, which results and figures keep in this order.
+        state_names: Labels for the states, which results and figures keep in this order. By default
+            those of a labelled model, or of the ideal. Whatever has names is matched by them.
         action_names: Labels for the actions.
 
     Raises:
@@ -229,28 +211,35 @@ def problem(
         0.5
     """
     require_ideal(ideal)
-    true_model = as_model("true_model", true_model)
+    labelled, true_model = true_model, as_model("true_model", true_model)
     states, actions = size = tables.model_size("true_model", true_model)
-    names = as_labels("state_names", state_names, states)
+    names = Names(
+        as_labels("state_names", state_names, states),
+        as_labels("action_names", action_names, actions),
+    )
+    names = names.filled(names_of(labelled)).filled(names_of(ideal))
+    if (ordered := by_labels("true_model", labelled, names)) is not labelled:
+        true_model = as_model("true_model", ordered)
+    ideal = ideal.in_order(*names)
     result = Problem(
         true_model=true_model,
         design_model=None,
         ideal=ideal,
-        start=_start(start, states, names),
+        start=_start(by_labels("start", start, names), states, names.states),
         steps=check_count("steps", steps),
-        state_names=names,
-        action_names=as_labels("action_names", action_names, actions),
+        state_names=names.states,
+        action_names=names.actions,
     )
     result.check(Checks())
     if design_model is not None:
-        design_model = as_model("design_model", design_model)
+        design_model = as_model("design_model", by_labels("design_model", design_model, names))
         tables.check_model_shape("design_model", design_model, size)
         check_durations(result.steps, "number of steps", design_model=design_model)
         ideal.check_model(Checks(), "design_model", design_model)
 
     numbers = {"true_model": true_model, "design_model": design_model, "start": result.start}
     dtype = float_dtype((true_model, design_model, ideal))
-    stored = {name: cast(tables.stored(table), dtype) for name, table in numbers.items()}
+    stored = {name: cast(tables.stored(table, dtype), dtype) for name, table in numbers.items()}
     if design_model is None:
         stored["design_model"] = stored["true_model"]
     return dataclasses.replace(result, **stored)

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import check_index, check_shape, spoil
-from dfpd_jax.core.kernels import cumulate, log_or_zero, one_hot, pick, take
+from dfpd_jax.core.kernels import log_or_zero, one_hot, pick, take
 from dfpd_jax.core.records import record, static
-from dfpd_jax.core.sampling import as_key, draw
+from dfpd_jax.core.sampling import as_key, draw, running_counts
 from dfpd_jax.core.timing import Varying, at_time, over_time, tabulate
 from dfpd_jax.loop.failures import RULE_SLACK
 from dfpd_jax.loop.protocols import Decision
@@ -97,7 +97,7 @@ class World:
 
     Attributes:
         model: The model. An action with an empty row leaves the state as it is.
-        cumulative: `[S, A, K]`, running sums of the model's rows.
+        cumulative: `[S, A, K]`, the `running_counts` of the model's rows.
         costs: What each action costs.
         start: `[S]`.
         final_loss: `[S]`, what it costs to run out of steps in each state, or None.
@@ -117,7 +117,7 @@ class World:
 
     def reset(self, key: Array) -> Array:
         """Draws a first state."""
-        return jnp.where(self.valid, draw(as_key(key), cumulate(self.start)), -1)
+        return jnp.where(self.valid, draw(as_key(key), running_counts(self.start)), -1)
 
     def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
         """Draws the next state, or -1 for invalid traced input, and says whether it is terminal."""
@@ -219,14 +219,14 @@ def build_world(model: Any, ideal: Ideal, start: Array, steps: int, valid: Any) 
     def costs(model: Any, ideal: Ideal) -> Costs:
         stage, infinite = ideal.stage_cost(model)
         infinite |= empty_rows(model)
-        rule = normalise(ideal.rule)
-        surprise = None if rule is None else jnp.where(rule == 0, np.inf, -log_or_zero(rule))
+        rule = ideal.rule
+        surprise = None if rule is None else jnp.where(rule == 0, np.inf, ideal.rule_surprise())
         return Costs(stage=jnp.where(infinite, np.inf, stage), surprise=surprise)
 
     model = normalise(model)
     return World(
         model=model,
-        cumulative=jax.tree.map(cumulate, entries(model)),
+        cumulative=jax.tree.map(running_counts, entries(model)),
         costs=tabulate(costs, model, ideal),
         start=normalise(start),
         final_loss=ideal.final_loss,

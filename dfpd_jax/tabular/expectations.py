@@ -1,9 +1,7 @@
-"""The exact score of one episode.
+"""The exact measures of a plan, in each of the forms that a score can take."""
 
-A forward pass carries the distribution of the episodes that have not ended. A step's part in a
-share is 1 over its episode's length, whose mean is found first, by a backward pass.
-"""
-
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +10,52 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.checks import spoil
+from dfpd_jax.core.kernels import SMALL
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.timing import at_time
+from dfpd_jax.core.tracing import differentiated_as
+from dfpd_jax.core.widening import in_float64
+from dfpd_jax.tabular.limits import averages
+from dfpd_jax.tabular.plans import Plan
+from dfpd_jax.tabular.tables import normalise
 from dfpd_jax.tabular.transitions import expect
 from dfpd_jax.tabular.worlds import Loop, World, empty_rows
 
 
-def of_episode(world: World, loop_at: Callable[[Any], Loop]) -> dict[str, Array]:
-    """The means of an episode's measures, where `loop_at(t)` is the closed loop at step `t`."""
+def expected(world: World, plan: Plan, form: str | None) -> dict[str, Array]:
+    """A plan's means over a run, at each "step", for one "episode", or in the "long run".
+
+    The work is in float64. Each step rounds the state's distribution, and a chain that mixes slowly
+    keeps those errors.
+    """
+    states, actions = plan.size
+    function: Any = functools.partial(_measures, form)
+    if states <= SMALL:
+        function = differentiated_as(batched_well(function, states * actions * states), function)
+    return in_float64(function)(dataclasses.replace(world, cumulative=None), plan)
+
+
+def _measures(form: str | None, world: World, plan: Plan) -> dict[str, Array]:
+    # A row that sums to 1 in float32 would leak probability here.
+    world = dataclasses.replace(world, model=normalise(world.model), start=normalise(world.start))
+    varies = plan.horizon is not None
+    if form == "long run":
+        means = averages(world, plan.rule)
+    elif form == "episode":
+        means = _of_episode(world, world.loops(plan.rule_at, varies=varies))
+    else:
+        means = world.expectation(plan.rule_at, varies=varies, per_step=form == "step")
+    return spoil(means, plan.converged)
+
+
+def _of_episode(world: World, loop_at: Callable[[Any], Loop]) -> dict[str, Array]:
+    """The means of an episode's measures, where `loop_at(t)` is the closed loop at step `t`.
+
+    A forward pass carries the distribution of the episodes that have not ended. A step's part in a
+    share is 1 over its episode's length, whose mean is found first, by a backward pass.
+    """
     start, times = world.start, jnp.arange(world.steps, dtype=jnp.int32)
     require_memory(
         world.steps * start.nbytes,

@@ -125,8 +125,7 @@ def advise(
     scores = _at_best_temperatures(results.planned.values, tried, warmths, maximise).rename(name)
     comparison = _comparison(scores, results.logged.values, maximise)
     plain, best = comparison.loc["baseline"], comparison.loc["best"]
-    sure_gain = best.low if maximise else -best.high
-    chosen = best if sure_gain > _ROUNDING * abs(plain["mean"]) else plain
+    chosen = best if (best.low > 0 if maximise else best.high < 0) else plain
     settings = {"weight": float(chosen.weight), "temperature": float(chosen.temperature)}
     rule = rules[warmths.index(chosen.temperature), tried.index(chosen.weight)]
     return Advice(
@@ -223,13 +222,16 @@ def _comparison(
             "The cost is infinite, since the log shows no sure way to keep clear of what the ideal "
             "forbids. Give it a finite cost instead, as `avoid` does."
         )
-    table = compare_best(scores, {"weight": 1}, maximise=maximise, confidence=_CONFIDENCE)
+    # A gain that is only rounding has no noise either, and would count as sure. Ties go to 1.
+    plain = scores.values[-1:]
+    level = scores.where(~np.isclose(scores, plain, rtol=_ROUNDING, atol=0), plain)[::-1]
+    table = compare_best(level, {"weight": 1}, maximise=maximise, confidence=_CONFIDENCE)
     table.insert(1, "temperature", scores.temperature.sel(weight=table.weight.values).values)
     fresh = slice(len(logged) // 2, None)
     if np.isinf(logged).any():
         row = pandas.DataFrame({"mean": np.inf, "difference": np.inf, "significant": True}, [0])
     else:
-        samples = {"baseline": scores.sel(weight=1).values[fresh], "logged": logged[fresh]}
+        samples = {"baseline": plain[0, fresh], "logged": logged[fresh]}
         row = paired_table(samples, _CONFIDENCE).loc[["logged"]]
     return pandas.concat([table, row.set_axis(["logged"])])
 

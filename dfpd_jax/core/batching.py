@@ -5,6 +5,7 @@ runs with the batch on the last axis. The batch is a primitive, so that this is 
 when it is compiled, and not again for each `vmap` around it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
+from dfpd_jax.core.effects import call_sealed, is_pure
 from dfpd_jax.core.lanes import vmap_last
 from dfpd_jax.core.tracing import select_leaves
 
@@ -33,14 +35,15 @@ _batch.multiple_results = True
 def batched_well(function: Callable[..., Any], width: int) -> Callable[..., Any]:
     """Returns `function` with a faster `vmap` that gives the same results.
 
-    The result must not be differentiated, so put it behind a `jax.custom_jvp`.
+    The result must not be differentiated, so put it behind a `jax.custom_jvp`. A function with
+    effects, such as printing or writing to a ref, keeps the plain `vmap`.
 
     Args:
         function: A function of pytrees that closes over no tracer.
         width: About how many numbers one instance keeps at work.
     """
-    traced = jax.jit(function)  # The rule below then reuses the first trace.
-    single = jax.custom_batching.custom_vmap(traced)
+    traced = jax.jit(function)  # Everything below then reuses the first trace.
+    single = jax.custom_batching.custom_vmap(lambda *args: traced(*args))
 
     @single.def_vmap
     def rule(size: int, in_batched: Any, *args: Any) -> tuple[Any, Any]:
@@ -55,21 +58,24 @@ def batched_well(function: Callable[..., Any], width: int) -> Callable[..., Any]
         results = jax.tree.unflatten(jax.tree.structure(results), arrays)
         return results, jax.tree.map(lambda _: True, results)
 
-    return single
+    def call(*args: Any) -> Any:
+        pure = is_pure(traced.trace(*args).jaxpr.jaxpr)
+        return single(*args) if pure else call_sealed(traced, *args)
+
+    return call
 
 
-def _shapes(*_: Any, call: Any, size: int, **__: Any) -> tuple[list[Any], Any]:
-    shapes = [
+def _shapes(*_: Any, call: Any, size: int, **__: Any) -> list[Any]:
+    return [
         jax.core.ShapedArray((size, *x.shape), x.dtype, weak_type=x.weak_type)
         for x in call.out_avals
     ]
-    return shapes, call.effects
 
 
 def _run(*args: Any, call: Any, flags: Sequence[bool], size: int, width: int) -> list[Any]:
     xs, rebuild = select_leaves(args, flags)
 
-    largest = max(x.size // size for x in xs)
+    largest = max(math.prod(x.shape[1:]) for x in xs)
     width = max(width, largest) if largest > MAX_WIDTH else width
 
     def one(*xs: Any) -> Any:
@@ -119,7 +125,7 @@ def _merge(
 # Newer releases of JAX would ask for a rule to simplify `call`, which lowering it does anyway.
 _batch.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 _batch.def_impl(_run)
-_batch.def_effectful_abstract_eval(_shapes)
+_batch.def_abstract_eval(_shapes)
 mlir.register_lowering(_batch, mlir.lower_fun(_run))
 batching.primitive_batchers[_batch] = _merge
 

@@ -3,25 +3,69 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Hashable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 from jax.extend.core import Literal, Primitive
 
 from dfpd_jax.core.devices import unplaced
 from dfpd_jax.core.records import is_traced
-from dfpd_jax.core.tracing import CALLS, hoist, is_numeric, select_leaves
+from dfpd_jax.core.tracing import CALLS, bodies, hoist, is_numeric, moment, select_leaves
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+# The calls that are told apart by their bodies alone, since their rules are Python functions.
+_BODIES = CALLS | {"custom_vmap_call": "call"}
+# The functions in these folders read nothing that changes.
+_LIBRARIES = Path(__file__).parents[1], Path(jax.__file__).parent, Path(optax.__file__).parent
+# JAX keeps about a megabyte of traces for each moment, until its caches are cleared.
+_MOMENTS_KEPT = 512
+_moments = itertools.count(1)
 
 
-def fingerprint(jaxpr: Any) -> Hashable:
+class Trace(NamedTuple):
+    """The results of `hoist`, and the moment that they are from, or None if any would do."""
+
+    replay: Callable[..., Any]
+    constants: list[Any]
+    jaxpr: Any
+    moment: int | None
+
+
+def trace_afresh(function: Callable[..., Any], *args: Any) -> Trace:
+    """`hoist`, with every value that `function` reads as it is now.
+
+    JAX remembers the trace of a function that is jitted, or is the body of a loop or a branch, and
+    misses a change to a global that it reads. If a user's function is in such a place, everything
+    is traced again at a new moment, for which JAX remembers nothing.
+    """
+    with moment(None):
+        trace = Trace(*hoist(function, *args), None)
+    # What `_jitted` holds has been checked already.
+    inner = bodies(trace.jaxpr, skip=lambda body: body.debug_info.func_filename == __file__)
+    if all(_is_library(body.debug_info.func_filename) for body in inner):
+        return trace
+    now = next(_moments)
+    if now % _MOMENTS_KEPT == 0:
+        jax.clear_caches()
+    with moment(now):
+        return Trace(*hoist(function, *args), now)
+
+
+@functools.cache
+def _is_library(file: str | None) -> bool:
+    return any(map(Path(file or "").is_relative_to, _LIBRARIES))
+
+
+def fingerprint(jaxpr: Any, *, deep: bool = False) -> Hashable:
     """Equal for two traces that compute the same thing from the same constants and arguments.
 
-    A call of a jitted function is compared by the identity of its trace, which keeps this cheap.
+    Unless `deep`, a jitted function is compared by the identity of its trace, which is cheap.
     """
     numbers: dict[Any, int] = {}
 
@@ -32,12 +76,13 @@ def fingerprint(jaxpr: Any) -> Hashable:
 
     def operation(equation: Any) -> Hashable:
         params, call = equation.params, equation.primitive.name
-        if call != "jit":
-            chosen = [CALLS[call]] if call in CALLS else params
-            params = {key: _setting(params[key]) for key in chosen}
+        if deep or call != "jit":
+            chosen = [_BODIES[call]] if call in _BODIES else params
+            params = {key: _setting(params[key], deep) for key in chosen}
         return (
             equation.primitive,
             *params.items(),
+            *["older stream"] * (not equation.ctx.threefry_partitionable),
             *map(name, (*equation.invars, *equation.outvars)),
         )
 
@@ -45,13 +90,14 @@ def fingerprint(jaxpr: Any) -> Hashable:
     return inputs, tuple(map(operation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
 
 
-def _setting(x: Any) -> Hashable:
+def _setting(x: Any, deep: bool = False) -> Hashable:
     if hasattr(x, "eqns"):
-        return fingerprint(getattr(x, "jaxpr", x)), *map(_contents, getattr(x, "consts", ()))
-    return tuple(map(_setting, x)) if type(x) is tuple else x
+        constants = map(_contents, getattr(x, "consts", ()))
+        return fingerprint(getattr(x, "jaxpr", x), deep=deep), *constants
+    return tuple(_setting(part, deep) for part in x) if isinstance(x, tuple) else x
 
 
-def identify(jaxpr: Any) -> Hashable:
+def identify(trace: Trace) -> Hashable:
     """The `fingerprint`, and what the NumPy arrays that jitted functions capture hold now.
 
     A trace holds such an array itself and not a copy, so it changes when its owner writes to it.
@@ -67,9 +113,9 @@ def identify(jaxpr: Any) -> Hashable:
             for equation in x.eqns:
                 visit(tuple(equation.params.values()))
 
-    visit(tuple(tuple(equation.params.values()) for equation in jaxpr.eqns))
+    visit(tuple(tuple(equation.params.values()) for equation in trace.jaxpr.eqns))
     arrays = (x for found in captured.values() for x in found if not isinstance(x, jax.Array))
-    return fingerprint(jaxpr), *map(_contents, arrays)
+    return fingerprint(trace.jaxpr, deep=trace.moment is not None), *map(_contents, arrays)
 
 
 def digest(tree: Any) -> tuple[str, set[str]]:
@@ -123,8 +169,8 @@ class _Snapshot:
     What `jax.jit` remembers under it holds the same arrays, and so has changed as well.
     """
 
-    def __init__(self, jaxpr: Any, constants: list[Any]) -> None:
-        self._read = lambda: (identify(jaxpr), *map(_contents, constants))
+    def __init__(self, trace: Trace) -> None:
+        self._read = lambda: (identify(trace), *map(_contents, trace.constants))
         self._first = self._read()
 
     def __hash__(self) -> int:
@@ -156,26 +202,35 @@ def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Cal
         def call(*args: Any, **static: Any) -> Any:
             numbers, rebuild = select_leaves(args, is_numeric)
             structure = jax.tree.structure(args)
-            key: list[Hashable] = [function, structure, *static.items()]
+            key: dict[str, Hashable] = {"call": (function, structure, *static.items())}
+            now = None
 
             def arrays(numbers: list[Any]) -> Any:
                 results, summary = probe(*rebuild(numbers))
-                key.extend([jax.tree.structure(results), summary])
+                key["summary"] = jax.tree.structure(results), summary
                 return results
 
+            def run(numbers: list[Any]) -> Any:
+                with moment(now):
+                    return function(*rebuild(numbers), **static)
+
             if len(numbers) < len(jax.tree.leaves(args)) or _has_foreign_class(structure):
-                _, constants, jaxpr = hoist(arrays, numbers)
-                if is_traced(constants):
-                    return function(*args, **static)
-                key.append(_Snapshot(jaxpr, constants))
-            return _jitted(
-                KeyedCall(tuple(key), lambda numbers: function(*rebuild(numbers), **static)),
-                numbers,
-            )
+                trace = trace_afresh(arrays, numbers)
+                now = trace.moment
+                if is_traced(trace.constants) or any(map(_is_ref, trace.jaxpr.constvars)):
+                    return run(numbers)
+                key["trace"] = _Snapshot(trace)
+            with moment(None):
+                return _jitted(KeyedCall(tuple(key.values()), run), numbers)
 
         return call
 
     return decorate
+
+
+def _is_ref(var: Any) -> bool:
+    """Compiled code would keep the ref itself, and so could not serve an equal one."""
+    return isinstance(var.aval, jax.ref.AbstractRef)
 
 
 @functools.lru_cache(256)

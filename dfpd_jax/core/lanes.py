@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from dfpd_jax.core.reductions import computed_once, greater, lesser, plus, stored
+from dfpd_jax.core.reductions import once, plus, stored
 from dfpd_jax.core.tracing import CALLS, called, depends
 
 _ELEMENTWISE = frozenset(
@@ -28,13 +29,18 @@ _ELEMENTWISE = frozenset(
 _VIEWS = frozenset({"slice", "squeeze", "reshape", "broadcast_in_dim", "stop_gradient"})
 _COSTLY = frozenset({"exp", "log", "div"})
 
-_REDUCTIONS: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
-    "reduce_sum": (0, plus),
-    "reduce_min": (math.inf, lesser),
-    "reduce_max": (-math.inf, greater),
-    "reduce_or": (False, lax.bitwise_or),
-    "reduce_and": (True, lax.bitwise_and),
+# For a reduction and a kind of dtype: its identity, and how it joins two terms. XLA would send a
+# plain sum, minimum or maximum to a library.
+_REDUCTIONS: dict[tuple[str, str], tuple[float, Callable[[Any, Any], Any]]] = {
+    ("reduce_sum", "f"): (0, plus),
+    ("reduce_min", "f"): (math.inf, lambda a, b: -lax.max(-a, -b)),
+    ("reduce_max", "f"): (-math.inf, lambda a, b: -lax.min(-a, -b)),
+    ("reduce_or", "b"): (False, lax.bitwise_or),
+    ("reduce_and", "b"): (True, lax.bitwise_and),
 }
+# Other dtypes may lack an order or an infinity, or lose their digits in a running sum.
+_KINDS = {np.dtype(name): np.dtype(name).kind for name in ("bool", "float32", "float64")}
+_STORABLE = {*_KINDS, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))}
 # The longest axis to unroll in a reduction of cheap terms, and in one of costly terms.
 _UNROLLED_LENGTH = 8, 32
 _WORTH_SHARING = 4
@@ -47,7 +53,7 @@ class _Value(NamedTuple):
 
 
 def vmap_last(function: Callable[..., Any], xs: Sequence[Any]) -> Any:
-    """Gives `jax.vmap(function)(*xs)`. Custom derivative rules inside `function` are dropped."""
+    """Gives `jax.vmap(function)(*xs)` for a pure function. Its custom derivatives are dropped."""
     size = len(xs[0])
     shapes = [
         jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=x.weak_type)
@@ -85,15 +91,14 @@ def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
 
     write(jaxpr.invars, inputs)
     for equation in jaxpr.eqns:
-        write(equation.outvars, _apply(equation, [read(var) for var in equation.invars], size))
+        with jax.threefry_partitionable(equation.ctx.threefry_partitionable):
+            write(equation.outvars, _apply(equation, list(map(read, equation.invars)), size))
     return [read(var) for var in jaxpr.outvars]
 
 
 def _stored(value: _Value) -> _Value:
-    x = value.array
-    if jax.default_backend() != "cpu" or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return value
-    return value if jnp.iscomplexobj(x) else _Value(stored(x), True)
+    wanted = jax.default_backend() == "cpu" and value.array.dtype in _STORABLE
+    return _Value(stored(value.array), True) if wanted else value
 
 
 def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
@@ -106,14 +111,14 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
 
     if not any(x.batched for x in inputs):
         return [_Value(x, False) for x in bind(*(x.array for x in inputs))]
-    if name == "jit" and params["name"] == "computed_once":
-        return [_Value(computed_once(inputs[0].array), True)]
-    if name in CALLS and params.get("name") != "one_at_a_time":
+    if primitive is once:
+        return [_Value(once.bind(inputs[0].array), True)]
+    if name in CALLS:
         return _replay(called(equation), inputs, size)
     if name == "scan":
         return _scan(equation, inputs, size)
     if name == "cond" and not inputs[0].batched:
-        return _cond(params["branches"], inputs, size)
+        return _cond(params, inputs, size)
     if name == "while":
         return _while(params, inputs, size)
 
@@ -133,9 +138,9 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
         results, work = [_scatter_add(params, *(_spread(x, size) for x in inputs))], 0
     elif name == "concatenate":
         results = bind(*(_spread(x, size) for x in inputs))
-    elif name in _REDUCTIONS and (first.dtype == bool or jnp.issubdtype(first.dtype, jnp.floating)):
+    elif reduction := _REDUCTIONS.get((name, _KINDS.get(jax.typeof(first).dtype, ""))):
         unrolled = _UNROLLED_LENGTH[inputs[0].work >= _WORTH_SHARING]
-        results = [_reduce(first, params["axes"], unrolled, *_REDUCTIONS[name])]
+        results = [_reduce(first, params["axes"], unrolled, *reduction)]
         work *= math.prod(first.shape[axis] for axis in params["axes"])
     else:
         in_axes = tuple(-1 if x.batched else None for x in inputs)
@@ -176,6 +181,16 @@ def _arrays(values: Sequence[_Value], batched: Sequence[bool], size: int) -> lis
     return [_spread(x, size) if flag else x.array for x, flag in zip(values, batched, strict=True)]
 
 
+def _settled(body: Any, flags: Sequence[bool], carry: slice) -> list[bool]:
+    """Which inputs of a loop's body are batched, once the batch has spread through the `carry`."""
+    flags = list(flags)
+    while True:
+        grown = [a or b for a, b in zip(flags[carry], depends(body.jaxpr, flags), strict=False)]
+        if grown == flags[carry]:
+            return flags
+        flags[carry] = grown
+
+
 def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     body = equation.params["jaxpr"]
 
@@ -188,14 +203,8 @@ def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     carry = slice(n_fixed - n_carry, n_fixed)
     constants = [x._replace(work=0) for x in inputs[: carry.start]]
 
-    flags = [x.batched for x in inputs]
-    while True:
-        reached = depends(body.jaxpr, flags)
-        grown = [a or b for a, b in zip(flags[carry], reached, strict=False)]
-        if grown == flags[carry]:
-            break
-        flags[carry] = grown
-    out_flags = flags[carry] + reached[n_carry:]
+    flags = _settled(body, [x.batched for x in inputs], carry)
+    out_flags = flags[carry] + depends(body.jaxpr, flags)[n_carry:]
 
     def step(state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         values = constants + _values(state + xs, flags[carry.start :])
@@ -208,7 +217,8 @@ def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     return _values(state + ys, out_flags)
 
 
-def _cond(branches: Sequence[Any], inputs: list[_Value], size: int) -> list[_Value]:
+def _cond(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
+    branches = params["branches"]
     index, *operands = (x._replace(work=0) for x in inputs)
     reached = (depends(branch.jaxpr, [x.batched for x in operands]) for branch in branches)
     flags = [any(marks) for marks in zip(*reached, strict=True)]
@@ -216,27 +226,33 @@ def _cond(branches: Sequence[Any], inputs: list[_Value], size: int) -> list[_Val
     def call(branch: Any) -> Callable[[], list[Any]]:
         return lambda: _arrays(_replay(branch, operands, size), flags, size)
 
-    return _values(lax.switch(index.array, list(map(call, branches))), flags)
+    calls = list(map(call, branches))
+    if platforms := params.get("branches_platforms"):  # Only one of these may be compiled.
+        pairs = zip(platforms, calls, strict=True)
+        ways = {name: way for names, way in pairs for name in names or ["default"]}
+        return _values(lax.platform_dependent(**ways), flags)
+    return _values(lax.switch(index.array, calls), flags)
 
 
 def _while(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
     """Loops until the slowest member ends, and holds the others still so none affects another."""
     n_cond, n_fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    constants = [x._replace(work=0) for x in inputs[:n_fixed]]
-
-    def call(jaxpr: Any, constants: list[_Value], state: list[Any]) -> list[Any]:
-        values = constants + [_Value(x, True) for x in state]
-        return [_spread(x, size) for x in _replay(jaxpr, values, size)]
+    test, body = params["cond_jaxpr"], params["body_jaxpr"]
+    constants, given = [x._replace(work=0) for x in inputs[:n_fixed]], [x.batched for x in inputs]
+    carry = slice(params["body_nconsts"], None)
+    flags = _settled(body, given[n_cond:], carry)[carry]
+    (uneven,) = depends(test.jaxpr, given[:n_cond] + flags)
+    flags = [flag or uneven for flag in flags]
 
     def running(state: list[Any]) -> Any:
-        return call(params["cond_jaxpr"], constants[:n_cond], state)[0]
+        return _replay(test, constants[:n_cond] + _values(state, flags), size)[0].array
 
     def step(state: list[Any]) -> list[Any]:
-        moved, going = call(params["body_jaxpr"], constants[n_cond:], state), running(state)
-        return [
-            lax.select(jnp.broadcast_to(going, new.shape), new, old)
-            for new, old in zip(moved, state, strict=True)
-        ]
+        moved = _replay(body, constants[n_cond:] + _values(state, flags), size)
+        if not uneven:
+            return _arrays(moved, flags, size)
+        going, pairs = running(state), zip(_arrays(moved, flags, size), state, strict=True)
+        return [lax.select(jnp.broadcast_to(going, new.shape), new, old) for new, old in pairs]
 
-    start = [_spread(x, size) for x in inputs[n_fixed:]]
-    return [_Value(x, True) for x in lax.while_loop(lambda s: running(s).any(), step, start)]
+    start = _arrays(inputs[n_fixed:], flags, size)
+    return _values(lax.while_loop(lambda state: jnp.any(running(state)), step, start), flags)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from dfpd_jax.core.tracing import differentiated_as
 
@@ -83,18 +85,23 @@ def stored(x: Array) -> Array:
     return lax.reduce(twice, least, lambda a, b: lax.select(a > b, a, b), (0,))
 
 
-@jax.custom_jvp
-@jax.jit
+# The identity. As a primitive it can be told from a user's function of any name.
+once = Primitive("dfpd_computed_once")
+once.def_impl(lambda x: x)
+once.def_abstract_eval(lambda x: x)
+mlir.register_lowering(once, mlir.lower_fun(lax.optimization_barrier, multiple_results=False))
+mlir.register_lowering(once, mlir.lower_fun(stored, multiple_results=False), platform="cpu")
+batching.defvectorized(once)
+ad.defjvp(once, lambda tangent, _: tangent)
+
+
 def computed_once(x: Array) -> Array:
     """`x`, for numbers that are costly, or are compared with their own minimum.
 
     A compiler that works them out twice may round the two copies differently, and then no entry
     equals the minimum.
     """
-    return stored(x) if jax.default_backend() == "cpu" else lax.optimization_barrier(x)
-
-
-computed_once.defjvps(lambda tangent, *_: tangent)
+    return once.bind(x)
 
 
 def fold(pair: Callable[..., Array], term: Callable[..., Array], *tables: Array) -> Array:

@@ -21,12 +21,7 @@ def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     if jax.default_backend() != "cpu":
         return function
-
-    @jax.jit
-    def one_at_a_time(*args: Any) -> Any:
-        return jax.custom_batching.sequential_vmap(lambda *args: function(*args))(*args)
-
-    return one_at_a_time
+    return jax.jit(jax.custom_batching.sequential_vmap(lambda *args: function(*args)))
 
 
 def factorise(matrix: Array) -> tuple[Callable[[Array], Array], Array]:

@@ -1,20 +1,23 @@
 """Helpers for taking traced functions apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 
-# Primitives that only call another jaxpr, and the parameter that holds it.
+# Primitives that only call another jaxpr, also under `vmap`, and the parameter that holds it.
 CALLS = {
     "jit": "jaxpr",
     "custom_jvp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
+    "custom_vjp_call": "call_jaxpr",
     "remat2": "jaxpr",
 }
+
+# JAX reuses a trace only under the value that this had when the trace was made.
+moment = jax.make_user_context(None)
 
 
 def called(equation: Any) -> Any:
@@ -23,21 +26,42 @@ def called(equation: Any) -> Any:
     return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
 
 
+def bodies(jaxpr: Any, skip: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+    """Each jaxpr within `jaxpr`, once, apart from those to `skip` and all that is within them."""
+    seen, waiting = set(), [jaxpr]
+    while waiting:
+        for equation in waiting.pop().eqns:
+            for body in jaxprs_in_params(equation.params):
+                if body not in seen and not skip(body):
+                    seen.add(body)
+                    waiting.append(body)
+                    yield body
+
+
 def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], list[Any], Any]:
     """Traces `function`, and turns every array that it closes over into an argument.
+
+    A ref that it closes over becomes the array that the ref holds now.
 
     Returns:
         A function of `(constants, *args)`, the constants, and the trace, a jaxpr.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+    refs = [isinstance(x, jax.Ref) for x in closed.consts]
+    if any(refs) and {"WriteEffect", "AccumEffect"} & {type(x).__name__ for x in jaxpr.effects}:
+        raise ValueError(
+            "Runs go side by side, so they cannot write to a ref that was made outside them. "
+            "Return the value instead, or keep it in the agent's memory."
+        )
 
     def replay(constants: Sequence[Any], *args: Any) -> Any:
+        constants = [jax.new_ref(x) if ref else x for x, ref in zip(constants, refs, strict=True)]
         return jax.tree.unflatten(
             structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
         )
 
-    return replay, list(closed.consts), jaxpr
+    return replay, [x[...] if isinstance(x, jax.Ref) else x for x in closed.consts], jaxpr
 
 
 def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
@@ -108,8 +132,13 @@ def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) ->
 
     Under differentiation the values come from `twin` too.
     """
-    wrapped = jax.custom_jvp(function)
-    wrapped.defjvp(lambda *pair: jvp_of_moving(twin, *pair), symbolic_zeros=True)
+    wrapped, now = jax.custom_jvp(function), moment.value
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        with moment(now):  # JAX calls this later, where a stale trace of `twin` could be found.
+            return jvp_of_moving(twin, primals, tangents)
+
+    wrapped.defjvp(rule, symbolic_zeros=True)
     return wrapped
 
 

@@ -19,9 +19,8 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dfpd_jax.core.caching import identify
+from dfpd_jax.core.caching import identify, trace_afresh
 from dfpd_jax.core.devices import runs_mesh, vmap_over
-from dfpd_jax.core.tracing import hoist
 
 _REMEMBERED = 64
 _BATCHED_LAPACK = re.compile(r'@lapack.*num_batch_dims = "[1-9]')
@@ -39,10 +38,11 @@ class Batched:
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
         """Traces `function` on one instance's arguments."""
-        self._replay, self.constants, self.jaxpr = hoist(function, *example)
+        trace = trace_afresh(function, *example)
+        self._replay, self.constants, self.jaxpr, _ = trace
         self._example = example
         self.results = jax.eval_shape(self._replay, self.constants, *example)
-        self._identity = identify(self.jaxpr), jax.tree.structure((example, self.results))
+        self._identity = identify(trace), jax.tree.structure((example, self.results))
 
     def compile(self, size: int, mesh: Mesh | None = None) -> tuple[Callable[..., Any], int]:
         """The function over a first axis of `size`, and the bytes that a call needs on a device.
@@ -70,13 +70,8 @@ class Batched:
 
         # Lowering a simulator takes as long as a small sweep, so the identity is tried first.
         device = mesh or jax.config.values["jax_default_device"]
-        executable, needed = _remember((self._identity, size, device, random_stream()), by_text)
+        executable, needed = _remember((self._identity, size, device), by_text)
         return functools.partial(executable, constants), needed
-
-
-def random_stream() -> bool:
-    """The setting of JAX that changes the random numbers and leaves the trace as it is."""
-    return jax.config.values["jax_threefry_partitionable"]
 
 
 def _build(lowered: Any, text: str) -> tuple[Callable[..., Any], int]:

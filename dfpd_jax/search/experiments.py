@@ -15,7 +15,7 @@ from dfpd_jax.core.devices import local_mesh
 from dfpd_jax.core.memory import capacity
 from dfpd_jax.search import hosts
 from dfpd_jax.search.chunks import Backlog, Chunk, Gaps
-from dfpd_jax.search.compiling import Batched, random_stream, run_all, worker_count
+from dfpd_jax.search.compiling import Batched, run_all, worker_count
 from dfpd_jax.search.grids import Grid
 from dfpd_jax.search.keeping import Outline
 from dfpd_jax.search.labelling import Layout, variables
@@ -131,7 +131,7 @@ class Experiment:
 
 
 def _digest(trace: Batched) -> tuple[str, set[str]]:
-    return digest((trace.jaxpr, trace.constants, random_stream()))
+    return digest((trace.jaxpr, trace.constants, jax.config.values["jax_threefry_partitionable"]))
 
 
 def _compile_to_fit(trace: Batched, runs: int, mesh: Mesh | None) -> tuple[Callable[..., Any], int]:

@@ -13,10 +13,11 @@ from jax import Array
 from tqdm.auto import tqdm
 
 from dfpd_jax.core import display
+from dfpd_jax.core.caching import trace_afresh
 from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.tracing import depends, hoist, is_numeric
+from dfpd_jax.core.tracing import depends, is_numeric
 from dfpd_jax.search.compiling import worker_count
 from dfpd_jax.search.coordinates import Range, read_parameters, spread_starts, values_at
 from dfpd_jax.search.descending import Descent, Race, with_rows
@@ -126,8 +127,7 @@ def tune(
             )
         return value
 
-    _, _, jaxpr = hoist(at, key, first)
-    (noisy,) = depends(jaxpr, [True] + [False] * len(first))
+    (noisy,) = depends(trace_afresh(at, key, first).jaxpr, [True] + [False] * len(first))
     default = _adam(ranges, first) if noisy else optax.lbfgs()
     cools = noisy and optimizer is None
     finalists = min(starts, max(2, starts // 4)) if cools else starts

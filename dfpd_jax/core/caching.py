@@ -160,7 +160,7 @@ class KeyedCall:
     """A function of arrays, which `jax.jit` takes to be the same as any with the same `key`."""
 
     key: Hashable
-    function: Callable[[list[Any]], Any] = dataclasses.field(compare=False)
+    function: Callable[..., Any] = dataclasses.field(compare=False)
 
 
 class _Snapshot:
@@ -183,45 +183,63 @@ class _Snapshot:
         )
 
 
+@functools.lru_cache(256)
+def _token(key: Hashable) -> object:
+    """Stands for `key`, and is quicker to compare."""
+    return object()
+
+
 @jax.jit(static_argnums=0)
-def _jitted(call: KeyedCall, numbers: list[Any]) -> Any:
-    return call.function(list(map(unplaced, numbers)))
+def _jitted(call: KeyedCall, numbers: list[Any], *arrays: Any) -> Any:
+    return call.function(list(map(unplaced, numbers)), *arrays)
+
+
+def bind_objects(
+    probe: Callable[..., Any], function: Callable[..., Any], /, *objects: Any, **static: Hashable
+) -> Callable[..., Any]:
+    """Compiles `function(*objects, *arrays, **static)` as a function of the arrays.
+
+    The objects may be a user's. They need not be pytrees, and their methods may read attributes or
+    globals that have changed. So `probe(*objects)`, a cheap function that calls the same methods,
+    is traced now, and compiled code is reused only if that trace is the same. It returns arrays,
+    and a hashable summary of whatever else matters.
+    """
+    numbers, rebuild = select_leaves(objects, is_numeric)
+    structure = jax.tree.structure(objects)
+    key: dict[str, Hashable] = {"call": (function, structure, *static.items())}
+    now = None
+
+    def probed(numbers: list[Any]) -> Any:
+        results, summary = probe(*rebuild(numbers))
+        key["summary"] = jax.tree.structure(results), summary
+        return results
+
+    def run(numbers: list[Any], *arrays: Any) -> Any:
+        with moment(now):
+            return function(*rebuild(numbers), *arrays, **static)
+
+    if len(numbers) < structure.num_leaves or _has_foreign_class(structure):
+        trace = trace_afresh(probed, numbers)
+        now = trace.moment
+        if is_traced(trace.constants) or any(map(_is_ref, trace.jaxpr.constvars)):
+            return functools.partial(run, numbers)
+        key["trace"] = _Snapshot(trace)
+    call = KeyedCall(_token(tuple(key.values())), run)
+
+    def compiled(*arrays: Any) -> Any:
+        with moment(None):
+            return _jitted(call, numbers, *arrays)
+
+    return compiled
 
 
 def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Like `jax.jit` for a `function(*args, **static)` whose arguments may be users' objects.
-
-    Those need not be pytrees, and their methods may read attributes or globals that have changed.
-    So `probe(*args)`, a cheap function that calls the same methods, is traced at every such call,
-    and compiled code is reused only if that trace is the same. It returns arrays, and a hashable
-    summary of whatever else matters.
-    """
+    """Like `jax.jit` for a `function(*objects, **static)`, through `bind_objects` at each call."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
-        def call(*args: Any, **static: Any) -> Any:
-            numbers, rebuild = select_leaves(args, is_numeric)
-            structure = jax.tree.structure(args)
-            key: dict[str, Hashable] = {"call": (function, structure, *static.items())}
-            now = None
-
-            def arrays(numbers: list[Any]) -> Any:
-                results, summary = probe(*rebuild(numbers))
-                key["summary"] = jax.tree.structure(results), summary
-                return results
-
-            def run(numbers: list[Any]) -> Any:
-                with moment(now):
-                    return function(*rebuild(numbers), **static)
-
-            if len(numbers) < len(jax.tree.leaves(args)) or _has_foreign_class(structure):
-                trace = trace_afresh(arrays, numbers)
-                now = trace.moment
-                if is_traced(trace.constants) or any(map(_is_ref, trace.jaxpr.constvars)):
-                    return run(numbers)
-                key["trace"] = _Snapshot(trace)
-            with moment(None):
-                return _jitted(KeyedCall(tuple(key.values()), run), numbers)
+        def call(*objects: Any, **static: Hashable) -> Any:
+            return bind_objects(probe, function, *objects, **static)()
 
         return call
 

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import io
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -19,6 +20,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+_FLAGS = {
+    "newest_first=True": "--newest-first",
+    "is right, pass False": "is right, pass --oldest-first",
+    "untried=True": "--untried",
+}
 
 
 class Reading(enum.StrEnum):
@@ -77,8 +84,9 @@ def study(
     score: Annotated[
         str | None,
         _option(
-            "'cost' or 'stage_cost' to minimise that per step, or a state's name to maximise its "
-            "share of the steps.",
+            "'cost' or 'stage_cost' to minimise that, or a state's name to maximise its share of "
+            "the steps, or of the endings if it is terminal. Costs are per episode if there are "
+            "terminal states, and otherwise per step.",
             "s3 for thesis and switching, stage_cost for Gymnasium, otherwise cost",
         ),
     ] = None,
@@ -91,17 +99,22 @@ def study(
             metavar="GRID",
         ),
     ] = None,
-    temperature: Annotated[float | None, _option("Lower makes the rule greedier.", 1)] = None,
+    temperature: Annotated[
+        float | None, _option("Fixes the temperature. Lower is greedier.", "tuned")
+    ] = None,
     gamma: Annotated[float | None, _option("Classical discounting.", 1)] = None,
     prior: Annotated[
         float | None,
         _option(
-            "A learner's prior count, or its precision for a plant.",
-            "1, 0.3 for switching, fitted for a log",
+            "Fixes a learner's prior count, or its precision for a plant.",
+            "tuned, or fitted for a log",
         ),
     ] = None,
     steps: Annotated[
-        int | None, _option("The length of a run.", "the problem's own, or 200", min=1)
+        int | None,
+        _option(
+            "The length of a run, or of the longest episode.", "the problem's own, or 200", min=1
+        ),
     ] = None,
     agent: Annotated[
         AgentKind | None,
@@ -114,14 +127,25 @@ def study(
     forgettings: Annotated[
         str | None,
         _option(
-            "Problems: the forgetting factors to sweep.",
+            "Learners: the forgetting factors to sweep.",
             f"{DEFAULT_GRID}, or {PLANT_GRIDS[1]} for a plant",
             metavar="GRID",
         ),
     ] = None,
-    seeds: Annotated[int | None, _option("Problems: runs in each cell.", 200, min=1)] = None,
+    episodes: Annotated[
+        int | None, _option("Learners: the episodes in a run, over which they learn.", 10, min=1)
+    ] = None,
+    seeds: Annotated[
+        int | None,
+        _option(
+            "Learners: runs in each cell of the grid. Tuning takes about 300 times as many.",
+            "200, or 20 with episodes",
+            min=1,
+        ),
+    ] = None,
     fresh_seeds: Annotated[
-        int | None, _option("Problems: runs for each row of the table.", 2000, min=2)
+        int | None,
+        _option("Learners: runs for each row of the table.", "2000, or 200 with episodes", min=2),
     ] = None,
     reading: Annotated[
         Reading | None, _option("How to read the paper's modelling error.", "rows")
@@ -134,6 +158,14 @@ def study(
     avoid: Annotated[list[str] | None, _labels("a state to keep away from.")] = None,
     prefer_action: Annotated[list[str] | None, _labels("an action to favour.")] = None,
     avoid_action: Annotated[list[str] | None, _labels("an action to use sparingly.")] = None,
+    forbid: Annotated[list[str] | None, _labels("a state that must never be reached.")] = None,
+    forbid_action: Annotated[
+        list[str] | None, _labels("an action never to take, or STATE=ACTION for one state.")
+    ] = None,
+    untried: Annotated[
+        bool | None,
+        typer.Option("--untried", help="Logs: also advise actions where they were never tried."),
+    ] = None,
     terminal: Annotated[list[str] | None, _labels("a state that ends an episode.")] = None,
     strength: Annotated[float | None, _option("Logs: what a preference is worth.", 1)] = None,
     column: Annotated[
@@ -142,6 +174,13 @@ def study(
             "Logs: the column for state, action, next_state or episode, if it has another name. "
             "next_state=None reads the next state from the following row.",
             metavar="ROLE=NAME",
+        ),
+    ] = None,
+    newest_first: Annotated[
+        bool | None,
+        typer.Option(
+            "--newest-first/--oldest-first",
+            help="Logs: the order of the rows.  [default: oldest first, unless they look reversed]",
         ),
     ] = None,
     encoding: Annotated[str | None, _option("Logs: the file's encoding.", "UTF-8")] = None,
@@ -155,7 +194,7 @@ def study(
     draws: Annotated[
         int | None,
         _option(
-            "Logs: models drawn to choose the weight and score it.",
+            "Logs: models drawn to choose the settings and score them.",
             "400, or fewer if they are large",
             min=4,
         ),
@@ -163,12 +202,12 @@ def study(
 ) -> None:
     """Find out whether discounting helps on a problem, or get a decision rule from a log.
 
-    For a problem, sweeps the weight and any forgetting factor over a grid, and tunes them by
-    gradient. Then scores three settings on fresh seeds: weight 1 with its best forgetting factor,
-    the best grid cell, and the tuned one.
+    For a problem, tunes the temperature and a learner's forgetting factor and prior, both with
+    weight 1 and with a free weight, and sweeps the two factors over a grid. Then compares the
+    findings on fresh seeds, beside the best rule on the true model.
 
     For a log of state, action and next_state, fits the forgetting factor and the prior, chooses the
-    weight on models drawn from the posterior, and writes the rule as CSV.
+    weight and the temperature on models drawn from the posterior, and writes the rule as CSV.
 
     Prints a table, and writes NetCDF results and PNG figures.
     """
@@ -177,7 +216,9 @@ def study(
         for name, x in context.params.items()
         if x not in (None, ()) and name not in ("problem", "out", "overwrite", "key")
     }
-    request = Request(source=problem, out=out, overwrite=overwrite, key=key, given=given)
+    # The shell leaves a ~ alone if it is quoted, or follows the = of an option.
+    source, out = os.path.expanduser(problem), Path(os.path.expanduser(out))
+    request = Request(source=source, out=out, overwrite=overwrite, key=key, given=given)
     _set_up_jax()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label must not cost the results.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -187,7 +228,7 @@ def study(
             warnings.showwarning = _show_warning
             _carry_out(request)
     except (ValueError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(f"Error: {_in_options(str(error))}", err=True)
         raise typer.Exit(1) from None
     typer.echo(f"Results and figures are in {out}.")
 
@@ -207,18 +248,25 @@ def _set_up_jax() -> None:
 
 
 def _carry_out(request: Request) -> None:
-    from dfpd_jax.studies import decisions, factors, plants, report
+    from dfpd_jax.studies import decisions, plants, problems, report
 
     if Path(request.source).suffix.lower() in decisions.SUFFIXES:
         findings = decisions.study_log(request)
     else:
         request.refuse(decisions.OPTIONS, "applies only to a log in a .csv, .tsv or .txt file")
         is_plant = request.source.lower() in plants.AGENTS
-        findings = (plants.study_plant if is_plant else factors.study_problem)(request)
+        findings = (plants.study_plant if is_plant else problems.study_problem)(request)
     try:
         typer.echo(findings.files[report.SUMMARY])
     finally:  # A closed pipe must not cost the results.
         report.write(request, findings)
+
+
+def _in_options(message: str) -> str:
+    """A message from the library, with the command's flags in place of its keywords."""
+    for keyword, flag in _FLAGS.items():
+        message = message.replace(keyword, flag)
+    return message
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

@@ -1,4 +1,7 @@
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import matplotlib.image
@@ -12,10 +15,9 @@ from typer.testing import CliRunner
 
 import dfpd_jax as dfpd
 from dfpd_jax.cli import app
-from dfpd_jax.studies import factors, report
-from dfpd_jax.studies.request import Request, Target
-from dfpd_jax.studies.subjects import subject
-from tests import oracles
+from dfpd_jax.studies import factors, plants, report, searching
+from dfpd_jax.studies.problems import subject
+from dfpd_jax.studies.request import Request
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -24,69 +26,152 @@ def study(*arguments):
     return CliRunner().invoke(app, ["study", *map(str, arguments)])
 
 
+def request(source, **given):
+    return Request(source=str(source), out=Path(), overwrite=False, key=0, given=given)
+
+
+def row(result, name):
+    return next(line for line in result.stdout.splitlines() if line.startswith(name))
+
+
+def least_total(models, losses, start=0):
+    """The least expected sum of `losses` `[T, S, A]`, by backward induction."""
+    value = np.zeros(np.shape(losses)[1])
+    for model, loss in zip(models[::-1], losses[::-1], strict=True):
+        value = (loss + model @ value).min(1)
+    return value[start]
+
+
 @pytest.mark.heavy
-def test_a_study_of_switching_finds_that_discounting_helps(tmp_path):
-    result = study(
-        "switching", "--out", tmp_path, "--weights", "0.1,0.4", "--forgettings", "0.7:1:3"
-    )
+def test_on_switching_a_low_temperature_leaves_nothing_for_discounting(tmp_path):
+    """At temperature 1, weight 1 gets 0.614 and a low weight 0.68."""
+    options = "--weights 0.1,0.4 --forgettings 0.5:1:6 --seeds 100 --fresh-seeds 800 --out"
+    result = study("switching", *options.split(), tmp_path)
     assert result.exit_code == 0, result.output
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(report.PROBLEM_FILES)
     swept, fresh = (xarray.load_dataset(tmp_path / name) for name in ("sweep.nc", "comparison.nc"))
-    assert dict(swept.cost.sizes) == {"weight": 3, "forgetting": 3, "seed": 200}
-    assert fresh.weight.values[:2].tolist() == [1, 0.1]
+    assert dict(swept.cost.sizes) == {"weight": 3, "forgetting": 6, "seed": 100}
     share = fresh.state_share.sel(state="s3")
-    assert not np.array_equal(
-        share[0, :200], swept.state_share.sel(weight=1, forgetting=0.85, state="s3")
-    )
-    oracles.assert_within_noise(share[0].mean(), 0.614, 0.0014)
-    assert share.sel(setting="tuned").mean() > 0.655
+    assert share.sel(setting="no discounting").mean() > 0.78
+    assert fresh.weight.sel(setting="tuned") == 1
+    assert 0.3 < fresh.forgetting.sel(setting="tuned") < 0.9
+    assert "better" not in result.stdout
+    models = dfpd.examples.switching().true_model.values
+    assert_allclose(share[3], -least_total(models, -models[..., 2]) / 200)
 
-    gain = (share[2] - share[0]).values
-    (row,) = (line for line in result.stdout.splitlines() if line.startswith("tuned"))
-    assert f"{gain.mean():+.4f} +- {gain.std(ddof=1) / np.sqrt(2000):.4f}  yes, better" in row
+    cell = {name: fresh[name].values[1] for name in ("weight", "forgetting")}
+    assert not np.array_equal(share[1, :100], swept.state_share.sel(**cell, state="s3"))
+    gain = (share[1] - share[0]).values
+    printed = f"{gain.mean():+.4f} +- {gain.std(ddof=1) / np.sqrt(800):.4f}"
+    assert printed in row(result, "best grid cell")
     for name in ("sweep.png", "histograms.png"):
         assert matplotlib.image.imread(tmp_path / name).std() > 0.1
 
 
-def test_a_study_of_the_paper_and_overwriting(tmp_path):
+def test_a_study_of_the_paper_at_a_fixed_temperature_and_overwriting(tmp_path):
     (tmp_path / "sweep.nc").write_text("earlier")
     (tmp_path / "notes.txt").write_text("mine")
-    arguments = "paper", "--out", tmp_path, "--weights", "1", "--seeds", "1", "--score", "Cost"
+    arguments = "paper", "--out", tmp_path, "--weights", "0.4", "--score", "Cost"
     refused = study(*arguments)
     assert refused.exit_code == 1
     assert "--overwrite" in refused.stderr
     assert (tmp_path / "sweep.nc").read_text() == "earlier"
 
-    result = study(*arguments, "--overwrite", "--reading", "rows", "--fresh-seeds", "2")
+    result = study(*arguments, "--overwrite", "--reading", "rows", "--temperature", 1, "--seeds", 9)
     assert result.exit_code == 0, result.output
+    assert "no seeds are used" in result.stderr
     assert (tmp_path / "notes.txt").read_text() == "mine"
     assert_allclose(xarray.load_dataset(tmp_path / "comparison.nc").weight[2], 0.873811, atol=1e-6)
-    (row,) = (line for line in result.stdout.splitlines() if line.startswith("best grid cell"))
-    assert row.endswith(" no")
+    swept = xarray.load_dataset(tmp_path / "sweep.nc")
+    assert_allclose(swept.cost.squeeze("seed"), [1.730841, 1.308082], atol=1e-6)
+    assert row(result, "best grid cell").endswith("yes, worse")
+    assert row(result, "tuned").endswith("yes, better")
 
 
-def test_a_study_of_a_file_plans_on_its_design_model_and_keeps_its_labels(tmp_path):
-    """The paper's problem from a file has the paper's best weight."""
+def test_a_study_of_a_file_plans_on_its_design_model_and_keeps_its_labels(tmp_path, monkeypatch):
+    """It is the paper's problem, on which discounting beats weight 1 at every temperature."""
     paper, names = dfpd.examples.paper(), ["$x^$", "01", "cost"]
     models = {"model": paper.true_model, "design_model": paper.design_model}
     tables = {name: np.transpose(x) for name, x in (models | {"mi": paper.ideal.model}).items()}
     np.savez(tmp_path / "p.npz", **tables, ri=paper.ideal.rule.T, state_names=names)
-    options = "--axes next_state,action,state --weights 0.4 --seeds 1500 --out"
-    result = study(tmp_path / "p.npz", *options.split(), tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    result = study("~/p.npz", "--axes", "next_state,action,state", "--weights", 1, "--out=~/out")
     assert result.exit_code == 0, result.output
     assert "plans on the design model" in result.stdout
-    swept, fresh = (xarray.load_dataset(tmp_path / name) for name in ("sweep.nc", "comparison.nc"))
+    fresh = xarray.load_dataset(tmp_path / "out" / "comparison.nc").squeeze("seed")
     assert fresh.state.values.tolist() == names
-    assert_allclose(fresh.weight[2], 0.873811, atol=1e-6)
-    for weight, expected in ((0.4, 1.730841), (1, 1.308082)):
-        costs = swept.cost.sel(weight=weight)
-        oracles.assert_within_noise(costs.mean(), expected, costs.std() / np.sqrt(1500))
+
+    def cost(temperature):
+        plan = dfpd.solve(paper.design_model, paper.ideal, temperature=temperature)
+        return dfpd.evaluate_exact(paper, plan).cost
+
+    scanned = jax.vmap(cost)(np.geomspace(1e-3, 1e3, 1000))
+    plain, cell, tuned, best = fresh.cost.values
+    assert best < tuned < plain == cell <= scanned.min() < plain + 1e-5
+    assert "Discounting helped." in result.stdout
+
+
+def test_frozen_lake_is_scored_by_episode_and_gets_the_best_rule(tmp_path):
+    result = study("FrozenLake-v1", "--out", tmp_path)
+    assert result.exit_code == 0, result.output
+    lake = dfpd.from_gymnasium("FrozenLake-v1", sparse=False)
+    model = np.array(lake.true_model) * ~lake.ideal.terminal(16)[:, None, None]
+    best = -least_total([model] * 100, [-model[..., 15]] * 100)
+    assert best == pytest.approx(0.744, abs=5e-4)
+    fresh = xarray.load_dataset(tmp_path / "comparison.nc").squeeze(["seed", "episode"])
+    rows = ["no discounting", "tuned", "best on the true model"]
+    assert_allclose(-fresh.stage_cost.sel(setting=rows), best, rtol=1e-6)
+    assert "better" not in result.stdout
+    *_, heading, plain, _, _, _, _ = result.stdout.splitlines()
+    assert heading.endswith("ends in 15  cut off")
+    shares = np.array(plain.split()[3:], float)
+    assert (shares[-2], shares.sum()) == pytest.approx((best, 1), abs=3e-4)
+
+
+def corridor(path, unit=1.0):
+    """Three steps to a goal. Running is quicker than walking, but may end in a pit."""
+    model = np.zeros((5, 2, 5))
+    for state in range(3):
+        model[state, 0, [state, state + 1]] = 0.4, 0.6
+        model[state, 1, [state + 1, 4]] = 0.9, 0.1
+    loss = np.ones((5, 2, 5))
+    loss[..., 4] = 7
+    names = {"state_names": [*"abc", "goal", "pit"], "terminal_states": [3, 4]}
+    np.savez(path, model=model, loss=unit * loss, ideal_rule=np.full((5, 2), 0.5), steps=8, **names)
+    return [model] * 8, [(model * loss).sum(2)] * 8
+
+
+def test_a_learners_study_by_episode_does_not_depend_on_the_unit_of_the_loss(tmp_path):
+    """All its sweeps have 48 runs, and so share their compiled code."""
+    found = []
+    for unit in (1.0, 2.0**-40):
+        models, losses = corridor(tmp_path / "p.npz", unit)
+        given = {"score": "stage_cost", "episodes": 2, "weights": "0.5", "forgettings": "0.5,1"}
+        chosen = subject(request(tmp_path / "p.npz", **given, seeds=12, fresh_seeds=16))
+        with mock.patch.object(
+            searching, "schedule", return_value=[searching.Round(8, 3, 0.1)] * 3
+        ):
+            found.append(factors.run(0, chosen).comparison)
+    large, small = found
+    assert large.stage_cost.dims == ("setting", "seed", "episode")
+    assert_allclose(large.stage_cost[3], least_total(models, losses))
+    for name in ("weight", "forgetting", "prior", "ending_share"):
+        assert_allclose(small[name], large[name], atol=1e-9)
+    for name in ("temperature", "stage_cost"):
+        assert_allclose(small[name] / unit, large[name])
+
+
+def test_the_best_rule_for_an_ending_is_the_one_that_reaches_it_most_often(tmp_path):
+    models, _ = corridor(tmp_path / "p.npz")
+    chosen = subject(request(tmp_path / "p.npz", score="goal"))
+    best = -least_total(models, [-models[0][..., 3]] * 8)
+    assert chosen.target.title == "share ending in goal"
+    assert_allclose(-chosen.best_plan().value[0, 0], best)
+    assert subject(request(tmp_path / "p.npz", score="b")).best_plan is None
 
 
 def test_a_study_of_a_plant_maps_its_stability(tmp_path):
-    """The two cells have as many runs as one setting, so all sweeps share their compiled code."""
-    options = ["--weights", "0.5", "--seeds", "3", "--fresh-seeds", "6"]
-    result = study("unmodelled_lag", *options, "--out", tmp_path)
+    result = study("unmodelled_lag", "--weights", "0.5", "--temperature", 1, "--out", tmp_path)
     assert result.exit_code == 0, result.output
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(report.PLANT_FILES)
     problem = dfpd.examples.unmodelled_lag()
@@ -97,38 +182,45 @@ def test_a_study_of_a_plant_maps_its_stability(tmp_path):
         modes = np.linalg.eigvals(true.A + gain * true.B @ feedback)
         assert_allclose(radii.sel(gain=gain), abs(modes).max() ** 2)
     assert f"{radii.sel(gain=1).item():.3f} on the true one" in result.stdout
+    # Weight 1 must not lose for acting more randomly, so its rule is the certain one.
+    costs = xarray.load_dataset(tmp_path / "comparison.nc").cost
+    assert_allclose(costs[0], dfpd.evaluate_exact(problem, plan.feedback).cost)
+    assert "best on the true model" not in costs.setting
     for name in ("stability.png", "trajectories.png"):
         assert matplotlib.image.imread(tmp_path / name).std() > 0.1
 
 
-@pytest.mark.parametrize(("state", "weight"), [(None, 0.5), (0, 1.0)])
-def test_a_cell_with_a_failed_run_is_passed_over(state, weight):
-    runs = [[np.nan, 0.0], [1.0, 1.0], [2.0, 2.0], [np.nan, 9.0]]
-    cost = xarray.DataArray(runs, {"weight": [0.1, 0.5, 1.0, 0.7]}, ("weight", "seed"))
-    swept = xarray.Dataset({"cost": cost, "state_share": cost.expand_dims("state", -1)})
-    target = Target(name="cost", state=state)
-    assert factors._best(target, swept) == {"weight": weight}
-    with pytest.raises(ValueError, match="not finite in any cell"):
-        factors._best(target, swept.sel(weight=[0.1, 0.7]))
+def test_the_best_rule_for_a_plant_is_the_regulator_of_its_varying_truth():
+    plan = plants._subject(request("drifting_gain")).best_plan()
+    curvature = 0.0
+    for gain in np.linspace(3, 1, 200):
+        future = curvature + 1 / 0.1**2
+        feedback = -0.9 * gain * future / (1 / 0.3**2 + gain**2 * future)
+        curvature = 0.9 * future * (0.9 + gain * feedback)
+    assert_allclose(plan.feedback[0], feedback)
+    assert plan.covariance.max() < 1e-12
 
 
-def test_tuning_that_meets_a_failure_starts_again_from_the_best_cell(monkeypatch):
-    def tune(key, objective, start, *, starts, **_):
-        if starts > 1:
-            raise ValueError("The objective is not finite, where weight=0.5. Call it directly.")
-        return start
+def test_a_setting_with_a_failed_run_is_passed_over():
+    chosen, settings = subject(request("thesis")), np.array([[0.1, 1], [0.5, 1], [1, 1], [1, 0.5]])
+    losses = np.array([[np.nan, 0.0], [1.0, 1.0], [2.0, 2.0], [0.0, np.nan]])
+    assert factors._choice(chosen, settings, losses) == [2, 1]
+    with pytest.warns(UserWarning, match=r"2 of the 4 cells .*: \(0.1, 1.0\), \(1.0, 0.5\)"):
+        assert factors._best_cell(chosen, settings, losses, None).tolist() == [0.5, 1]
+    with pytest.raises(ValueError, match="not finite for any setting with weight 1"):
+        factors._choice(chosen, settings[[0, 1, 3]], losses[[0, 1, 3]])
 
-    monkeypatch.setattr(dfpd, "tune", tune)
-    chosen = subject(Request(source="paper", out=Path(), overwrite=False, key=0, given={}))
-    with pytest.warns(UserWarning, match=r"weight=0\.5\. Tuning starts again"):
-        assert factors._tune(None, chosen, None, {"weight": 0.9}) == {"weight": 0.9}
+
+@pytest.mark.parametrize(("gain", "chosen"), [(1e-15, 0), (1e-8, 0), (1e-4, 1)])
+def test_an_exact_gain_must_be_more_than_rounding(gain, chosen):
+    settings, losses = np.array([[1.0], [0.5]]), np.array([[1.0], [1 - gain]])
+    assert factors._choice(subject(request("paper")), settings, losses) == [0, chosen]
 
 
 def test_a_gymnasium_id_is_studied_for_its_reward():
-    request = Request(source="Taxi-v4", out=Path(), overwrite=False, key=0, given={"steps": 7})
-    chosen = subject(request)
+    chosen = subject(request("Taxi-v4", steps=7))
     assert (chosen.problem.size, chosen.problem.steps) == ((500, 6), 7)
-    assert (chosen.learns, chosen.score) == (False, "stage_cost")
+    assert (chosen.seeds, chosen.target.title) == (None, "stage cost per episode")
 
 
 def test_a_study_of_a_log_writes_its_rule_and_no_formulas(tmp_path):
@@ -140,21 +232,49 @@ def test_a_study_of_a_log_writes_its_rule_and_no_formulas(tmp_path):
     options = path, "--prefer", "=1+1", "--avoid", "NA, 01", "--column", "next_state=then"
     assert "would replace" in study(*options, "--out", tmp_path, "--overwrite").stderr
     out = tmp_path / "out"
-    result = study(*options, "--weights", "0.3", "--out", out)
+    forbidden = "--forbid-action", "-1=replace", "--forbid-action", "=1+1=service"
+    result = study(*options, *forbidden, "--weights", "0.3", "--temperature", 1, "--out", out)
     assert result.exit_code == 0, result.output
     assert sorted(path.name for path in out.iterdir()) == sorted(report.LOG_FILES)
-    assert "left to the prior (2): replace in =1+1; @běh in broken." in result.stdout
+    assert "without --untried (2): replace in =1+1; @běh in broken." in result.stdout
+    assert row(result, "the logged rule").endswith("not finite")
 
     stored = xarray.load_dataset(out / "advice.nc")
     rule = pandas.read_csv(out / "rule.csv", index_col=0)
-    assert stored.state.values.tolist() == ["=1+1", "-1", "NA, 01", "broken"]
-    assert list(rule.index) == ["'=1+1", "-1", "NA, 01", "broken"]
+    assert stored.state.values.tolist() == ["-1", "=1+1", "NA, 01", "broken"]
+    assert list(rule.index) == ["-1", "'=1+1", "NA, 01", "broken"]
     assert list(rule) == ["'@běh", "service", "replace"]
     fit = dfpd.fit_log(dfpd.read_log(EXAMPLES / "pump.csv"))
-    ideal = dfpd.ideal(arrival_loss=[0.0, 1.0, 2.0, 1.0], rule=np.full((4, 3), 1 / 3))
-    assert_allclose(rule, dfpd.solve(fit.model(), ideal, weight=stored.attrs["weight"]).rule)
-    assert stored.attrs["forgetting"] == fit.forgetting
+    allowed = np.array([[1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 1, 1]])
+    # An action that was never tried keeps its part of the ideal rule, but a forbidden one has none.
+    ideal = dfpd.ideal(
+        arrival_loss=[0.0, 1.0, 2.0, 1.0],
+        loss=np.where(allowed, 0, np.inf),
+        rule=[[1 / 2, 0, 1 / 2], [1 / 2, 1 / 2, 0], [1 / 3] * 3, [1 / 3] * 3],
+    )
+    plan = dfpd.solve(fit.model(), ideal, weight=stored.attrs["weight"])
+    assert_allclose(rule.iloc[[1, 0, 2, 3]], plan.rule)
+    assert stored.attrs["forgetting"] == pytest.approx(fit.forgetting, rel=1e-9)
     assert "another kind of study" in study("paper", "--out", out, "--overwrite").stderr
+
+
+def test_a_logs_flags_reach_the_library(tmp_path, monkeypatch):
+    def advise(key, fit, ideal, *, untried, **_):
+        assert untried
+        assert_allclose(fit.log.visits.sum().sum(), 800)
+        assert np.isinf(ideal.arrival_loss).tolist() == [x == "broken" for x in fit.log.states]
+        assert (ideal.rule == 0).all(0).tolist() == [x == "run" for x in fit.log.actions]
+        raise ValueError("Seen.")
+
+    monkeypatch.setattr(dfpd, "advise", advise)
+    monkeypatch.setattr(dfpd, "fit_log", lambda log, **_: mock.Mock(log=log, successors=None))
+    pandas.read_csv(EXAMPLES / "pump.csv")[::-1].to_csv(tmp_path / "log.csv", index=False)
+    options = "--prefer good --forbid broken --forbid-action run --untried --out"
+    arguments = tmp_path / "log.csv", *options.split(), tmp_path / "out"
+    refused = study(*arguments).stderr
+    assert "--newest-first" in refused
+    assert "--oldest-first" in refused
+    assert study(*arguments, "--newest-first").stderr == "Error: Seen.\n"
 
 
 def test_an_exit_that_may_lure_the_rule_gets_a_warning(tmp_path):
@@ -177,11 +297,14 @@ def test_an_exit_that_may_lure_the_rule_gets_a_warning(tmp_path):
         ("paper --forgettings 0.5", "does not learn"),
         ("cart_pole --score angle", "stage_cost or cost"),
         ("cart_pole --prior 2", "does not learn"),
-        ("drifting_gain --prior 0", "precision is 0"),
+        ("drifting_gain --prior 0", "--prior must be above 0"),
         ("unmodelled_lag --steps 9", "--steps does not apply"),
         ("paper --seeds 0", "--seeds"),
         ("theses", "'paper', 'thesis', 'switching'"),
-        ("thesis --temperature -1", "temperature is -1"),
+        ("thesis --temperature -1", "--temperature must be above 0"),
+        ("thesis --episodes 5", "only to a problem with terminal states"),
+        ("thesis --untried", "--untried applies only to a log"),
+        ("FrozenLake-v1 --episodes 5", "does not learn"),
         ("thesis --prefer s1", "--prefer applies only to a log"),
         ("FrozenLake-v1 --axes state,action,next_state", "--axes applies only"),
         ("FrozenLake-v1 --score 16", "The nearest are '"),
@@ -194,6 +317,11 @@ def test_an_exit_that_may_lure_the_rule_gets_a_warning(tmp_path):
         ("pump.csv", "--prefer or --avoid"),
         ("pump.csv --prefer good,wron", "--prefer names 'wron', but there is no such state."),
         ("pump.csv --avoid-action Run", "The nearest are 'run'"),
+        (
+            "pump.csv --prefer good --forbid-action wron=run",
+            "names 'wron', but there is no such st",
+        ),
+        ("pump.csv --prefer good --forbid-action worn=rn", "names 'rn', but there is no such act"),
         ("pump.csv --prefer good --avoid good", "contradict"),
         ("pump.csv --prefer good --column action=move", "no column 'move'"),
         ("pump.csv --prefer good --column move", "ROLE=NAME"),
@@ -213,6 +341,26 @@ def test_a_plant_is_not_written_among_a_problems_figures(tmp_path):
         (tmp_path / name).touch()
     refused = study("cart_pole", "--out", tmp_path, "--overwrite")
     assert "histograms.png from another kind of study" in refused.stderr
+
+
+def test_a_file_size_limit_gives_an_error_and_keeps_earlier_results(tmp_path):
+    """A full disk fails in the same way. The limit must not reach the process of the tests."""
+    program = """
+import resource, sys, numpy, xarray
+from dfpd_jax.cli import app
+from dfpd_jax.studies import problems, report
+results = xarray.Dataset({name: ("seed", numpy.arange(50_000.0)) for name in "abc"})
+files = {report.SUMMARY: "later", "sweep.nc": results}
+problems.study_problem = lambda _: report.Report(files=files, settings={})
+resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+app(["study", "paper", "--overwrite", "--out", sys.argv[1]])
+"""
+    for name in (report.SUMMARY, "sweep.nc"):
+        (tmp_path / name).write_text("earlier")
+    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "later\n")
+    assert done.stderr.startswith(f"Error: The results cannot be written to {tmp_path}")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"] * 2
 
 
 def test_the_folder_must_not_be_a_file(tmp_path):

@@ -2,6 +2,7 @@
 
 import textwrap
 import warnings
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import xarray
 
 import dfpd_jax as dfpd
 from dfpd_jax.search.labelling import FORMAT
-from dfpd_jax.studies import report
+from dfpd_jax.studies import figures, report
 from dfpd_jax.studies.request import Request
 from dfpd_jax.tabular.naming import Labels
 
@@ -21,11 +22,17 @@ _ROLES = "state", "action", "next_state", "episode"
 _WISHES = {
     "prefer": "prefer",
     "avoid": "avoid",
+    "forbid": "forbid",
     "terminal": "terminal_states",
     "prefer_action": "prefer_actions",
     "avoid_action": "avoid_actions",
 }
-OPTIONS = *_WISHES, "strength", "column", "encoding", "successors", "draws"
+_READING = "encoding", "newest_first"
+OPTIONS = (
+    *_WISHES,
+    *_READING,
+    *("forbid_action", "untried", "strength", "column", "successors", "draws"),
+)
 
 # By default, these keep the drawing and scoring of models to about half a minute.
 _MOST_DENSE_ENTRIES = 20_000
@@ -36,22 +43,24 @@ _MOST_PRINTED = 20
 
 def study_log(request: Request) -> report.Report:
     """Checks the request, and then carries it out."""
-    others = "forgettings", "seeds", "fresh_seeds", "reading", "axes", "agent"
+    others = "forgettings", "seeds", "fresh_seeds", "reading", "axes", "agent", "episodes"
     request.refuse(others, "does not apply to a log")
-    if not request.only(*_WISHES).keys() - {"terminal"}:
+    if not request.only(*_WISHES).keys() - {"terminal", "forbid"}:
         raise ValueError("A log does not say what is wanted. Name states with --prefer or --avoid.")
-    log = dfpd.read_log(request.source, **_columns(request), **request.only("encoding"))
+    log = dfpd.read_log(request.source, **_columns(request), **request.only(*_READING))
     wishes = {argument: _names(request, option, log) for option, argument in _WISHES.items()}
-    ideal = dfpd.preferences(log.states, log.actions, **wishes, **request.only("strength"))
-    exits = [x for x in wishes["terminal_states"] if x not in wishes["prefer"] + wishes["avoid"]]
+    more = {"forbid_actions": _forbidden_actions(request, log)} | request.only("strength")
+    ideal = dfpd.preferences(log.states, log.actions, **wishes, **more)
+    graded = wishes["prefer"] + wishes["avoid"] + wishes["forbid"]
+    exits = [x for x in wishes["terminal_states"] if x not in graded]
     if exits and wishes["prefer"]:
         warnings.warn(
             f"Every step outside the preferred states has a cost, so the rule may end an episode "
             f"in {exits[0]!r} just to end it sooner. To count the cost per step, omit --terminal.",
             stacklevel=2,
         )
-    target = request.target("cost", log.states)
-    options = request.only("draws", "steps", "temperature", "gamma")
+    target = request.target("cost", log.states, ideal.terminal_states)
+    options = request.only("draws", "steps", "temperature", "gamma", "untried")
     options["share_of" if target.maximise else "measure"] = target.name
     if "weights" in request.given:
         options["weights"] = request.grid("weights")
@@ -66,20 +75,24 @@ def study_log(request: Request) -> report.Report:
     scores = advice.scores
     if target.maximise:
         scores = scores.assign_coords(state=target.name)
-    paired = advice.comparison.set_axis([report.BASELINE, "best grid cell"])
-    table = report.table(
-        paired, ["weight"], target, f"{(scores.sizes['seed'] + 1) // 2} fresh posterior draws"
-    )
+    paired = advice.comparison.set_axis([report.BASELINE, report.GRID_CELL, "the logged rule"])
+    gain = paired.difference * (1 if target.maximise else -1)
+    paired["significant"] &= (gain < 0) | (advice.weight < 1)  # Or else the gain was only rounding.
+    samples = f"{(scores.sizes['seed'] + 1) // 2} fresh posterior draws"
+    table = report.table(paired, ["weight", "temperature"], target, samples)
     tables = {"rule": advice.rule.reindex(log.visits.index), "visits": log.visits}
+    tables["logged_score"] = advice.logged_scores
+    opening = _describe(fit, wishes["terminal_states"], "untried" in options)
     contents = (
         xarray.Dataset({"score": advice.scores} | tables, attrs=FORMAT),
-        report.curve(scores, "chosen", advice.weight),
+        figures.curve(scores, "chosen", advice.weight),
         advice.rule,
         log.visits,
-        "\n\n".join([_describe(fit, wishes["terminal_states"]), table, _rule(advice)]),
+        "\n\n".join([opening, table, _rule(advice)]),
     )
     settings = {"problem": request.source, "score": target.name, "successors": successors}
-    found = {"forgetting": fit.forgetting, "prior": fit.prior, "weight": advice.weight}
+    found = {"forgetting": fit.forgetting, "prior": fit.prior}
+    found |= {"weight": advice.weight, "temperature": advice.temperature}
     files = dict(zip(report.LOG_FILES, contents, strict=True))
     return report.Report(files=files, settings=settings | found)
 
@@ -97,31 +110,52 @@ def _columns(request: Request) -> dict[str, Any]:
     return columns
 
 
-def _names(request: Request, option: str, log: dfpd.Log) -> list[str]:
+def _split(request: Request, option: str, known: Container[str]) -> list[str]:
     """The labels that an option gives. A comma separates them, unless it is part of one."""
-    kind, known = ("action", log.actions) if option.endswith("action") else ("state", log.states)
-    names = [
+    return [
         name.strip()
         for text in request.given.get(option, ())
         for name in ([text] if text.strip() in known else text.split(","))
     ]
+
+
+def _names(request: Request, option: str, log: dfpd.Log) -> list[str]:
+    kind, known = ("action", log.actions) if option.endswith("action") else ("state", log.states)
+    names = _split(request, option, known)
     Labels(kind, known).find(f"--{option.replace('_', '-')}", names)
     return names
 
 
-def _describe(fit: dfpd.Fit, terminal: list[str]) -> str:
+def _forbidden_actions(request: Request, log: dfpd.Log) -> dict[str, list[str]]:
+    """The actions that --forbid-action rules out in each state. A label may hold = or a comma."""
+    meanings = {f"{s}={a}": ([s], a) for s in log.states for a in log.actions}
+    meanings |= {action: (list(log.states), action) for action in log.actions}
+    forbidden: dict[str, list[str]] = {}
+    for text in _split(request, "forbid_action", meanings):
+        if text not in meanings:
+            state, local, action = map(str.strip, text.rpartition("="))
+            Labels("state", log.states).find("--forbid-action", [state] if local else [])
+            Labels("action", log.actions).find("--forbid-action", [action])
+            text = f"{state}={action}"
+        states, action = meanings[text]
+        for state in states:
+            forbidden.setdefault(state, []).append(action)
+    return forbidden
+
+
+def _describe(fit: dfpd.Fit, terminal: list[str], untried: bool) -> str:
     log = fit.log
     unseen = [f"{action} in {state}" for state, action in log.unseen if state not in terminal]
-    listed = "; ".join(unseen[:_MOST_PRINTED]) + "; ..." * (len(unseen) > _MOST_PRINTED)
     possible = "any state" if fit.successors is None else "only the states that have followed it"
+    fate = "left to the prior" if untried else "not advised without --untried"
     paragraphs = [
         f"{len(log.transitions):,} transitions, {len(log.states):,} states and "
         f"{len(log.actions):,} actions. A state may lead to {possible}.",
         f"Forgetting factor {fit.forgetting:.9g}, prior count {fit.prior:.3g}, mean log predictive "
         f"probability {fit.log_predictive:.4f}.",
-        f"Never seen, so left to the prior ({len(unseen):,}): {listed}."
+        f"Never tried, so {fate} ({len(unseen):,}): {_some(unseen)}."
         if unseen
-        else "Every action was seen in every state that is not terminal.",
+        else "Every action was tried in every state that is not terminal.",
     ]
     return "\n".join(textwrap.fill(paragraph, 100) for paragraph in paragraphs)
 
@@ -129,4 +163,14 @@ def _describe(fit: dfpd.Fit, terminal: list[str]) -> str:
 def _rule(advice: dfpd.Advice) -> str:
     shown = advice.rule.iloc[:_MOST_PRINTED].rename_axis(index=None, columns=None)
     part = "The rule" if len(shown) == len(advice.rule) else "The first rows of the rule"
-    return f"{part} at weight {advice.weight:g}:\n{shown.to_string(float_format='{:.3f}'.format)}"
+    lines = [
+        f"{part} at weight {advice.weight:g} and temperature {advice.temperature:.4g}:",
+        shown.to_string(float_format="{:.3f}".format),
+    ]
+    if advice.unadvised:
+        lines.append(f"No advice where the log shows no allowed action: {_some(advice.unadvised)}.")
+    return "\n".join(lines)
+
+
+def _some(names: Sequence[str]) -> str:
+    return "; ".join(names[:_MOST_PRINTED]) + "; ..." * (len(names) > _MOST_PRINTED)

@@ -1,34 +1,27 @@
-"""The study of a problem: sweep its factors, tune them, and score the findings on fresh seeds."""
+"""The study of any problem: tune with and without discounting, sweep, and compare the findings."""
 
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import pandas
 import xarray
-from jax import Array
-from matplotlib.figure import Figure
 
 import dfpd_jax as dfpd
-from dfpd_jax import plot
-from dfpd_jax.search.comparing import best_cell, paired_table
-from dfpd_jax.studies import report
-from dfpd_jax.studies.request import Request, Target
-from dfpd_jax.studies.subjects import Subject, subject
+from dfpd_jax.search.comparing import paired_table
+from dfpd_jax.search.labelling import FORMAT
+from dfpd_jax.studies import figures, report, searching
+from dfpd_jax.studies.request import Request
+from dfpd_jax.studies.subjects import Subject
 
-# Enough for two parameters, and short enough that a whole study takes seconds.
-_TUNING_STEPS = 60
-_STARTS = 6
-_RUNS_PER_STEP = 32
-_BASELINE_SEEDS = 500
-# Tuning never lands on a bound, but a factor that gets this close stands for it.
-_NEARLY_ONE = 1 - 1e-7
-# Beyond this, tuning has one start, results leave out the occupancy, and figures some states.
-_MANY_STATES = 20
+# A difference below this part of the score may come from rounding, or from where tuning stopped.
+_RESOLUTION = 1e-6
+_MOST_NAMED_CELLS = 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,176 +29,191 @@ class Study:
     """What a study found.
 
     Attributes:
-        target: What was optimised.
-        swept: The results of the sweep.
-        tuned: The result of tuning.
-        comparison: Fresh runs of three settings, along ("setting", "seed").
+        swept: The results over the grid, with the other settings as tuned.
+        paths: The best settings and their "objective", along ("attempt", "step").
+        comparison: Fresh results for the rows of the table, along ("setting", "seed").
     """
 
-    target: Target
     swept: xarray.Dataset
-    tuned: dfpd.Tuned
+    paths: xarray.Dataset
     comparison: xarray.Dataset
 
 
-def study_problem(request: Request) -> report.Report:
-    """Checks the request for a tabular problem, and then carries it out."""
-    chosen = subject(request)
-    states = chosen.problem.state_names or tuple(map(str, range(chosen.problem.size[0])))
-    target = request.target(chosen.score, states)
-    study, files = carry_out(request, chosen, target, report.PROBLEM_FILES)
-    files["histograms.png"] = _histograms(study)
-    return report.Report(files=files, settings=chosen.settings | {"score": target.name})
-
-
 def carry_out(
-    request: Request, chosen: Subject, target: Target, names: Collection[str]
+    request: Request, subject: Subject, names: Collection[str]
 ) -> tuple[Study, dict[str, Any]]:
     """Runs a study that will write the files `names`, and makes those that every problem has."""
-    grid = {"weight": sorted({*request.grid("weights", chosen.grids[0]), 1.0})}
-    if chosen.learns:
-        grid["forgetting"] = request.grid("forgettings", chosen.grids[1])
     report.check_folder(request, names)
-    seeds = {"seeds": 200, "fresh_seeds": 2000} | request.only("seeds", "fresh_seeds")
-    study = run(jax.random.key(request.key), chosen, grid, target, **seeds)
+    study = run(request.key, subject)
     return study, {
         "sweep.nc": study.swept,
-        "tuning.nc": study.tuned.paths.assign_attrs(winner=study.tuned.winner),
+        "tuning.nc": study.paths,
         "comparison.nc": study.comparison,
-        "sweep.png": _landscape(study),
-        report.SUMMARY: f"{chosen.description}\n\n{_table(study)}",
+        "sweep.png": figures.landscape(subject.target.of(study.swept), study.comparison),
+        report.SUMMARY: f"{subject.description}\n\n{_summary(subject, study.comparison)}",
     }
 
 
-def run(
-    key: Array,
-    subject: Subject,
-    grid: dict[str, list[float]],
-    target: Target,
-    *,
-    seeds: int,
-    fresh_seeds: int,
-) -> Study:
-    """Runs a study. The grid's weights must include 1, which is the baseline."""
-    sweep_key, tune_key, fresh_key = jax.random.split(key, 3)
-    sweep = functools.partial(_sweep, subject, len(grid["weight"]))
-    best = functools.partial(_best, target)
-    swept = sweep(sweep_key, grid, seeds)
-    tuned = _tune(tune_key, subject, target, best(swept))
-    found = {name: 1.0 if x > _NEARLY_ONE else float(x) for name, x in tuned.parameters.items()}
-    baseline = {"weight": 1.0}
-    if subject.learns:
-        # The baseline may use the tuned forgetting factor too, or its gain would go to discounting.
-        plain = {"weight": [1.0], "forgetting": sorted({*grid["forgetting"], found["forgetting"]})}
-        baseline = best(sweep(sweep_key, plain, max(seeds, _BASELINE_SEEDS)))
-    settings = {report.BASELINE: baseline, "best grid cell": best(swept), "tuned": found}
-    rows = [
-        sweep(fresh_key, {name: [x] for name, x in cell.items()}, fresh_seeds)
-        for cell in settings.values()
-    ]
-    comparison = xarray.concat(
-        [row.squeeze(list(grid)) for row in rows], "setting", coords=list(grid)
-    ).assign_coords(setting=list(settings))
-    return Study(target=target, swept=swept, tuned=tuned, comparison=comparison)
+def run(seed: int, subject: Subject) -> Study:
+    """Runs a study. Each of its stages has random numbers of its own, which `seed` fixes."""
+    rounds, ranges = searching.schedule(subject.seeds), list(subject.ranges.values())
+    results = _scorer(seed, subject, least=2 * rounds[0].candidates if subject.seeds is None else 0)
+
+    def losses(settings: np.ndarray, seeds: int) -> np.ndarray:
+        return _losses(subject, results(settings, seeds))
+
+    def choose(*found: np.ndarray) -> np.ndarray:
+        # Whatever else is good about a discounted setting, weight 1 gets it too.
+        settings = np.array([*found, *([1.0, *x[1:]] for x in found)])
+        settings = pandas.DataFrame(settings).drop_duplicates().to_numpy()
+        return settings[_choice(subject, settings, losses(settings, subject.fresh_seeds))]
+
+    search = functools.partial(searching.search, np.random.default_rng(seed), losses)
+    paths, reached = search(ranges, rounds)
+    baseline, tuned = choose(*paths[:, -1])
+    if tuned[0] < 1:  # Discounting may only have had the luckier search, so weight 1 gets two more.
+        again = search([searching.Range.fixed(1.0), *ranges[1:]], rounds, paths[:, -1])
+        paths, reached = np.r_[paths, again[0]], np.r_[reached, again[1]]
+        baseline, tuned = choose(*paths[:, -1])
+    cells = np.array([(*x, *tuned[len(x) :]) for x in itertools.product(*subject.grid.values())])
+    swept = results(cells, subject.seeds or 1, progress=True)
+    cell = _best_cell(subject, cells, _losses(subject, swept), baseline)
+    baseline, tuned = choose(baseline, tuned, cell)
+    fresh = results(np.array([baseline, cell, tuned]), subject.fresh_seeds)
+    fresh = fresh.assign_coords(setting=[report.BASELINE, report.GRID_CELL, report.TUNED])
+    return Study(
+        swept=_as_grid(subject, swept),
+        paths=_history(subject, paths, reached, tuned),
+        comparison=_with_yardstick(subject, fresh),
+    )
 
 
-def _best(target: Target, results: xarray.Dataset) -> dict[str, float]:
-    """The best cell. One with a failed run, which the sweep has warned of, is never that."""
-    scores = target.of(results)
-    if not np.isfinite(scores).all("seed").any():
-        raise ValueError(
-            f"The {target.title} is not finite in any cell. Either the runs fail, or the agent "
-            "does what the ideal forbids: give that a finite loss, or choose a state's share with "
-            "--score."
-        )
-    worst = -np.inf if target.maximise else np.inf
-    return best_cell(scores.fillna(worst), {}, maximise=target.maximise)
+def _scorer(seed: int, subject: Subject, least: int) -> Callable[..., xarray.Dataset]:
+    """Gives the results of settings `[N, P]` along ("setting", "seed"), on new seeds each time.
 
-
-def _sweep(
-    subject: Subject, slots: int, key: Array, grid: dict[str, Any], seeds: int
-) -> xarray.Dataset:
-    agent = subject.agent if subject.learns else _solved(subject, grid["weight"], slots)
-    unwanted = "occupancy" if subject.problem.size[0] > _MANY_STATES else None
-
-    def experiment(key: Array, **factors: Any) -> dfpd.Score:
-        score = dfpd.evaluate(key, subject.problem, agent(**factors), runs=1)
-        kept = {name: x for name, x in score.measures.items() if name != unwanted}
-        return dataclasses.replace(score, measures=kept)
-
-    return dfpd.sweep(key, experiment, grid, seeds=seeds)
-
-
-def _solved(subject: Subject, weights: list[float], slots: int) -> Callable[..., dfpd.Plan]:
-    """Looks up the plan for one of `weights`, so that no seed solves it again.
-
-    The table always has `slots` rows, which lets a study's sweeps share their compiled code.
+    Fewer than `least` settings are repeated, so that all calls share their compiled code.
     """
-    plans = []
-    for weight in weights:
-        try:
-            plans.append(subject.agent(weight=weight))
-        except ValueError as error:
-            raise ValueError(f"At weight {weight:g}: {error}") from None
-    table = jax.tree.map(lambda *x: np.resize(x, (slots, *x[0].shape)), *plans)
-    table, labels = jax.device_put((table, np.resize(weights, slots)))
-    return lambda weight: jax.tree.map(lambda x: x[(labels == weight).argmax()], table)
+    experiment = jax.jit(lambda key, setting: _trimmed(subject.run(key, setting)))
+
+    keys = (jax.random.fold_in(jax.random.key(seed), i) for i in itertools.count())
+
+    def results(settings: np.ndarray, seeds: int, progress: bool = False) -> xarray.Dataset:
+        padded = np.resize(settings, (max(len(settings), least), settings.shape[1]))
+        found = _quiet_sweep(
+            next(keys), experiment, {"setting": padded}, seeds=seeds, progress=progress
+        )
+        labels = {name: ("setting", x) for name, x in zip(subject.ranges, settings.T, strict=True)}
+        return found.isel(setting=slice(len(settings))).assign_coords(labels)
+
+    return results
 
 
-def _tune(key: Array, subject: Subject, target: Target, best: dict[str, float]) -> dfpd.Tuned:
-    def objective(key: Array, **factors: Any) -> Array:
-        agent = subject.agent(**factors)
-        if subject.learns:
-            score = dfpd.evaluate(key, subject.problem, agent, runs=_RUNS_PER_STEP)
-        else:
-            score = dfpd.evaluate_exact(subject.problem, agent)
-        if subject.is_linear:  # The cost of an unstable loop spans many orders of magnitude.
-            return jnp.log(target.of(score))
-        return -target.of(score) if target.maximise else target.of(score)
-
-    tune = functools.partial(dfpd.tune, key, objective, bounds=(0, 1), steps=_TUNING_STEPS)
-    if subject.problem.size[0] <= _MANY_STATES:
-        try:
-            return tune(dict.fromkeys(best, 0.5), starts=_STARTS)
-        except ValueError as error:  # The starts lie all over, also where the runs fail.
-            reason = str(error).partition(". ")[0]
-            warnings.warn(f"{reason}. Tuning starts again from the best grid cell.", stacklevel=2)
-    return tune(best, starts=1)
+def _quiet_sweep(*arguments: Any, **options: Any) -> xarray.Dataset:
+    with warnings.catch_warnings():  # Tuning is bound to try some settings that fail.
+        warnings.filterwarnings("ignore", ".* cells hold NaN", RuntimeWarning)
+        return dfpd.sweep(*arguments, **options)
 
 
-def _table(study: Study) -> str:
-    # This is the table of `compare`, which would run and compile everything again for one measure.
-    scores, factors = study.target.of(study.comparison), list(study.tuned.parameters)
-    paired = paired_table({row.setting.item(): row.values for row in scores}, report.CONFIDENCE)
-    paired = paired.assign(**{name: scores[name].values for name in factors})
-    return report.table(paired, factors, study.target, f"{scores.sizes['seed']} fresh seeds")
+def _trimmed(score: dfpd.Score) -> dfpd.Score:
+    measures = dict(score.measures)
+    if "occupancy" in measures and score.occupancy.shape[-2] > figures.MANY_STATES:
+        del measures["occupancy"]
+    return dataclasses.replace(score, measures=measures)
 
 
-def _landscape(study: Study) -> Figure:
-    data = study.target.of(study.swept)
-    if "forgetting" not in data.dims:
-        return report.curve(data, "tuned", float(study.tuned.parameters["weight"]))
-    figure = Figure(report.FIGURE_SIZE, layout="constrained")
-    ax = plot.heat_map(data, ax=figure.subplots())
-    # Paths that start far outside a narrow grid would squeeze its cells.
-    tuned, margin = float(study.tuned.parameters["forgetting"]), np.ptp(ax.get_xlim()) / 30
-    shown = *ax.get_xlim(), tuned - margin, tuned + margin
-    plot.tuning_path(study.tuned, ax=ax).set_xlim(min(shown), max(shown))
-    return figure
+def _losses(subject: Subject, results: xarray.Dataset) -> np.ndarray:
+    return subject.target.of(results).values * (-1 if subject.target.maximise else 1)
 
 
-def _histograms(study: Study) -> Figure:
-    figure = Figure((10, 4), layout="constrained")
-    many = study.comparison.sizes["state"] > _MANY_STATES
-    left, right = figure.subplots(1, 2, sharey=not many)
-    shares = study.comparison.state_share.mean(["setting", "seed"]).values
-    shown = study.comparison.isel(state=np.sort(np.argsort(-shares)[:_MANY_STATES]))
-    settings = {name: shown.sel(setting=name) for name in shown.setting.values}
-    plot.state_histogram(settings, ax=left)
-    plot.action_histogram(settings, ax=right)
-    if many:
-        left.set_xlabel(f"the {_MANY_STATES} commonest of {len(shares):,} states")
-    for ax in (left, right):
-        if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 50:
-            ax.tick_params("x", labelrotation=90)
-    return figure
+def _choice(subject: Subject, settings: np.ndarray, losses: np.ndarray) -> list[int]:
+    """The best row with weight 1, and then the best of all if it is surely better, or the same."""
+    means = searching.mean_losses(losses)
+    plain = int(np.where(settings[:, 0] == 1, means, np.inf).argmin())
+    if settings[plain, 0] < 1 or np.isinf(means[plain]):
+        subject.usual_agent()  # If it cannot be built, its own error gives the cause.
+        raise ValueError(
+            f"The {subject.target.title} is not finite for any setting with weight 1. Either the "
+            "runs fail, or the agent does what the ideal forbids: give that a finite loss, or "
+            "choose a state's share with --score."
+        )
+    best = int(means.argmin())
+    table = _paired(subject, {report.BASELINE: losses[plain], report.TUNED: losses[best]})
+    return [plain, best if table.significant[report.TUNED] else plain]
+
+
+def _best_cell(
+    subject: Subject, cells: np.ndarray, losses: np.ndarray, otherwise: np.ndarray
+) -> np.ndarray:
+    """The best cell with a weight below 1. One with a failed run is named, and passed over."""
+    means = searching.mean_losses(losses)
+    if len(failed := cells[np.isnan(losses).any(1), : len(subject.grid)]):
+        listed = ", ".join(str(tuple(x)) for x in failed[:_MOST_NAMED_CELLS].tolist())
+        warnings.warn(
+            f"Runs failed in {len(failed)} of the {len(cells)} cells of "
+            f"({', '.join(subject.grid)}): {listed}{', ...' * (len(failed) > _MOST_NAMED_CELLS)}.",
+            stacklevel=2,
+        )
+    means[cells[:, 0] == 1] = np.inf
+    return cells[means.argmin()] if np.isfinite(means.min()) else otherwise
+
+
+def _as_grid(subject: Subject, swept: xarray.Dataset) -> xarray.Dataset:
+    others = {name: swept[name].item(0) for name in subject.ranges if name not in subject.grid}
+    cells = swept.drop_vars([*subject.ranges, "setting"]).assign_coords(
+        xarray.Coordinates.from_pandas_multiindex(
+            pandas.MultiIndex.from_product(subject.grid.values(), names=subject.grid), "setting"
+        )
+    )
+    return cells.unstack("setting").transpose(*subject.grid, ...).assign_coords(others)
+
+
+def _history(
+    subject: Subject, paths: np.ndarray, reached: np.ndarray, tuned: np.ndarray
+) -> xarray.Dataset:
+    columns = dict(zip(subject.ranges, np.moveaxis(paths, -1, 0), strict=True))
+    data = {
+        name: (("attempt", "step"), x) for name, x in (columns | {"objective": reached}).items()
+    }
+    winner = int((paths[:, -1] == tuned).sum(1).argmax())
+    return xarray.Dataset(data, {"step": range(paths.shape[1])}, FORMAT | {"winner": winner})
+
+
+def _with_yardstick(subject: Subject, rows: xarray.Dataset) -> xarray.Dataset:
+    """Adds the exact score of the best rule on the true model, as that of every seed."""
+    if (best_plan := subject.best_plan) is None:
+        return rows
+    key = jax.random.key(0)
+    best = _quiet_sweep(
+        key, lambda key: _trimmed(subject.exact_score(best_plan())), {}, progress=False
+    )
+    first = {name: 0 for name in ("seed", "episode") if name in best.dims}
+    best = best.isel(first, drop=True).expand_dims(setting=[report.YARDSTICK])
+    best = best.assign_coords({name: ("setting", [np.nan]) for name in subject.ranges})
+    return xarray.concat([rows, best], "setting").transpose("setting", "seed", ...)
+
+
+def _paired(subject: Subject, scores: dict[str, np.ndarray]) -> pandas.DataFrame:
+    """The table of `compare`, in which any row but the baseline may have failed, and is NaN."""
+    # Two equal samples have the mean of an exact score, and no error.
+    copies = 2 if subject.seeds is None else 1
+    finite = {
+        name: row.repeat(copies)
+        for name, row in scores.items()
+        if name == report.BASELINE or np.isfinite(row).all()
+    }
+    table = paired_table(finite, report.CONFIDENCE).reindex(list(scores))
+    least = _RESOLUTION * max(abs(table["mean"][report.BASELINE]), subject.unit)
+    return table.assign(significant=table.significant.eq(True) & (abs(table.difference) > least))
+
+
+def _summary(subject: Subject, rows: xarray.Dataset) -> str:
+    scores = {row.setting.item(): row.values for row in subject.target.of(rows)}
+    table = _paired(subject, scores).assign(**{x: rows[x].values for x in subject.ranges})
+    samples = None if subject.seeds is None else f"{subject.fresh_seeds} fresh seeds"
+    edges = [
+        f"For '{row}', the {name} is at the edge of what was searched, {edge:.6g}."
+        for row in (report.BASELINE, report.TUNED)[: 1 + (table.weight[report.TUNED] < 1)]
+        for name, searched in subject.ranges.items()
+        if (edge := searched.edge(table[name][row])) is not None
+    ]
+    return "\n".join([report.table(table, list(subject.ranges), subject.target, samples), *edges])

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import pandas
 import xarray
 from matplotlib.figure import Figure
 
-from dfpd_jax import __version__, plot
+from dfpd_jax import __version__
 from dfpd_jax.studies.request import Request, Target
 
 SUMMARY = "summary.txt"
@@ -21,9 +22,11 @@ _SHARED_FILES = "sweep.nc", "tuning.nc", "comparison.nc", "sweep.png", SUMMARY
 PROBLEM_FILES = *_SHARED_FILES, "histograms.png"
 PLANT_FILES = *_SHARED_FILES, "stability.nc", "stability.png", "trajectories.png"
 LOG_FILES = "advice.nc", "sweep.png", "rule.csv", "visits.csv", SUMMARY
-BASELINE = "no discounting"
+BASELINE, GRID_CELL, TUNED = "no discounting", "best grid cell", "tuned"
+YARDSTICK = "best on the true model"
 CONFIDENCE = 0.95
-FIGURE_SIZE = 7.5, 5.5
+_MOST_ENDINGS = 6
+_ROUNDING = 1e-12
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,20 +76,29 @@ def write(request: Request, report: Report) -> None:
     request.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=request.out, prefix=".partial-") as temporary:
         aside = Path(temporary)
-        for name, content in report.files.items():
-            if isinstance(content, xarray.Dataset):
-                content.assign_attrs(attributes).to_netcdf(aside / name, engine="h5netcdf")
-            elif isinstance(content, Figure):
-                content.savefig(aside / name, dpi=150)
-            elif isinstance(content, pandas.DataFrame):
-                # Excel takes a file for UTF-8 only if it has a byte-order mark.
-                inert = content.rename(index=_inert, columns=_inert)
-                inert.to_csv(aside / name, encoding="utf-8-sig")
-            else:
-                (aside / name).write_text(content + "\n", encoding="utf-8")
+        try:
+            for name, content in report.files.items():
+                _save(content, aside / name, attributes)
+        except OSError as error:
+            raise OSError(
+                f"The results cannot be written to {request.out}, which is left as it was: {error}"
+            ) from None
         check_folder(request, report.files)  # Another study may have finished meanwhile.
         for name in report.files:
             (aside / name).replace(request.out / name)
+
+
+def _save(content: Any, path: Path, attributes: dict[str, Any]) -> None:
+    if isinstance(content, xarray.Dataset):
+        # HDF5 crashes the process if a write fails, so it is kept away from the disk.
+        path.write_bytes(content.assign_attrs(attributes).to_netcdf(engine="h5netcdf"))
+    elif isinstance(content, Figure):
+        content.savefig(path, dpi=150)
+    elif isinstance(content, pandas.DataFrame):
+        # Excel takes a file for UTF-8 only if it has a byte-order mark.
+        content.rename(index=_inert, columns=_inert).to_csv(path, encoding="utf-8-sig")
+    else:
+        path.write_text(content + "\n", encoding="utf-8")
 
 
 def _inert(label: str) -> str:
@@ -96,37 +108,77 @@ def _inert(label: str) -> str:
     return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", label)
 
 
-def table(paired: pandas.DataFrame, factors: list[str], target: Target, samples: str) -> str:
-    """Words a table of `compare` that also has a column for each of the `factors`."""
-    rows = [["setting", *factors, target.title, "paired difference", "more than noise?"]]
+def table(
+    paired: pandas.DataFrame, settings: list[str], target: Target, samples: str | None
+) -> str:
+    """Words a table of `compare` that also has a column for each of the `settings`.
+
+    A row without settings is there for comparison, and gets no verdict. `samples` says what the
+    means are over, and is None if the scores are exact.
+    """
+    asked = "more than noise?" if samples else "more than rounding?"
+    rows = [["setting", *settings, target.title, "paired difference", asked]]
+    helped = False
     for name, row in paired.iterrows():
-        better = (row.difference > 0) == target.maximise
-        verdict = ("yes, better" if better else "yes, worse") if row.significant else "no"
-        change = _with_error(row.difference, row.difference_error, "+")
-        setting = [f"{row[x]:.{7 if row[x] > 0.999 else 4}g}" for x in factors]
-        rows.append([name, *setting, _with_error(row["mean"], row.error), change, verdict])
-    rows[1][-2:] = "", ""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    note = (
-        f"Means and standard errors over {samples}, shared by the rows.\n"
-        f"A difference is more than noise if its {CONFIDENCE:.0%} interval leaves out 0."
+        values = ["" if np.isnan(row[x]) else _setting(row[x]) for x in settings]
+        change = verdict = ""
+        if name != BASELINE and np.isfinite(row["mean"]):
+            change = _with_error(row.difference, row.difference_error, row["mean"], "+")
+        if change and any(values):
+            better = (row.difference > 0) == target.maximise
+            verdict = ("yes, better" if better else "yes, worse") if row.significant else "no"
+            helped |= better and row.significant
+        rows.append(
+            [name, *values, _with_error(row["mean"], row.error, row["mean"]), change, verdict]
+        )
+    notes = ["The scores are exact."]
+    if samples:
+        notes = [
+            f"Means and standard errors over {samples}, shared by the rows.",
+            f"A difference is more than noise if its {CONFIDENCE:.0%} interval leaves out 0.",
+        ]
+    finding = "Discounting helped." if helped else "Discounting was not found to help."
+    return "\n".join([_aligned(rows), "", finding, *notes])
+
+
+def endings(comparison: xarray.Dataset, target: Target) -> str:
+    """A table of how long the episodes last, and of the terminal states that most of them reach."""
+    means = comparison.mean(["seed", "episode"], skipna=False)
+    shares = means.ending_share.isel(state=list(target.terminal_states)).to_pandas()
+    most = shares.max()
+    shown = (most.rank(method="first", ascending=False) <= _MOST_ENDINGS) & (most > 0)
+    commonest = shares if len(most) <= _MOST_ENDINGS else shares.loc[:, shown]
+    columns = {f"ends in {name}": x for name, x in commonest.items()}
+    if len(columns) < (most > 0).sum():
+        columns["ends elsewhere"] = shares.sum(axis=1) - commonest.sum(axis=1)
+    columns["cut off"] = (1 - shares.sum(axis=1, skipna=False)).clip(0)
+    rows = [
+        [name, f"{length:.2f}", *(f"{x[name]:.4f}" for x in columns.values())]
+        for name, length in means.length.to_pandas().items()
+    ]
+    table = _aligned([["setting", "steps", *columns], *rows])
+    return (
+        f"The mean length of an episode, and the share of episodes that end in each way:\n{table}"
     )
-    return "\n".join([*lines, "", note])
 
 
-def _with_error(value: float, error: float, sign: str = "") -> str:
-    """Four decimals, or up to ten if the error would otherwise show as 0."""
-    if abs(value) >= 1e6:
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _setting(value: float) -> str:
+    return f"{value:.{7 if 0.999 < value < 1 else 4}g}"
+
+
+def _with_error(value: float, error: float, size: float, sign: str = "") -> str:
+    """A number beside a score of the given `size`, with more decimals if its error needs them."""
+    if not np.isfinite(value):
+        return "not finite"
+    rounding = _ROUNDING * abs(size)
+    if error <= rounding:
+        return f"{value:{sign}.6g}" if abs(value) > rounding else "0"
+    if not 1e-3 <= max(abs(size), error) < 1e6:
         return f"{value:{sign}.3e} +- {error:.1e}"
     digits = next((n for n in range(4, 11) if round(error, n)), 4)
     return f"{value:{sign}.{digits}f} +- {error:.{digits}f}"
-
-
-def curve(data: xarray.DataArray, label: str, weight: float) -> Figure:
-    """A score against the weight, with a line at one weight."""
-    figure = Figure(FIGURE_SIZE, layout="constrained")
-    ax = plot.curve(data, ax=figure.subplots())
-    ax.axvline(weight, color="black", ls="--", label=f"{label}: {weight:.4g}")
-    ax.legend()
-    return figure

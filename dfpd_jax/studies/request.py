@@ -1,9 +1,13 @@
 """What the user asked of a study, and the reading of the options that are text."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import xarray
 
 DEFAULT_GRID = "0:1:11"
 # At weight 0 a linear design ignores the future, and a short memory learns nothing of a plant.
@@ -65,14 +69,17 @@ class Request:
             )
         return sorted(set(values))
 
-    def target(self, default: str, states: Sequence[str]) -> "Target":
+    def target(
+        self, default: str, states: Sequence[str] = (), terminal_states: tuple[int, ...] = ()
+    ) -> "Target":
         """The score that --score names. An exact match goes before one in another letter case."""
         from dfpd_jax.tabular.naming import suggest  # The command's help must not import JAX.
 
         text = self.given.get("score", default).strip()
-        targets = {name: Target(name=name, state=None) for name in MEASURES}
+        target = functools.partial(Target, terminal_states=terminal_states)
+        targets = {name: target(name=name, state=None) for name in MEASURES}
         for number, name in enumerate(states):
-            targets[f"share:{name}"] = share = Target(name=name, state=number)
+            targets[f"share:{name}"] = share = target(name=name, state=number)
             targets.setdefault(name, share)
         alike = [name for name in targets if name.casefold() == text.casefold()]
         if text in targets or len(alike) == 1:
@@ -94,10 +101,12 @@ class Target:
     Attributes:
         name: The name of the measure or of the state.
         state: The state's number, or None for a cost.
+        terminal_states: Those of the problem. If it has any, scores are by episode.
     """
 
     name: str
     state: int | None
+    terminal_states: tuple[int, ...]
 
     @property
     def maximise(self) -> bool:
@@ -107,10 +116,14 @@ class Target:
     @property
     def title(self) -> str:
         """The heading of the score's column."""
-        return f"share of {self.name}" if self.maximise else self.name.replace("_", " ")
+        if self.state in self.terminal_states:
+            return f"share ending in {self.name}"
+        if self.maximise:
+            return f"share of {self.name}"
+        return self.name.replace("_", " ") + " per episode" * bool(self.terminal_states)
 
-    def of(self, results: Any) -> Any:
-        """The target in a score, or in a sweep's results."""
-        if self.state is None:
-            return getattr(results, self.name)
-        return results.state_share[..., self.state]
+    def of(self, results: "xarray.Dataset") -> "xarray.DataArray":
+        """The target in a sweep's results, averaged over any episodes."""
+        shares = "ending_share" if self.state in self.terminal_states else "state_share"
+        scores = results[self.name] if self.state is None else results[shares][..., self.state]
+        return scores.mean("episode", skipna=False) if self.terminal_states else scores

@@ -1,55 +1,69 @@
-"""The problems that the command can study, and the agents that it studies on them."""
+"""What a study of a problem needs to know, whichever family the problem is of."""
 
 import dataclasses
-import functools
+import math
+import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
+from jax import Array
 
 import dfpd_jax as dfpd
-from dfpd_jax.core.timing import common_duration
-from dfpd_jax.studies.request import DEFAULT_GRID, Request
+from dfpd_jax.studies.request import DEFAULT_GRID, Request, Target
+from dfpd_jax.studies.searching import WEIGHT, Range
 
-# The priors and the tie rules that the documented figures use.
-_LEARNING_EXAMPLES = {"thesis": (1.0, "last"), "switching": (0.3, "soft")}
-# Beyond this, a run is too short to learn the model, and replanning at each step is slow.
-_MOST_STATES_TO_LEARN = 8
-_SOURCES = (
-    "The problem must be one of 'paper', 'thesis', 'switching', 'cart_pole', 'drifting_gain', "
-    "'unmodelled_lag', a Gymnasium id such as FrozenLake-v1, a .npz or .mat file, or a log in a "
-    ".csv, .tsv or .txt file."
-)
+_SEEDS = {"seeds": 200, "fresh_seeds": 2000}
+# A run of many episodes takes that much longer, and has less noise.
+_EPISODES, _EPISODIC_SEEDS = 10, {"seeds": 20, "fresh_seeds": 200}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Subject:
-    """A problem, and the agents whose factors are studied on it.
+    """A problem, and the agents whose settings are studied on it.
 
     Attributes:
         problem: The problem.
-        agent: Builds an agent from the factors.
-        learns: Whether the factors include `forgetting` as well as `weight`.
-        score: The default of --score.
+        target: What is optimised.
+        agent: Builds an agent from the settings.
+        ranges: Where to look for each setting, the weight first.
+        grid: The values of the factors to sweep.
+        seeds: The runs in each cell of the grid, or None for a plan, whose score is exact.
+        fresh_seeds: The runs for each row of the table.
+        episodes: The episodes in a run, or None if the problem has no terminal state.
+        unit: A typical size of the target.
+        best_plan: Builds the best rule on the true model, if that is defined.
         description: A sentence on the problem and the agent.
         settings: What the files record of the choices made.
-        grids: The defaults of --weights and --forgettings.
     """
 
     problem: Any
+    target: Target
     agent: Callable[..., Any]
-    learns: bool
-    score: str
+    ranges: dict[str, Range]
+    grid: dict[str, list[float]]
+    seeds: int | None
+    fresh_seeds: int
+    episodes: int | None
+    unit: float
+    best_plan: Callable[[], Any] | None
     description: str
     settings: dict[str, Any]
-    grids: tuple[str, str] = DEFAULT_GRID, DEFAULT_GRID
 
-    @property
-    def is_linear(self) -> bool:
-        """Whether the problem is linear-Gaussian, and not tabular."""
-        return isinstance(self.problem, dfpd.linear.Problem)
+    def run(self, key: Array, settings: Array) -> dfpd.Score:
+        """The score of one run with the `settings`, `[P]`, or a plan's exact score."""
+        agent = self.agent(**dict(zip(self.ranges, settings, strict=True)))
+        if self.seeds is None:
+            return self.exact_score(agent)
+        return dfpd.evaluate(key, self.problem, agent, runs=1, episodes=self.episodes)
+
+    def exact_score(self, plan: Any) -> dfpd.Score:
+        """A plan's expected score, which is the same in every episode."""
+        return dfpd.evaluate_exact(self.problem, plan, episodes=1 if self.episodes else None)
+
+    def usual_agent(self) -> Any:
+        """The agent without any tuning. Unlike a traced one, it can say what is wrong with it."""
+        return self.agent(**{name: x.usual for name, x in self.ranges.items()})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,11 +72,14 @@ class Agents:
 
     Attributes:
         default: The default of --agent.
-        plan: Builds a plan from `weight`.
+        plan: Builds a plan from `weight` and `temperature`.
         planning: What that agent does, in words.
-        adaptive: Builds an adaptive agent from a prior, `weight` and `forgetting`.
-        learning: What that agent does, in words that its prior completes.
-        prior: The default of --prior.
+        adaptive: Builds an adaptive agent from those, `forgetting` and `prior`.
+        learning: What that agent does, in words.
+        costs: The smallest and the largest size of the costs that a temperature divides.
+        usual_temperature: The one to take if it makes no difference.
+        grids: The defaults of --weights and --forgettings.
+        shortest_memory: The lowest forgetting factor that is likely to be of use.
     """
 
     default: str
@@ -70,109 +87,78 @@ class Agents:
     planning: str
     adaptive: Callable[..., Any]
     learning: str
-    prior: float = 1.0
+    costs: tuple[float, float] = 1.0, 1.0
+    usual_temperature: float = 1.0
+    grids: tuple[str, str] = DEFAULT_GRID, DEFAULT_GRID
+    shortest_memory: float = 0.1
 
 
 def choose_agent(
     request: Request,
     problem: Any,
     agents: Agents,
+    target: Target,
     *,
     opening: str,
     settings: dict[str, Any],
-    **fields: Any,
+    best_plan: Callable[[], Any] | None,
 ) -> Subject:
     """The subject with the agent that was asked for. `opening` begins its description."""
     kind = request.given.get("agent", agents.default)
-    settings = settings | {"agent": kind, "steps": problem.steps}
-    if kind == "plan":
-        reason = f"does not apply to '{request.source}', whose agent does not learn"
-        request.refuse(["forgettings", "prior"], f"{reason}. Pass --agent adaptive")
-        agent, acting = agents.plan, agents.planning
+    learns, episodic = kind == "adaptive", bool(target.terminal_states)
+    grid = {"weight": sorted({*request.grid("weights", agents.grids[0]), 1.0})}
+    if not episodic:
+        request.refuse(["episodes"], "applies only to a problem with terminal states")
+    if learns:
+        grid["forgetting"] = request.grid("forgettings", agents.grids[1])
+        effort = _EPISODIC_SEEDS | {"episodes": _EPISODES} if episodic else _SEEDS
+        effort = effort | request.only("seeds", "fresh_seeds", "episodes")
     else:
-        settings["prior"] = prior = request.given.get("prior", agents.prior)
-        agent, acting = functools.partial(agents.adaptive, prior), f"{agents.learning} {prior:g}"
-        agent(weight=1.0, forgetting=1.0)  # Traced values could not say what is wrong with them.
-    return Subject(
+        reason = f"does not apply to '{request.source}', whose agent does not learn"
+        request.refuse(["forgettings", "prior", "episodes"], f"{reason}. Pass --agent adaptive")
+        if request.only("seeds", "fresh_seeds"):
+            warnings.warn("A plan is scored exactly, so no seeds are used.", stacklevel=2)
+        effort = {"episodes": 1} if episodic else {}
+    length = f"{problem.steps:,} steps in a run"
+    if episodic:
+        length = f"at most {problem.steps:,} steps in an episode"
+    acting = agents.learning if learns else agents.planning
+    if learns and episodic:
+        acting += f", over {effort['episodes']:,} episodes"
+    fixed = request.only("temperature", "prior")
+    for name, value in fixed.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"--{name} must be above 0 and finite, but is {value:g}.")
+    chosen = Subject(
         problem=problem,
-        agent=agent,
-        learns=kind != "plan",
-        description=f"{opening} and {problem.steps:,} steps in a run. The agent {acting}.",
-        settings=settings,
-        **fields,
+        target=target,
+        agent=agents.adaptive if learns else agents.plan,
+        ranges=_ranges(agents, learns) | {name: Range.fixed(x) for name, x in fixed.items()},
+        grid=grid,
+        seeds=effort.get("seeds"),
+        fresh_seeds=effort.get("fresh_seeds", 1),
+        episodes=effort.get("episodes"),
+        unit=1.0 if target.maximise else agents.costs[0],
+        best_plan=best_plan,
+        description=f"{opening} and {length}. The agent {acting}.",
+        settings=settings | fixed | {"agent": kind, "steps": problem.steps, "score": target.name},
     )
+    jax.eval_shape(lambda: chosen.usual_agent())  # It checks the options.
+    return chosen
 
 
-def subject(request: Request) -> Subject:
-    """Loads a tabular problem, and chooses its agent unless the user did."""
-    name = request.source.lower()
-    problem, score, settings = _load(request)
-    states, actions = problem.size
-    known = _alike(problem.design_model, problem.true_model)
-    small = known and states <= _MOST_STATES_TO_LEARN
-    prior, ties = _LEARNING_EXAMPLES.get(name, (1.0, "soft"))
-    options = {"ties": ties} | request.only("temperature", "gamma")
-    agents = Agents(
-        default="adaptive" if small or name in _LEARNING_EXAMPLES else "plan",
-        plan=functools.partial(_plan, problem, options),
-        planning=f"plans on the {'true' if known else 'design'} model",
-        adaptive=functools.partial(_adaptive, problem, options),
-        learning="learns the model as it acts, from prior counts of",
-        prior=prior,
+def _ranges(agents: Agents, learns: bool) -> dict[str, Range]:
+    sizes = *agents.costs, agents.usual_temperature
+    temperature = Range(
+        usual=agents.usual_temperature,
+        likely=(min(sizes) / 100, max(sizes) * 3),
+        limits=(min(sizes) / 1e8, max(sizes) * 1e4),
     )
-    opening = f"{states:,} states, {actions:,} actions"
-    return choose_agent(
-        request, problem, agents, opening=opening, settings=settings | options, score=score
-    )
-
-
-def _load(request: Request) -> tuple[dfpd.Problem, str, dict[str, Any]]:
-    """The problem, its default score, and the settings that identify it."""
-    source, name = request.source, request.source.lower()
-    if name != "paper":
-        request.refuse(["reading"], "applies only to the problem 'paper'")
-    if Path(name).suffix in (".npz", ".mat"):
-        problem = dfpd.read_problem(source, **request.only("axes", "steps"))
-        return problem, "cost", {"problem": source}
-    request.refuse(["axes"], "applies only to a .npz or .mat file")
-    if name == "paper" or name in _LEARNING_EXAMPLES:
-        request.refuse(["steps"], "does not apply to a built-in problem")
-        if name != "paper":
-            return getattr(dfpd.examples, name)(), "s3", {"problem": name}
-        reading = request.given.get("reading", "rows")
-        return dfpd.examples.paper(reading), "cost", {"problem": name, "reading": reading}
-    if Path(source).is_file():
-        raise ValueError(f"{source} is not a kind of file that can be read. {_SOURCES}")
-    try:
-        # A sparse model is quicker, but would tell a learner which transitions are possible.
-        sparse = None if request.given.get("agent") == "adaptive" else True
-        problem = dfpd.from_gymnasium(source, sparse=sparse, **request.only("steps"))
-    except ImportError as error:
-        hint = "A Gymnasium id needs `pip install gymnasium`."
-        raise ValueError(f"{source!r} cannot be loaded: {error}. {hint} {_SOURCES}") from None
-    except ValueError as error:
-        raise ValueError(f"{error}\n{_SOURCES}") from None
-    return problem, "stage_cost", {"problem": source}
-
-
-def _alike(one: Any, other: Any) -> bool:
-    ones, others = jax.tree.leaves(one), jax.tree.leaves(other)
-    return len(ones) == len(others) and all(map(np.array_equal, ones, others))
-
-
-def _plan(problem: dfpd.Problem, options: dict[str, Any], weight: Any) -> dfpd.Plan:
-    model, ideal = problem.design_model, problem.ideal
-    timed = common_duration(model=model, ideal=ideal) or ideal.final_loss is not None
-    horizon = problem.steps if timed else None
-    return dfpd.solve(model, ideal, weight=weight, horizon=horizon, **options)
-
-
-def _adaptive(
-    problem: dfpd.Problem, options: dict[str, Any], prior: float, weight: Any, forgetting: Any
-) -> dfpd.AdaptiveAgent:
-    model, ideal = problem.true_model, problem.ideal
-    successors = model if hasattr(model, "successors") else None
-    if ideal.size is None:  # A scalar prior takes its shape from the ideal.
-        ideal = dataclasses.replace(ideal, loss=np.zeros(problem.size))
-    learner = dfpd.dirichlet(prior=prior, forgetting=forgetting, successors=successors)
-    return dfpd.adaptive_agent(ideal, learner, weight=weight, **options)
+    if not learns:
+        return {"weight": WEIGHT, "temperature": temperature}
+    return {
+        "weight": WEIGHT,
+        "forgetting": dataclasses.replace(WEIGHT, likely=(agents.shortest_memory, 0.999)),
+        "temperature": temperature,
+        "prior": Range(usual=1.0, likely=(0.01, 10.0), limits=(1e-6, 1e6)),
+    }

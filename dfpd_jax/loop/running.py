@@ -22,12 +22,6 @@ from dfpd_jax.loop.spans import Span
 from dfpd_jax.loop.stepping import admit, closed_loop, prepared, probe, state_width
 from dfpd_jax.loop.visits import is_visits
 
-FAILED = (
-    "The run is invalid. Either the agent could not plan on its model, or a decision was not "
-    "lawful: its rule must be a distribution that gives its action some probability. Calling the "
-    "agent's init and act yourself shows which. A continuous state may also have overflowed."
-)
-
 
 @record
 class Run:

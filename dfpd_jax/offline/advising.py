@@ -126,18 +126,18 @@ def advise(
     comparison = _comparison(scores, results.logged.values, maximise)
     plain, best = comparison.loc["baseline"], comparison.loc["best"]
     chosen = best if (best.low > 0 if maximise else best.high < 0) else plain
-    settings = {"weight": float(chosen.weight), "temperature": float(chosen.temperature)}
-    rule = rules[warmths.index(chosen.temperature), tried.index(chosen.weight)]
+    weight, warmth = float(chosen.weight), float(chosen.temperature)
+    rule = rules[warmths.index(warmth), tried.index(weight)]
     return Advice(
-        weight=settings["weight"],
-        temperature=settings["temperature"],
+        weight=weight,
+        temperature=warmth,
         rule=log.labelled(rule).loc[~(terminal | unknown | dead)],
         unadvised=tuple(log.states[i] for i in np.flatnonzero(unknown | dead)),
         comparison=comparison,
         by_episode=bool(terminal.any()),
         scores=scores,
         logged_scores=results.logged.rename(name),
-        agent=adaptive_agent(aims, fit.learner(aims), **settings, **options),
+        agent=adaptive_agent(aims, fit.learner(aims), weight=weight, temperature=warmth, **options),
     )
 
 
@@ -158,22 +158,22 @@ def _scorer(
 ) -> tuple[str, Callable[[Any], Callable[[Any], Array]]]:
     """The name of the measure, and `scorer(model)(rule)`, which gives its value."""
     terminal = ideal.terminal(len(log.states))
-    start, form = log.start * ~terminal, {"episodes": 1} if terminal.any() else {}
+    start, episodes = log.start * ~terminal, 1 if terminal.any() else None
     if not start.any():
         raise ValueError("Every episode of the log starts in a terminal state of the ideal.")
     if steps is None:
         opens = log.opens | np.r_[True, terminal[log.transitions[:-1, 2]]]
-        longest = np.bincount(opens.cumsum()).max() if form else 0
+        longest = np.bincount(opens.cumsum()).max() if episodes else 0
         steps = np.clip(longest, DEFAULT_STEPS, _MOST_STEPS)
     steps, sought = check_count("steps", steps), np.array(True)
     if share_of is not None:
         sought = Labels("state", log.states).mask("share_of", share_of)
-        measure = "ending_share" if form and terminal[sought].all() else "state_share"
+        measure = "ending_share" if episodes and terminal[sought].all() else "state_share"
 
     def scorer(model: Any) -> Callable[[Any], Array]:
         world = problem(true_model=model, ideal=ideal, start=start / start.sum(), steps=steps)
         return lambda rule: jnp.sum(
-            evaluate_exact(world, rule, **form).measures[measure].reshape(sought.shape),
+            evaluate_exact(world, rule, episodes=episodes).measures[measure].reshape(sought.shape),
             where=sought,
         )
 

@@ -42,8 +42,16 @@ def looks_missing(cells: np.ndarray) -> np.ndarray:
     return pandas.Index(cells, dtype=object).isin(_MISSING)
 
 
+def is_gap(cells: np.ndarray) -> np.ndarray:
+    """`[N]`, true where a cell is empty, or looks missing in a column of numbers."""
+    missing = looks_missing(cells)
+    numeric = missing.any() and not missing.all() and all(map(_NUMBER.fullmatch, cells[~missing]))
+    return missing if numeric else cells == ""
+
+
 def as_number(text: str) -> Decimal | int | None:
     """The number that a label spells, if any."""
+    text = text.replace("\N{MINUS SIGN}", "-")
     return Decimal(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text.lower())
 
 

@@ -114,7 +114,7 @@ def find_layout(model: Any, axes: Any, others: Iterable[Any] = ()) -> Layout:
             "After a semicolon it may give the order of the tables by state and action."
         )
     clipped = first[3:] == ("action",) and getattr(model, "ndim", 0) == 3
-    return Layout(first, *rest, clipped=clipped)
+    return Layout(first, rest[0] if rest else None, clipped)
 
 
 def is_by_state(table: Any, size: tuple[int, int]) -> bool:

@@ -1,9 +1,8 @@
 """Running an agent in a Gymnasium environment, through `reset` and `step` alone."""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.caching import KeyedCall, fingerprint
+from dfpd_jax.core.caching import bind_objects
 from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key, derive
 from dfpd_jax.core.timing import check_durations
-from dfpd_jax.core.tracing import hoist, is_numeric, select_leaves
+from dfpd_jax.core.tracing import is_numeric, select_leaves
+from dfpd_jax.loop.failures import decision_fault
 from dfpd_jax.loop.protocols import Agent, require_methods
-from dfpd_jax.loop.running import FAILED
 from dfpd_jax.readers.environments import END, action_names, opened
 from dfpd_jax.readers.labels import names_beside
 from dfpd_jax.readers.spaces import numberings
@@ -62,7 +61,8 @@ def run_gymnasium(
 
     The environment is reset whenever an episode is terminated or truncated, and the agent keeps
     its memory. Only termination reaches the agent as `done`. A plan with a horizon starts again
-    with each episode. For any other agent `t` counts the steps of the whole run.
+    with each episode. For any other agent `t` counts the steps of the whole run, whereas in
+    `evaluate(episodes=...)` it starts again too.
 
     Args:
         key: A random key, which also seeds the environment.
@@ -71,6 +71,9 @@ def run_gymnasium(
             than the environment is told that episodes terminate there, as in `from_gymnasium`.
         steps: Stop after this many steps.
         episodes: Stop after this many episodes, if that comes first.
+
+    Returns:
+        The steps and the episodes, and the agent's last memory.
 
     Raises:
         ValueError: If the agent does not fit the environment, or fails.
@@ -129,30 +132,22 @@ class _Driver:
 
     def __init__(self, key: Array, agent: Any) -> None:
         numbers, rebuild = select_leaves(agent, is_numeric)
-
-        def act(fixed: Any, memory: Any, instant: Array) -> tuple[dict[str, Any], Any]:
-            (bits, numbers), (step, t, state) = fixed, instant
-            key = derive(jax.random.wrap_key_data(bits, impl="threefry2x32"), step)
-            decision, memory = rebuild(numbers).act(key, memory, t, state)
-            require_methods("The decision that act returns", decision, "action", "rule")
-            action = jnp.where(getattr(decision, "converged", True), decision.action, -1)
-            info = {f"info_{name}": x for name, x in getattr(decision, "info", {}).items()}
-            return {"actions": action, "rules": jnp.asarray(decision.rule), **info}, memory
-
-        def update(fixed: Any, memory: Any, transition: Array) -> Any:
-            state, action, next_state, done = transition
-            return rebuild(fixed[1]).update(memory, state, action, next_state, done == 1)
-
         # A typed key takes longer to pass to compiled code than its data does.
-        fixed = jax.device_put((jax.random.key_data(key), numbers))
-        self.agent = agent
-        self.memory = _compile(lambda fixed: rebuild(fixed[1]).init(), fixed)()
-        self._act = _compile(act, fixed, self.memory, np.zeros(3, np.int32))
-        self._update = _compile(update, fixed, self.memory, np.zeros(4, np.int32))
+        numbers, bits = jax.device_put((numbers, jax.random.key_data(key)))
+        init, self._act, self._update = (
+            bind_objects(_probe, method, rebuild(numbers), bits)
+            for method in (_init, _act, _update)
+        )
+        self.agent, self.memory, self._key = agent, init(), key
 
     def act(self, step: int, t: int, state: int) -> dict[str, Any]:
-        """What to record of the decision. Its action is -1 if the agent failed."""
-        report, self.memory = self._act(self.memory, np.array([step, t, state], np.int32))
+        """What to record of the decision."""
+        report, converged, memory = self._act(self.memory, np.array([step, t, state], np.int32))
+        if not converged:
+            # Compiled code cannot say why, but with concrete numbers an agent raises its own error.
+            self.agent.act(derive(self._key, step), self.memory, t, state)
+            raise ValueError(f"At step {step}, the agent's decision is marked as not converged.")
+        self.memory = memory
         return {name: np.array(x) for name, x in report.items()}
 
     def update(self, state: int, action: int, next_state: int, done: bool) -> None:
@@ -162,17 +157,30 @@ class _Driver:
             self.memory = self._update(self.memory, transition)
 
 
-def _compile(function: Callable[..., Any], fixed: Any, *examples: Any) -> Callable[..., Any]:
-    """Jits `function` with its first argument bound. Runs with the same trace share the code."""
-    replay, constants, jaxpr = hoist(function, fixed, *examples)
-    structure = jax.tree.structure(jax.eval_shape(replay, constants, fixed, *examples))
-    jitted = _shared(KeyedCall((fingerprint(jaxpr), structure), replay))
-    return functools.partial(jitted, jax.device_put(constants), jax.tree.leaves(fixed))
+def _init(agent: Agent, bits: Array) -> Any:
+    return agent.init()
 
 
-@functools.lru_cache(32)
-def _shared(call: KeyedCall) -> Callable[..., Any]:
-    return jax.jit(call.function)
+def _act(agent: Agent, bits: Array, memory: Any, instant: Array) -> tuple[Any, ...]:
+    step, t, state = instant
+    key = derive(jax.random.wrap_key_data(bits, impl="threefry2x32"), step)
+    decision, memory = agent.act(key, memory, t, state)
+    require_methods("The decision that act returns", decision, "action", "rule")
+    info = {f"info_{name}": x for name, x in getattr(decision, "info", {}).items()}
+    report = {"actions": jnp.asarray(decision.action), "rules": jnp.asarray(decision.rule)}
+    return report | info, getattr(decision, "converged", True), memory
+
+
+def _update(agent: Agent, bits: Array, memory: Any, transition: Array) -> Any:
+    state, action, next_state, done = transition
+    return agent.update(memory, state, action, next_state, done == 1)
+
+
+def _probe(agent: Agent, bits: Array) -> tuple[Any, None]:
+    """Calls every method, on numbers that are not known."""
+    unknown, first = jnp.tile(bits, 2).astype(jnp.int32), agent.init()
+    acted = _act(agent, bits, first, unknown[:3])
+    return (first, acted, _update(agent, bits, acted[-1], unknown)), None
 
 
 def _play(env: Any, driver: _Driver, seed: int, episodes: int | None) -> Iterator[dict[str, Any]]:
@@ -190,7 +198,9 @@ def _play(env: Any, driver: _Driver, seed: int, episodes: int | None) -> Iterato
                     f"ahead, or make the environment with max_episode_steps={horizon}."
                 )
             decision = driver.act(step, step if horizon is None else age, state)
-            action = _action(decision["actions"], decision["rules"], len(moves), step)
+            if fault := decision_fault(decision["actions"], decision["rules"], len(moves)):
+                raise ValueError(f"At step {step}, the decision was not lawful: {fault}.")
+            action = int(decision["actions"])
             observation, reward, terminated, truncated, _ = env.step(moves.element(action))
             next_state = observations.number(observation)
             told = len(observations) if terminated and has_end_state else next_state
@@ -205,13 +215,6 @@ def _play(env: Any, driver: _Driver, seed: int, episodes: int | None) -> Iterato
             if terminated or truncated:
                 break
             state = next_state
-
-
-def _action(action: np.ndarray, rule: np.ndarray, actions: int, step: int) -> int:
-    fits = action.shape == () and action.dtype.kind in "iu" and rule.shape == (actions,)
-    if not (fits and 0 <= action < actions and rule[action] > 0):
-        raise ValueError(f"At step {step}: {FAILED}")
-    return int(action)
 
 
 def _history(events: list[dict[str, Any]], labels: dict[str, Any]) -> "xarray.Dataset":

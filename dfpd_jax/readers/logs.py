@@ -10,7 +10,7 @@ import numpy as np
 
 from dfpd_jax.readers.chronology import is_clock, sign_of_reversal
 from dfpd_jax.readers.delimited import locate, other_columns, read_columns
-from dfpd_jax.readers.labels import as_texts, looks_missing, names_beside, number_cells
+from dfpd_jax.readers.labels import as_texts, is_gap, looks_missing, names_beside, number_cells
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 
 if TYPE_CHECKING:
@@ -150,9 +150,11 @@ def read_log(
         return describe(table.index[row])
 
     text = {role: as_texts(table[role]) for role in wanted if role in table}
-    for role, cells in text.items():
+    listed = {"state": states, "next_state": states, "action": actions}
+    filled = {x: ~is_gap(text[x]) if listed.get(x) is None else text[x] != "" for x in text}
+    for role in filled:
         if role != "action":
-            _require(cells != "", place, f"has no {role}.")
+            _require(filled[role], place, f"has no {role}.")
     if states is None and next_state is not None:
         _refuse_missing_next_states(text, place)
     visited = table[[role for role in ("state", "next_state") if role in table]]
@@ -177,7 +179,7 @@ def read_log(
         kept, reached = np.r_[continues, False], np.roll(numbers[:, 0], -1)
     else:
         kept, reached = np.ones(len(table), bool), numbers[:, 1]
-    _require((text["action"] != "") | ~kept, place, "has no action.")
+    _require(filled["action"] | ~kept, place, "has no action.")
     if not kept.any():
         raise ValueError("The log holds no transition.")
     actions, taken = number_cells("action", actions, table[["action"]], kept[:, None], place)

@@ -132,3 +132,13 @@ def test_many_states_are_refused_as_a_dense_table_and_fitted_as_a_sparse_one():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         dfpd.fit_log(simulated(regimes=1), **options)
+
+
+def test_a_fit_keeps_its_own_successors_and_its_model_does_not_depend_on_the_precision():
+    log, successors = simulated(regimes=4), PADDED.copy()
+    fit = dfpd.fit_log(log, successors=successors, forgetting=0.9, prior=1e-4)
+    successors[:] = 0
+    assert (fit.successors == PADDED).all()
+    with jax.enable_x64(False):
+        single = np.asarray(fit.model().probabilities)
+    assert_allclose(single, fit.model().probabilities, rtol=1e-6)

@@ -98,7 +98,7 @@ def test_a_learner_counts_every_step_and_no_reset():
         (Corridor(), EVEN, {"steps": 0}, "steps must be a positive whole number"),
         (Corridor(), EVEN.T, {"steps": 1}, r"rule has shape \(2, 4\)"),
         (Corridor(), 3 * EVEN, {"steps": 1}, "sums to 3"),
-        (Corridor(), Witness(2), {"steps": 1}, "At step 0: The run is invalid"),
+        (Corridor(), Witness(2), {"steps": 1}, "At step 0, the decision was not lawful: its rule"),
         (Corridor(), "greedy", {"steps": 1}, "An agent must have init"),
         ("CartPole-v1", EVEN, {"steps": 1}, "observation_space must be Discrete"),
         (
@@ -184,3 +184,28 @@ def test_names_are_matched_or_refused():
         with pytest.raises(ValueError, match="in the order"):
             run(states, actions)
     assert run(cells, [*"0123"]).history.identical(run([f"cell {x}" for x in cells], moves).history)
+
+
+def plainly(choose):
+    return choose
+
+
+def in_a_branch(choose):
+    return lambda state: jax.lax.cond(state >= 0, choose, abs, state)
+
+
+@pytest.mark.parametrize("wrap", [plainly, jax.jit, in_a_branch])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_changed_table_is_seen_by_the_next_run(wrap, in_place):
+    tables = {"now": np.zeros(3, np.int32)}
+    choose = wrap(lambda state: jnp.asarray(tables["now"])[state])
+
+    class Reader(Witness):
+        def act(self, key, ends, t, state):
+            return Witness(choose(state)).act(key, ends, t, state)
+
+    agent = Reader(None)
+    for action in (0, 1, 0):
+        tables["now"] = tables["now"] if in_place else tables["now"].copy()
+        tables["now"][:] = action
+        assert (dfpd.run_gymnasium(KEY, Corridor(), agent, steps=5).history.actions == action).all()

@@ -73,6 +73,8 @@ def test_a_log_reads_the_same_however_it_is_saved(read, text):
         ('state,action,next_state,note\na,b,c,"oh\na,b,c,d', "Line 2 .* Check its quotes"),
         ('state,action,next_state,note\na,b,c,"two\nlines"\n,b,c,d', "Line 4 .* has no state"),
         ("episode,state,action,next_state\n1,a,b,c\n,c,b,a", "Line 3 .* has no episode"),
+        ("state,action,next_state\n0,1,1\n1,NA,0", "Line 3 .* has no action"),
+        ("episode,state,action,next_state\n1,a,b,c\nNaN,c,b,a", "Line 3 .* has no episode"),
         (PLAIN.encode("cp1250"), "Save it as CSV in UTF-8"),
     ],
 )

@@ -142,7 +142,6 @@ def corridor(path, unit=1.0):
 
 
 def test_a_learners_study_by_episode_does_not_depend_on_the_unit_of_the_loss(tmp_path):
-    """All its sweeps have 48 runs, and so share their compiled code."""
     found = []
     for unit in (1.0, 2.0**-40):
         models, losses = corridor(tmp_path / "p.npz", unit)
@@ -292,6 +291,7 @@ def test_an_exit_that_may_lure_the_rule_gets_a_warning(tmp_path):
         ("thesis --weights nan", "--weights must be numbers from 0 to 1"),
         ("thesis --forgettings 0:1", "FIRST:LAST:COUNT"),
         ("thesis --weights 0:1:99999999999", "at most 10,000"),
+        ("thesis --weights 0:1:9999 --forgettings 0:1:9999", "Ask for a smaller grid"),
         ("thesis --score 3", "cost or one of the states s1, s2, s3"),
         ("thesis --reading literal", "only to the problem 'paper'"),
         ("paper --forgettings 0.5", "does not learn"),

@@ -4,18 +4,16 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
-import jax
 import numpy as np
 import pandas
 import xarray
 
-import dfpd_jax as dfpd
 from dfpd_jax.search.comparing import paired_table
 from dfpd_jax.search.labelling import FORMAT
-from dfpd_jax.studies import figures, report, searching
+from dfpd_jax.studies import figures, report, scoring, searching
 from dfpd_jax.studies.request import Request
 from dfpd_jax.studies.subjects import Subject
 
@@ -49,7 +47,7 @@ def carry_out(
         "sweep.nc": study.swept,
         "tuning.nc": study.paths,
         "comparison.nc": study.comparison,
-        "sweep.png": figures.landscape(subject.target.of(study.swept), study.comparison),
+        "sweep.png": figures.landscape(subject.target, study.swept, study.comparison),
         report.SUMMARY: f"{subject.description}\n\n{_summary(subject, study.comparison)}",
     }
 
@@ -57,7 +55,8 @@ def carry_out(
 def run(seed: int, subject: Subject) -> Study:
     """Runs a study. Each of its stages has random numbers of its own, which `seed` fixes."""
     rounds, ranges = searching.schedule(subject.seeds), list(subject.ranges.values())
-    results = _scorer(seed, subject, least=2 * rounds[0].candidates if subject.seeds is None else 0)
+    batch = max(subject.fresh_seeds, *(2 * x.candidates * x.seeds for x in rounds))
+    results = scoring.scorer(seed, subject, batch)
 
     def losses(settings: np.ndarray, seeds: int) -> np.ndarray:
         return _losses(subject, results(settings, seeds))
@@ -76,7 +75,7 @@ def run(seed: int, subject: Subject) -> Study:
         paths, reached = np.r_[paths, again[0]], np.r_[reached, again[1]]
         baseline, tuned = choose(*paths[:, -1])
     cells = np.array([(*x, *tuned[len(x) :]) for x in itertools.product(*subject.grid.values())])
-    swept = results(cells, subject.seeds or 1, progress=True)
+    swept = results(cells, subject.seeds or 1)
     cell = _best_cell(subject, cells, _losses(subject, swept), baseline)
     baseline, tuned = choose(baseline, tuned, cell)
     fresh = results(np.array([baseline, cell, tuned]), subject.fresh_seeds)
@@ -84,41 +83,8 @@ def run(seed: int, subject: Subject) -> Study:
     return Study(
         swept=_as_grid(subject, swept),
         paths=_history(subject, paths, reached, tuned),
-        comparison=_with_yardstick(subject, fresh),
+        comparison=scoring.with_yardstick(subject, fresh),
     )
-
-
-def _scorer(seed: int, subject: Subject, least: int) -> Callable[..., xarray.Dataset]:
-    """Gives the results of settings `[N, P]` along ("setting", "seed"), on new seeds each time.
-
-    Fewer than `least` settings are repeated, so that all calls share their compiled code.
-    """
-    experiment = jax.jit(lambda key, setting: _trimmed(subject.run(key, setting)))
-
-    keys = (jax.random.fold_in(jax.random.key(seed), i) for i in itertools.count())
-
-    def results(settings: np.ndarray, seeds: int, progress: bool = False) -> xarray.Dataset:
-        padded = np.resize(settings, (max(len(settings), least), settings.shape[1]))
-        found = _quiet_sweep(
-            next(keys), experiment, {"setting": padded}, seeds=seeds, progress=progress
-        )
-        labels = {name: ("setting", x) for name, x in zip(subject.ranges, settings.T, strict=True)}
-        return found.isel(setting=slice(len(settings))).assign_coords(labels)
-
-    return results
-
-
-def _quiet_sweep(*arguments: Any, **options: Any) -> xarray.Dataset:
-    with warnings.catch_warnings():  # Tuning is bound to try some settings that fail.
-        warnings.filterwarnings("ignore", ".* cells hold NaN", RuntimeWarning)
-        return dfpd.sweep(*arguments, **options)
-
-
-def _trimmed(score: dfpd.Score) -> dfpd.Score:
-    measures = dict(score.measures)
-    if "occupancy" in measures and score.occupancy.shape[-2] > figures.MANY_STATES:
-        del measures["occupancy"]
-    return dataclasses.replace(score, measures=measures)
 
 
 def _losses(subject: Subject, results: xarray.Dataset) -> np.ndarray:
@@ -144,7 +110,10 @@ def _choice(subject: Subject, settings: np.ndarray, losses: np.ndarray) -> list[
 def _best_cell(
     subject: Subject, cells: np.ndarray, losses: np.ndarray, otherwise: np.ndarray
 ) -> np.ndarray:
-    """The best cell with a weight below 1. One with a failed run is named, and passed over."""
+    """The best cell that discounts. One with a failed run is named, and passed over.
+
+    At weight 0 no step counts, and only the rule for ties is left, so that is no candidate.
+    """
     means = searching.mean_losses(losses)
     if len(failed := cells[np.isnan(losses).any(1), : len(subject.grid)]):
         listed = ", ".join(str(tuple(x)) for x in failed[:_MOST_NAMED_CELLS].tolist())
@@ -153,18 +122,14 @@ def _best_cell(
             f"({', '.join(subject.grid)}): {listed}{', ...' * (len(failed) > _MOST_NAMED_CELLS)}.",
             stacklevel=2,
         )
-    means[cells[:, 0] == 1] = np.inf
+    means[np.isin(cells[:, 0], (0, 1))] = np.inf
     return cells[means.argmin()] if np.isfinite(means.min()) else otherwise
 
 
 def _as_grid(subject: Subject, swept: xarray.Dataset) -> xarray.Dataset:
     others = {name: swept[name].item(0) for name in subject.ranges if name not in subject.grid}
-    cells = swept.drop_vars([*subject.ranges, "setting"]).assign_coords(
-        xarray.Coordinates.from_pandas_multiindex(
-            pandas.MultiIndex.from_product(subject.grid.values(), names=subject.grid), "setting"
-        )
-    )
-    return cells.unstack("setting").transpose(*subject.grid, ...).assign_coords(others)
+    cells = scoring.unstacked(swept.drop_vars(subject.ranges), "setting", dict(subject.grid))
+    return cells.assign_coords(others)
 
 
 def _history(
@@ -176,20 +141,6 @@ def _history(
     }
     winner = int((paths[:, -1] == tuned).sum(1).argmax())
     return xarray.Dataset(data, {"step": range(paths.shape[1])}, FORMAT | {"winner": winner})
-
-
-def _with_yardstick(subject: Subject, rows: xarray.Dataset) -> xarray.Dataset:
-    """Adds the exact score of the best rule on the true model, as that of every seed."""
-    if (best_plan := subject.best_plan) is None:
-        return rows
-    key = jax.random.key(0)
-    best = _quiet_sweep(
-        key, lambda key: _trimmed(subject.exact_score(best_plan())), {}, progress=False
-    )
-    first = {name: 0 for name in ("seed", "episode") if name in best.dims}
-    best = best.isel(first, drop=True).expand_dims(setting=[report.YARDSTICK])
-    best = best.assign_coords({name: ("setting", [np.nan]) for name in subject.ranges})
-    return xarray.concat([rows, best], "setting").transpose("setting", "seed", ...)
 
 
 def _paired(subject: Subject, scores: dict[str, np.ndarray]) -> pandas.DataFrame:

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from dfpd_jax import plot
 from dfpd_jax.studies import report
+from dfpd_jax.studies.request import Target
 
 SIZE = 7.5, 5.5
 # Beyond this, results leave out the occupancy, and figures some states.
@@ -21,8 +22,9 @@ def curve(data: xarray.DataArray, label: str, weight: float) -> Figure:
     return figure
 
 
-def landscape(swept: xarray.DataArray, comparison: xarray.Dataset) -> Figure:
+def landscape(target: Target, results: xarray.Dataset, comparison: xarray.Dataset) -> Figure:
     """The swept score, with a mark at the tuned factors."""
+    swept = target.of(results).rename(target.title).drop_vars("state", errors="ignore")
     tuned = comparison.sel(setting=report.TUNED)
     if "forgetting" not in swept.dims:
         return curve(swept, report.TUNED, tuned.weight.item())

@@ -16,6 +16,7 @@ from dfpd_jax.studies.searching import WEIGHT, Range
 _SEEDS = {"seeds": 200, "fresh_seeds": 2000}
 # A run of many episodes takes that much longer, and has less noise.
 _EPISODES, _EPISODIC_SEEDS = 10, {"seeds": 20, "fresh_seeds": 200}
+_MOST_RESULTS = 50_000_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -113,6 +114,7 @@ def choose_agent(
         grid["forgetting"] = request.grid("forgettings", agents.grids[1])
         effort = _EPISODIC_SEEDS | {"episodes": _EPISODES} if episodic else _SEEDS
         effort = effort | request.only("seeds", "fresh_seeds", "episodes")
+        _check_effort(math.prod(map(len, grid.values())), **effort)
     else:
         reason = f"does not apply to '{request.source}', whose agent does not learn"
         request.refuse(["forgettings", "prior", "episodes"], f"{reason}. Pass --agent adaptive")
@@ -145,6 +147,14 @@ def choose_agent(
     )
     jax.eval_shape(lambda: chosen.usual_agent())  # It checks the options.
     return chosen
+
+
+def _check_effort(cells: int, seeds: int, fresh_seeds: int, episodes: int = 1) -> None:
+    if (count := episodes * max(cells * seeds, fresh_seeds)) > _MOST_RESULTS:
+        raise ValueError(
+            f"The study would keep {count:,} results, but may keep {_MOST_RESULTS:,}. Ask for a "
+            "smaller grid, or for fewer seeds or episodes."
+        )
 
 
 def _ranges(agents: Agents, learns: bool) -> dict[str, Range]:

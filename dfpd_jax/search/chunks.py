@@ -36,8 +36,7 @@ def encode(chunks: Sequence[Chunk]) -> bytes:
     """The rows of all `chunks` as the contents of a .npz file."""
     joined = jax.tree.leaves(jax.tree.map(lambda *x: np.concatenate(x), *chunks))
     file = io.BytesIO()
-    # The format has no bfloat16 or the like, all of whose values float32 can hold.
-    np.savez(file, *(x.astype(np.float32) if x.dtype.kind == "V" else x for x in joined))
+    np.savez(file, *joined)
     return file.getvalue()
 
 

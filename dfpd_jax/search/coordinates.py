@@ -11,7 +11,9 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks
+from dfpd_jax.core.precision import require_held
 from dfpd_jax.core.records import as_numbers, float_dtype
+from dfpd_jax.search.labelling import check_name
 
 # A start on a bound has no coordinate, so it moves this far inside, as a share of the range.
 _MARGIN = 1e-3
@@ -80,6 +82,7 @@ def read_parameters(start: Any, bounds: Any) -> tuple[dict[str, Range], dict[str
         raise ValueError(f"bounds names {unknown.pop()!r}, which is not among {list(start)}.")
     ranges, coordinates = {}, {}
     for name, given in start.items():
+        check_name("A parameter", name)
         ranges[name] = limits = _read_range(name, pairs.get(name))
         value = as_numbers(name, given)
         Checks().entries(
@@ -88,6 +91,7 @@ def read_parameters(start: Any, bounds: Any) -> tuple[dict[str, Range], dict[str
             lambda a, r=limits: np.isfinite(a) & (a >= r.low) & (a <= r.high),  # type: ignore[misc]
             f"be finite and lie between {limits.low:g} and {limits.high:g}",
         )
+        require_held(name, (value, limits.low, limits.high), float_dtype(value))
         coordinates[name] = np.asarray(
             limits.coordinate(np.asarray(value, float)), float_dtype(value)
         )

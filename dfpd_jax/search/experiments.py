@@ -37,9 +37,8 @@ class Experiment:
     def __init__(self, key: Array, function: Callable[..., Any], grid: Grid, keep: str) -> None:
         """Traces the first setting. Only one trace is held at a time, since it may be large."""
         self._key, self._function, self._grid, self._keep = key, function, grid, keep
-        self._settings = list(grid.settings())
         self._digests: list[str] = []
-        first, layouts = self._trace(self._settings[0])
+        first, layouts = self._trace(grid.setting(0))
         self._latest = 0, first
         if not layouts:
             raise ValueError("The experiment returned nothing to record.")
@@ -65,7 +64,7 @@ class Experiment:
 
     def _traced(self, number: int) -> Batched:
         if self._latest[0] != number:
-            setting, expected = self._settings[number], self.outline.layouts
+            setting, expected = self._grid.setting(number), self.outline.layouts
             trace, found = self._trace(setting)
             if changed := [x for x in expected | found if found.get(x) != expected.get(x)]:
                 raise ValueError(
@@ -86,7 +85,7 @@ class Experiment:
 
         A `lasting` description must hold for later calls too, which a callback rules out.
         """
-        found = [_digest(self._traced(number)) for number in range(len(self._settings))]
+        found = [_digest(self._traced(number)) for number in range(self._grid.settings)]
         self._digests = [text for text, _ in found]
         if lasting and any(operations & _CALLBACKS for _, operations in found):
             raise ValueError(
@@ -106,7 +105,7 @@ class Experiment:
     def run(self, gaps: Gaps, seeds: int) -> Iterator[Chunk]:
         """Computes this host's share of the missing runs, with a row for each."""
         runs = self._grid.batched_cells * seeds
-        for number in range(len(self._settings)):
+        for number in range(self._grid.settings):
             backlog = gaps.within(number * runs, (number + 1) * runs)
             if backlog.size:
                 yield from self._run_setting(self._traced(number), backlog, seeds)

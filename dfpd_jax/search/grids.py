@@ -1,11 +1,22 @@
-"""A sweep's grid: which axes are batched, how its cells are numbered, and how they are labelled."""
+"""A sweep's grid: which axes are batched, and how its cells are numbered."""
 
-import itertools
+import enum
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+
+from dfpd_jax.search.keeping import require_room
+from dfpd_jax.search.labelling import check_name, labels_of
+
+# Tracing and compiling so many would take hours.
+_MOST_SETTINGS = 10**6
+# The share of its distance from 0 or from 1 that a batched number may lose by rounding.
+_MOST_LOST = 0.01
+# A number this near 1 is taken for 1 with a rounding error, as a running sum leaves it.
+_NOISE = 1e-14
 
 
 class Grid:
@@ -14,63 +25,92 @@ class Grid:
     Attributes:
         axes: All axes, in the user's order.
         traced: The axes of floats, as arrays.
-        looped: The others, as lists.
+        looped: The others, as sequences.
         batched_cells: The number of cells for each setting of the looped axes.
+        settings: The number of such settings.
     """
 
     def __init__(self, grid: Mapping[str, Any]) -> None:
         """Checks and reads the values of each parameter."""
         if not isinstance(grid, Mapping):
             raise ValueError(f"grid must map names to values, but got a {type(grid).__name__}.")
-        self.axes = {name: _read_axis(name, values) for name, values in grid.items()}
+        cells = math.prod(_length(name, values) for name, values in grid.items())
+        require_room(cells, f"Even one byte for each of {cells:,} cells", "Use fewer cells.")
+        self.axes = {name: _read_axis(values) for name, values in grid.items()}
         self.traced = {name: x for name, x in self.axes.items() if isinstance(x, np.ndarray)}
         self.looped = {name: x for name, x in self.axes.items() if name not in self.traced}
         self.batched_cells = math.prod(map(len, self.traced.values()))
+        self.settings = cells // self.batched_cells
+        if self.settings > _MOST_SETTINGS:
+            raise ValueError(
+                f"The axes {list(self.looped)} are looped over, so the experiment would be "
+                f"compiled {self.settings:,} times, and the limit is {_MOST_SETTINGS:,}. Give "
+                "numbers as floats, which are batched."
+            )
 
-    def settings(self) -> Iterator[dict[str, Any]]:
-        """Each combination of the looped axes' values."""
-        for values in itertools.product(*self.looped.values()):
-            yield dict(zip(self.looped, values, strict=True))
+    def setting(self, number: int) -> dict[str, Any]:
+        """One combination of the looped axes' values."""
+        return _values_at(self.looped, number)
 
     def parameters(self, cells: np.ndarray) -> dict[str, np.ndarray]:
         """The traced axes' values in each of the `cells`."""
-        shape = 1, *map(len, self.traced.values())
-        _, *places = np.unravel_index(cells % self.batched_cells, shape)
-        return {name: x[i] for (name, x), i in zip(self.traced.items(), places, strict=True)}
+        return _values_at(self.traced, cells % self.batched_cells)
 
     def labels(self) -> dict[str, np.ndarray]:
         """Each axis's values if a file can hold them, and otherwise text or positions."""
-        return {name: _labels(axis) for name, axis in self.axes.items()}
+        return {name: labels_of(axis) for name, axis in self.axes.items()}
 
 
-def _read_axis(name: str, values: Any) -> Any:
+def _values_at(axes: Mapping[str, Any], numbers: int | np.ndarray) -> dict[str, Any]:
+    _, *places = np.unravel_index(numbers, (1, *map(len, axes.values())))
+    return {name: x[i] for (name, x), i in zip(axes.items(), places, strict=True)}
+
+
+def _length(name: str, values: Any) -> int:
+    check_name("An axis", name)
     if name == "seed":
         raise ValueError("The grid cannot have an axis called 'seed'. Pass seeds=N instead.")
     listed = isinstance(values, list | tuple | range)
     if not (listed or getattr(values, "shape", None)) or len(values) == 0:
         raise ValueError(f"grid[{name!r}] must list one or more values, but got {values!r}.")
-    if listed and not _can_stack(values):
+    return len(values)
+
+
+def _read_axis(values: Any) -> np.ndarray | Sequence[Any]:
+    if isinstance(values, range):
+        return values
+    if (array := _stacked(values)) is None:
         return list(values)
-    array = np.asarray(values)
-    if array.dtype.kind == "f":
+    if array.dtype.kind == "f" and _survives_rounding(array):
         return array
     # A row that became a list would be repeated by `2 * row`, and not doubled.
     return array.tolist() if array.ndim == 1 else list(values)
 
 
-def _can_stack(values: Any) -> bool:
+def _stacked(values: Any) -> np.ndarray | None:
+    """The values as one array, if they are plain numbers, or arrays of them with one shape."""
+    listed = isinstance(values, list | tuple)
     try:
-        arrays = list(map(np.asarray, values))
+        arrays = list(map(np.asarray, values if listed else [values]))
     except (TypeError, ValueError):  # Random keys and ragged sequences are not NumPy's to hold.
-        return False
-    return all(x.dtype.kind in "iuf" and x.shape == arrays[0].shape for x in arrays)
+        return None
+    plain = all(x.dtype.kind in "iuf" and x.shape == arrays[0].shape for x in arrays)
+    if not plain or (listed and any(isinstance(x, enum.Enum) for x in values)):
+        return None
+    return np.asarray(values)
 
 
-def _labels(axis: Any) -> np.ndarray:
-    if isinstance(axis, np.ndarray):
-        return axis if axis.ndim == 1 else np.arange(len(axis))
-    if len(set(map(type, axis))) == 1 and isinstance(axis[0], int | str):
-        return np.asarray(axis)
-    if all(x is None or isinstance(x, int | float | str) for x in axis):
-        return np.asarray([str(x) for x in axis])
-    return np.arange(len(axis))
+@np.errstate(all="ignore")
+def _survives_rounding(given: np.ndarray) -> bool:
+    """Whether JAX's precision keeps the values apart from 0, 1, infinity and each other.
+
+    If not, the experiment must get them as they are: a discount of 1 - 1e-8 is 1 in float32.
+    """
+    dtype = jax.dtypes.canonicalize_dtype(given.dtype)
+    if dtype == given.dtype:
+        return True
+    held = given.astype(dtype)
+    held[abs(held) < np.finfo(dtype).tiny] = 0  # XLA does this too.
+    from_one = np.where(abs(1 - given) < _NOISE, 1, abs(1 - given))
+    lost = abs(held - given) > _MOST_LOST * np.minimum(abs(given), from_one)
+    return not lost.any() and len(np.unique(held, axis=0)) == len(np.unique(given, axis=0))

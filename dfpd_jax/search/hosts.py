@@ -5,18 +5,22 @@ they have finished. With one process, nothing here has any effect.
 """
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
+from jax.experimental.multihost_utils import live_devices, process_allgather
 
 from dfpd_jax.search.chunks import Chunk, decode, encode
+from dfpd_jax.search.signals import TERMINATED, on_sigterm
 
 _ROUND_SECONDS = 1.0
 _LEAST_MESSAGE_BYTES = 1 << 16
 _LONGEST_TURN = 3072
+
+_told_to_stop = threading.Event()
 
 
 class _FailureElsewhereError(RuntimeError):
@@ -25,6 +29,11 @@ class _FailureElsewhereError(RuntimeError):
 
 def _gather(data: bytes, *, failed: bool = False) -> list[bytes]:
     """Every host's `data`. A host that has `failed` sends the reason, which the others raise."""
+    if not failed:
+        _stop_if_told()
+    # This waits for as long as the others are alive. The first collective would wait 30 seconds.
+    with live_devices(jax.devices()):
+        pass
     # As bytes, the numbers survive whether or not JAX has 64 bits.
     header = np.array([len(data), failed], np.int64).view(np.uint8)
     lengths, failures = process_allgather(header).view(np.int64).T
@@ -38,20 +47,31 @@ def _gather(data: bytes, *, failed: bool = False) -> list[bytes]:
     return messages
 
 
+def _stop_if_told() -> None:
+    if _told_to_stop.is_set():
+        _told_to_stop.clear()
+        raise SystemExit(TERMINATED)
+
+
 @contextlib.contextmanager
 def in_step() -> Iterator[None]:
-    """An error on one host is raised on the others too, which would otherwise wait for it."""
+    """An error on one host is raised on the others too, which would otherwise wait for it.
+
+    SIGTERM counts as one. It is acted on between two exchanges, since half of one cannot be undone.
+    """
     if jax.process_count() == 1:
         yield
         return
-    try:
-        yield
-    except _FailureElsewhereError:
-        raise
-    except BaseException as error:
-        _gather(f"{type(error).__name__}: {error}".encode(errors="replace"), failed=True)
-        raise
-    _gather(b"")
+    with on_sigterm(_told_to_stop.set):
+        try:
+            yield
+            _gather(b"")
+        except _FailureElsewhereError:
+            raise
+        except BaseException as error:
+            _gather(f"{error!r}".encode(errors="replace"), failed=True)
+            raise
+    _stop_if_told()
 
 
 def require_agreement(summary: str) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
+from dfpd_jax.core.memory import host_memory
 from dfpd_jax.search.chunks import Chunk
 from dfpd_jax.search.labelling import FORMAT, Layout, distinguished
 
@@ -14,6 +15,16 @@ if TYPE_CHECKING:
     import xarray
 
 MAX_RESULT_BYTES = 8 << 30
+
+
+def require_room(needed: int, what: str, remedy: str) -> None:
+    """Refuses results that would take too much of the host's memory."""
+    limit = min(MAX_RESULT_BYTES, host_memory())
+    if needed > limit:
+        raise ValueError(
+            f"{what} would take {needed / 2**30:,.1f} GiB, and the limit is {limit / 2**30:.2g}. "
+            f"{remedy}"
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,12 +62,17 @@ class Outline:
     def check_names(self, *added: str) -> None:
         """Requires a name of its own for each axis and variable, and for those to be `added`."""
         own = {axis for layout in distinguished(self.layouts).values() for axis, _ in layout}
-        axes, results = {*self.axes, "seed"}, self.layouts.keys()
-        if clash := (axes & (own | results)) | (own & results):
+        axes, results = self.axes.keys(), self.layouts.keys()
+        if clash := axes & own:
+            raise ValueError(
+                f"{clash.pop()!r} names both an axis of the grid and an axis of a result. Rename "
+                "the parameter."
+            )
+        if clash := (axes | own) & results:
             raise ValueError(
                 f"{clash.pop()!r} names both an axis and a result. Rename one of them."
             )
-        if clash := (axes | own | results) & {*added}:
+        if clash := (axes | own | results) & {"seed", *added}:
             raise ValueError(f"This sweep needs the name {clash.pop()!r} for itself. Rename yours.")
 
     def zeros(self, rows: int, remedy: str, dtype: Any = None) -> list[np.ndarray]:
@@ -66,11 +82,7 @@ class Outline:
             for name, layout in self.layouts.items()
         ]
         needed = sum(math.prod(shape) * kind.itemsize for shape, kind in forms)
-        if needed > MAX_RESULT_BYTES:
-            raise ValueError(
-                f"The results would take {needed / 2**30:.0f} GiB, and the limit is "
-                f"{MAX_RESULT_BYTES >> 30}. Return fewer measures, or {remedy}."
-            )
+        require_room(needed, "The results", f"Return fewer measures, or {remedy}.")
         return [np.zeros(*form) for form in forms]
 
     def dataset(

@@ -70,7 +70,7 @@ def open_sweep(store: str | os.PathLike[str]) -> "xarray.Dataset":
         ...     dfpd.open_sweep(folder).value.item()
         -2.0
     """
-    saved = Store(Path(store))
+    saved = Store(as_folder(store))
     experiment = saved.description["experiment"]
     outline = Outline(**experiment["outline"])
     seeds = max((int(name["seeds"]) for name in saved.names), default=1)
@@ -79,6 +79,13 @@ def open_sweep(store: str | os.PathLike[str]) -> "xarray.Dataset":
         results.add(chunk)
     origin = {name: experiment[name] for name in ("key", "precision")}
     return results.dataset(marked=True).assign_attrs(origin | saved.description["versions"])
+
+
+def as_folder(store: Any) -> Path:
+    """The path of a store, in which `~` is the user's home."""
+    if not isinstance(store, str | os.PathLike) or store == "":
+        raise ValueError(f"store must be the path of a folder, but got {store!r}.")
+    return Path(os.path.expanduser(store))
 
 
 class Store:

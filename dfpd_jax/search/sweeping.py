@@ -5,7 +5,6 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -22,7 +21,8 @@ from dfpd_jax.search.chunks import Gaps
 from dfpd_jax.search.experiments import Experiment
 from dfpd_jax.search.grids import Grid
 from dfpd_jax.search.keeping import KEEPERS, Outline
-from dfpd_jax.search.storing import Writer
+from dfpd_jax.search.signals import saving_on_sigterm
+from dfpd_jax.search.storing import Writer, as_folder
 
 if TYPE_CHECKING:
     import xarray
@@ -50,7 +50,8 @@ def sweep(
         key: A random key.
         experiment: Returns a score, a dict of arrays or scores, or one array.
         grid: The values of each parameter. Floats, or arrays of floats, are batched. Anything else,
-            such as a horizon or a pointer, is looped over and compiled once for each value.
+            such as a horizon or a pointer, is looped over and compiled once for each value. So are
+            floats that JAX's precision would spoil, such as 1 - 1e-8 in float32.
         seeds: The number of seeds.
         keep: "all" for every run, or "means" for the means over seeds and their standard errors.
         store: A folder that gets the results as they arrive. Runs that it already has are not
@@ -65,8 +66,8 @@ def sweep(
         standard error in "<name>_error", and "converged" says whether every seed did.
 
     Raises:
-        ValueError: If the grid or the experiment's result is malformed, the results would take
-            more than 8 GiB, or `store` holds a different sweep.
+        ValueError: If the grid or the experiment's result is malformed or has a name that NetCDF
+            cannot hold, the results would take more than 8 GiB, or `store` holds a different sweep.
         OSError: If `store` cannot be written. What it held is intact.
 
     Example:
@@ -112,20 +113,19 @@ def sweep(
 def _saving(traced: Experiment, seeds: int, store: Any) -> Iterator[Writer | None]:
     """Makes sure that the hosts and the store have the same sweep. Only the first host writes."""
     if store is not None:
-        if not isinstance(store, str | os.PathLike) or store == "":
-            raise ValueError(f"store must be the path of a folder, but got {store!r}.")
+        store = as_folder(store)
         traced.outline.check_names("finished")
     if store is not None or jax.process_count() > 1:
         description = traced.describe(lasting=store is not None)
         hosts.require_agreement(json.dumps([description, seeds]))
-    if store is None or jax.process_index() > 0:
-        yield None
-        return
-    writer = Writer(Path(store), description, seeds)
-    try:
-        yield writer
-    finally:
-        writer.save()
+    writes = store is not None and jax.process_index() == 0
+    writer = Writer(store, description, seeds) if writes else None
+    with saving_on_sigterm(writer.save if writer else lambda: None):
+        try:
+            yield writer
+        finally:
+            if writer:
+                writer.save()
 
 
 def _warn_of_failures(results: "xarray.Dataset", outline: Outline) -> None:

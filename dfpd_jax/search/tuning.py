@@ -15,13 +15,14 @@ from tqdm.auto import tqdm
 from dfpd_jax.core import display
 from dfpd_jax.core.caching import trace_afresh
 from dfpd_jax.core.checks import check_count
+from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import depends, is_numeric
 from dfpd_jax.search.compiling import worker_count
 from dfpd_jax.search.coordinates import Range, read_parameters, spread_starts, values_at
 from dfpd_jax.search.descending import Descent, Race, with_rows
-from dfpd_jax.search.labelling import FORMAT
+from dfpd_jax.search.labelling import FORMAT, numbered
 
 if TYPE_CHECKING:
     import xarray
@@ -112,8 +113,10 @@ def tune(
     if is_traced((key, start)):
         raise ValueError("tune cannot run inside jit, vmap or grad. Put the vmap in the objective.")
     ranges, first = read_parameters(start, bounds)
-    if clash := first.keys() & {"attempt", "step", "objective"}:
+    own = (axis for name, x in first.items() for axis in numbered(name, x.shape))
+    if clash := first.keys() & {"attempt", "step", "objective", *own}:
         raise ValueError(f"A parameter cannot be called {clash.pop()!r}, which the history uses.")
+    require_memory(starts * bytes_of(first), f"{starts:,} starts", "Use fewer.")
 
     def at(key: Array, point: dict[str, Array]) -> Array:
         value = objective(key, **values_at(ranges, point))
@@ -206,6 +209,6 @@ def _paths(ranges: dict[str, Range], points: list[Any], values: list[Any]) -> "x
     data = {"objective": (("attempt", "step"), np.stack(values, 1))}
     stacked = jax.tree.map(lambda *x: np.stack(x, 1), *points)
     for name, x in values_at(ranges, stacked).items():
-        own = (f"{name}_axis_{i}" for i in range(x.ndim - 2))
+        own = numbered(name, x.shape[2:])
         data[name] = ("attempt", "step", *own), np.asarray(x)  # type: ignore[assignment]
     return xarray.Dataset(data, {"step": np.arange(len(values))}, dict(FORMAT))

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -13,8 +14,11 @@ from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
 from dfpd_jax.core.devices import local_mesh
-from dfpd_jax.search import compiling, hosts, storing
+from dfpd_jax.search import compiling, experiments, hosts, storing
 from tests.search import subjects
+
+# Collectives on CPUs give up on a missing host after 30 seconds.
+_LATE_SECONDS = 35
 
 
 def devices(folder):
@@ -67,6 +71,10 @@ def host(folder, port, number):
     )
     own = folder if number == 0 else folder / "unseen"
     hosts._ROUND_SECONDS = number  # The hosts then need different numbers of rounds.
+    subjects.expected(1)  # JAX has its own time limit for the first use of a device.
+    late = time.monotonic() + _LATE_SECONDS
+    while number and (time.monotonic() < late or not (folder / "ready").exists()):
+        time.sleep(0.2)
     subjects.check(subjects.sweep(2000, store=own / "noise"), 2000)
     subjects.check(subjects.sweep(2501, keep="means"), 2501)
     assert_allclose(
@@ -77,6 +85,31 @@ def host(folder, port, number):
     with pytest.raises((ValueError, RuntimeError)[number], match="different value of keep"):
         subjects.sweep(3, store=own / "noise", keep="means")
     assert dfpd.sweep(jax.random.key(0), lambda key: 7, {}).value.item() == 7
+    hosts._ROUND_SECONDS = 0
+    if number:
+        terminate_after(2)
+    with pytest.raises((RuntimeError, SystemExit)[number], match="143"):
+        subjects.sweep(20_000, store=own / "stopped")
+
+
+def terminate_after(count):
+    """Has this process sent SIGTERM after some chunks of a sweep, which saves none by the clock."""
+    run = experiments.Experiment.run
+
+    def interrupted(*args):
+        for number, chunk in enumerate(run(*args)):
+            if number == count:
+                signal.raise_signal(signal.SIGTERM)
+            yield chunk
+
+    experiments.Experiment.run, storing._SAVE_SECONDS = interrupted, 1e6
+
+
+def alone(folder):
+    """Is told to stop after three chunks of four runs."""
+    experiments._compile_to_fit = lambda trace, *_: (trace.compile(4)[0], 4)
+    terminate_after(3)
+    subjects.sweep(7, store=folder)
 
 
 if __name__ == "__main__":

@@ -261,6 +261,31 @@ def test_a_store_of_format_1_still_opens(keep):
     assert opened.dfpd_format_version == 1
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_random_stream_that_is_chosen_inside_the_experiment_is_seen(tmp_path, wrap):
+    def drawing(partitionable):
+        def experiment(key):
+            with jax.threefry_partitionable(partitionable):
+                return jax.random.bits(key, (3,), np.uint32)
+
+        return wrap(experiment)
+
+    for experiment in (drawing(True), drawing(False)):
+        expected = experiment(jax.random.fold_in(KEY, 0))
+        assert_array_equal(dfpd.sweep(KEY, experiment, {}).value[0], expected)
+    dfpd.sweep(KEY, drawing(True), {}, store=tmp_path)
+    with pytest.raises(ValueError, match="different experiment"):
+        dfpd.sweep(KEY, drawing(False), {}, store=tmp_path)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    subjects.sweep(2, store="~/runs")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    subjects.check(dfpd.open_sweep(Path("~/runs")), 2)
+
+
 def test_another_experiments_chunk_is_not_taken(tmp_path):
     for name, slope in ("ours", 1), ("theirs", 2):
         dfpd.sweep(KEY, lambda key, x, a=slope: a * x, {"x": [1.0]}, store=tmp_path / name)

@@ -191,7 +191,10 @@ def test_looped_values_arrive_as_they_were_given():
         (lambda key, x: {"x": x}, {"x": [0.5]}, 1, "'x' names both"),
         (lambda key, x: None, {"x": [0.5]}, 1, "returned a NoneType"),
         (lambda key, n: jnp.ones(n), {"n": [1, 2]}, 1, "change their names or shapes"),
-        (lambda key, x: jnp.ones(1000), {"x": [0.5]}, 10**9, "GiB, and the limit is 8"),
+        (lambda key, x: jnp.ones(1000), {"x": [0.5]}, 10**9, "GiB, and the limit is"),
+        (lambda key, a, b: a, {"a": range(10**5), "b": np.arange(10**5)}, 1, "GiB, and the limit"),
+        (lambda key, a: a, {"a": range(10**12)}, 1, "1,000,000,000,000 cells"),
+        (lambda key, a, b: a, {"a": range(10**4), "b": range(10**4)}, 1, "compiled 100,000,000"),
     ],
 )
 def test_bad_input(experiment, grid, seeds, message):
@@ -204,6 +207,27 @@ def test_a_local_precision_setting_reaches_every_worker():
         results = dfpd.sweep(KEY, lambda key, x: 2 * x, {"x": np.array([0.1, 0.2])}, seeds=4)
     assert results.value.dtype == np.float32
     assert results.x.values.tolist() == [0.1, 0.2]
+
+
+@pytest.mark.parametrize(
+    ("axis", "batched"),
+    [
+        ([0.5, 1 - 1e-8], False),
+        ([1e-40, 1.0], False),
+        ([1.0, 1e39], False),
+        ([2.0**24, 2.0**24 + 1], False),
+        (np.array([[0.5, 0.5], [1e-49, 1.0]]), False),
+        ([0.0, 1e-30, 0.1, 0.1, 0.9999, sum([0.1] * 10), np.inf], True),
+    ],
+)
+def test_values_that_float32_would_spoil_arrive_as_they_were_given(axis, batched):
+    seen = []
+    with jax.enable_x64(False):
+        dfpd.sweep(KEY, lambda key, x: seen.append(x) or 0.0, {"x": axis})
+    if batched:
+        assert [x.dtype for x in seen] == [np.float32]
+    else:
+        assert_array_equal(seen, axis)
 
 
 def test_an_experiment_that_factorises_matrices_does_not_deadlock():

@@ -16,7 +16,15 @@ from jax.extend.core import Literal, Primitive
 
 from dfpd_jax.core.devices import unplaced
 from dfpd_jax.core.records import is_traced
-from dfpd_jax.core.tracing import CALLS, bodies, hoist, is_numeric, moment, select_leaves
+from dfpd_jax.core.tracing import (
+    CALLS,
+    bodies,
+    hoist,
+    is_numeric,
+    is_partitionable,
+    moment,
+    select_leaves,
+)
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 # The calls that are told apart by their bodies alone, since their rules are Python functions.
@@ -82,7 +90,7 @@ def fingerprint(jaxpr: Any, *, deep: bool = False) -> Hashable:
         return (
             equation.primitive,
             *params.items(),
-            *["older stream"] * (not equation.ctx.threefry_partitionable),
+            *["older stream"] * (not is_partitionable(equation.ctx)),
             *map(name, (*equation.invars, *equation.outvars)),
         )
 

@@ -19,7 +19,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from dfpd_jax.core.reductions import once, plus, stored
-from dfpd_jax.core.tracing import CALLS, called, depends
+from dfpd_jax.core.tracing import CALLS, called, depends, is_partitionable
 
 _ELEMENTWISE = frozenset(
     {"add", "add_any", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min", "clamp"}
@@ -91,7 +91,7 @@ def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
 
     write(jaxpr.invars, inputs)
     for equation in jaxpr.eqns:
-        with jax.threefry_partitionable(equation.ctx.threefry_partitionable):
+        with jax.threefry_partitionable(is_partitionable(equation.ctx)):
             write(equation.outvars, _apply(equation, list(map(read, equation.invars)), size))
     return [read(var) for var in jaxpr.outvars]
 

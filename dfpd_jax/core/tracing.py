@@ -1,5 +1,6 @@
 """Helpers for taking traced functions apart."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,13 @@ def called(equation: Any) -> Any:
     """The closed jaxpr that one of the `CALLS` calls."""
     jaxpr = equation.params[CALLS[equation.primitive.name]]
     return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
+
+
+@functools.lru_cache(64)
+def is_partitionable(context: Any) -> bool:
+    """The setting in an equation's context that changes its random numbers."""
+    with context.manager:
+        return jax.threefry_partitionable.value
 
 
 def bodies(jaxpr: Any, skip: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:

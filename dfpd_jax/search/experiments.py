@@ -130,7 +130,7 @@ class Experiment:
 
 
 def _digest(trace: Batched) -> tuple[str, set[str]]:
-    return digest((trace.jaxpr, trace.constants, jax.config.values["jax_threefry_partitionable"]))
+    return digest((trace.jaxpr, trace.constants, jax.threefry_partitionable.value))
 
 
 def _compile_to_fit(trace: Batched, runs: int, mesh: Mesh | None) -> tuple[Callable[..., Any], int]:

@@ -91,7 +91,7 @@ def read_parameters(start: Any, bounds: Any) -> tuple[dict[str, Range], dict[str
             lambda a, r=limits: np.isfinite(a) & (a >= r.low) & (a <= r.high),  # type: ignore[misc]
             f"be finite and lie between {limits.low:g} and {limits.high:g}",
         )
-        require_held(name, (value, limits.low, limits.high), float_dtype(value))
+        require_held(name, value, float_dtype(value))
         coordinates[name] = np.asarray(
             limits.coordinate(np.asarray(value, float)), float_dtype(value)
         )

@@ -226,11 +226,11 @@ def bind_objects(
         with moment(now):
             return function(*rebuild(numbers), *arrays, **static)
 
-    if len(numbers) < structure.num_leaves or _has_foreign_class(structure):
+    if len(numbers) < len(jax.tree.leaves(objects)) or _has_foreign_class(structure):
         trace = trace_afresh(probed, numbers)
         now = trace.moment
         if is_traced(trace.constants) or any(map(_is_ref, trace.jaxpr.constvars)):
-            return functools.partial(run, numbers)
+            return functools.partial(jax.jit(run), numbers)
         key["trace"] = _Snapshot(trace)
     call = KeyedCall(_token(tuple(key.values())), run)
 

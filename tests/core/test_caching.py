@@ -130,6 +130,13 @@ def test_a_changed_global_is_seen_in_an_exact_gradient():
         assert slope(0.5) == notebook.number
 
 
+def test_a_gradient_reaches_a_python_number_that_an_object_closes_over():
+    def seen(scale):
+        return VERBS["evaluate"](lambda x: scale * (x + 3))
+
+    assert_allclose(jax.grad(seen)(1.0), 3)
+
+
 def test_a_ref_from_outside_is_read_as_it_is_now_and_cannot_be_written():
     ref = jax.new_ref(jnp.ones(()))
     for number in (1.0, 2.0):

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import io
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -240,7 +241,7 @@ def _set_up_jax() -> None:
     jax.config.update("jax_enable_x64", True)
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
-        folder = platformdirs.user_cache_path("dfpd_jax")
+        folder = _cache_folder()
         with contextlib.suppress(OSError):  # Without a cache the command is only slower.
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o700)  # JAX runs the code that it finds there.
@@ -269,5 +270,21 @@ def _in_options(message: str) -> str:
     return message
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    typer.echo(f"Warning: {message}", err=True)
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """Prints a warning, or removes the damaged file of the command's cache that it reports.
+
+    JAX then compiles the code again, but would never replace the file.
+    """
+    damaged = re.match(
+        r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
+    )
+    paths = list(_cache_folder().glob(f"{damaged[1]}-*")) if damaged else []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.unlink()
+    if not paths:
+        typer.echo(f"Warning: {message}", err=True)
+
+
+def _cache_folder() -> Path:
+    return platformdirs.user_cache_path("dfpd_jax")

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pandas
 import platformdirs
 import pytest
 import xarray
+from jax.experimental.compilation_cache import compilation_cache
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
@@ -86,6 +88,7 @@ def test_a_study_of_the_paper_at_a_fixed_temperature_and_overwriting(tmp_path):
     assert_allclose(swept.cost.squeeze("seed"), [1.730841, 1.308082], atol=1e-6)
     assert row(result, "best grid cell").endswith("yes, worse")
     assert row(result, "tuned").endswith("yes, better")
+    assert "helped at the settings that you fixed" in result.stdout
 
 
 def test_a_study_of_a_file_plans_on_its_design_model_and_keeps_its_labels(tmp_path, monkeypatch):
@@ -214,6 +217,23 @@ def test_a_setting_with_a_failed_run_is_passed_over():
 def test_an_exact_gain_must_be_more_than_rounding(gain, chosen):
     settings, losses = np.array([[1.0], [0.5]]), np.array([[1.0], [1 - gain]])
     assert factors._choice(subject(request("paper")), settings, losses) == [0, chosen]
+
+
+@pytest.mark.parametrize(("offset", "penalty"), [(0, 1e15), (1e6, 0), (0, np.inf)])
+def test_the_temperatures_cover_the_small_differences_between_costs(tmp_path, offset, penalty):
+    loss = offset + np.array([[0, 0.01], [0.02, 0.01], [penalty, 0.03]])
+    np.savez(tmp_path / "p.npz", model=np.full((3, 2, 3), 1 / 3), loss=loss)
+    assert subject(request(tmp_path / "p.npz")).ranges["temperature"].usual == pytest.approx(0.01)
+
+
+def test_a_best_setting_at_the_edge_is_named():
+    chosen, settings = subject(request("paper")), ["no discounting", "tuned"]
+    highest = chosen.ranges["temperature"].limits[1]
+    values = {"weight": ("setting", [1, 0.5]), "temperature": ("setting", [1, highest])}
+    rows = xarray.Dataset({"cost": (("setting", "seed"), [[2.0], [1.0]])}, values)
+    summary = factors._summary(chosen, rows.assign_coords(setting=settings))
+    assert summary.count("at the edge") == 1
+    assert "For 'tuned', the temperature is at the edge" in summary
 
 
 def test_a_gymnasium_id_is_studied_for_its_reward():
@@ -390,6 +410,31 @@ def test_compiled_code_is_cached_privately_unless_the_user_chooses(
         assert (seen, folder.stat().st_mode & 0o777) == ([str(folder)], 0o700)
     else:
         assert (seen, folder.exists()) == ([chosen], False)
+
+
+def test_a_truncated_file_in_the_cache_is_replaced(tmp_path, monkeypatch):
+    def carry_out(_):
+        print(jax.jit(lambda x: 2 * x)(np.array(1.5)))
+
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr("dfpd_jax.cli._carry_out", carry_out)
+    settings = {
+        "jax_enable_compilation_cache": True,
+        "jax_compilation_cache_dir": None,
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    with contextlib.ExitStack() as undo:
+        undo.callback(compilation_cache.reset_cache)
+        for name, value in settings.items():
+            undo.callback(jax.config.update, name, jax.config.values[name])
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+        study("paper", "--out", tmp_path)
+        (path,) = tmp_path.iterdir()
+        path.write_bytes(path.read_bytes()[:100])
+        result = study("paper", "--out", tmp_path)
+    assert (result.stdout.split()[0], result.stderr) == ("3.0", "")
+    assert path.stat().st_size > 100
 
 
 def test_results_of_format_1_still_open():

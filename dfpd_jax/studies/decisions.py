@@ -79,7 +79,8 @@ def study_log(request: Request) -> report.Report:
     gain = paired.difference * (1 if target.maximise else -1)
     paired["significant"] &= (gain < 0) | (advice.weight < 1)  # Or else the gain was only rounding.
     samples = f"{(scores.sizes['seed'] + 1) // 2} fresh posterior draws"
-    table = report.table(paired, ["weight", "temperature"], target, samples)
+    fixed = "temperature" in options
+    table = report.table(paired, ["weight", "temperature"], target, samples, fixed=fixed)
     tables = {"rule": advice.rule.reindex(log.visits.index), "visits": log.visits}
     tables["logged_score"] = advice.logged_scores
     opening = _describe(fit, wishes["terminal_states"], "untried" in options)

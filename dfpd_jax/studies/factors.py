@@ -167,4 +167,6 @@ def _summary(subject: Subject, rows: xarray.Dataset) -> str:
         for name, searched in subject.ranges.items()
         if (edge := searched.edge(table[name][row])) is not None
     ]
-    return "\n".join([report.table(table, list(subject.ranges), subject.target, samples), *edges])
+    fixed = any(low == high for low, high in (x.limits for x in subject.ranges.values()))
+    worded = report.table(table, list(subject.ranges), subject.target, samples, fixed=fixed)
+    return "\n".join([worded, *edges])

@@ -46,7 +46,7 @@ def subject(request: Request) -> Subject:
     small = known and states <= _MOST_STATES_TO_LEARN
     options = {"ties": _LEARNING_EXAMPLES.get(name, "soft")} | request.only("gamma")
     costs = np.asarray(unwrap(problem.world().costs.stage))
-    sizes = _sizes(costs[..., ~problem.ideal.terminal(states), :])
+    sizes = _sizes(problem.ideal, costs[..., ~problem.ideal.terminal(states), :])
     # The rule's own cost is in nats, and so gives a meaning to a temperature of 1.
     in_nats = not target.maximise and target.name == "cost" and problem.ideal.rule is not None
     agents = Agents(
@@ -105,11 +105,13 @@ def _alike(one: Any, other: Any) -> bool:
     return len(ones) == len(others) and all(map(np.array_equal, ones, others))
 
 
-def _sizes(costs: np.ndarray) -> tuple[float, float]:
+def _sizes(ideal: dfpd.Ideal, costs: np.ndarray) -> tuple[float, float]:
     """A small and a large size of the costs, whose differences count as well as their levels."""
     costs = costs[np.isfinite(costs)]
-    sizes = np.r_[abs(costs), costs - costs.min(initial=np.inf)]
-    sizes = sizes[sizes > 1e-12 * sizes.max(initial=0)]  # The others are only rounding.
+    # A divergence that should be 0 is left with rounding, whatever the unit of the loss.
+    rounding = 1e-12 * (abs(costs) + (ideal.model is not None))
+    sizes = np.array([abs(costs), costs - costs.min(initial=np.inf)])
+    sizes = sizes[sizes > rounding]
     return (np.quantile(sizes, 0.1, method="lower"), sizes.max()) if sizes.size else (1.0, 1.0)
 
 

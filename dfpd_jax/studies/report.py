@@ -109,12 +109,18 @@ def _inert(label: str) -> str:
 
 
 def table(
-    paired: pandas.DataFrame, settings: list[str], target: Target, samples: str | None
+    paired: pandas.DataFrame,
+    settings: list[str],
+    target: Target,
+    samples: str | None,
+    *,
+    fixed: bool,
 ) -> str:
     """Words a table of `compare` that also has a column for each of the `settings`.
 
     A row without settings is there for comparison, and gets no verdict. `samples` says what the
-    means are over, and is None if the scores are exact.
+    means are over, and is None if the scores are exact. `fixed` says that the user chose the
+    temperature or the prior.
     """
     asked = "more than noise?" if samples else "more than rounding?"
     rows = [["setting", *settings, target.title, "paired difference", asked]]
@@ -138,6 +144,8 @@ def table(
             f"A difference is more than noise if its {CONFIDENCE:.0%} interval leaves out 0.",
         ]
     finding = "Discounting helped." if helped else "Discounting was not found to help."
+    if helped and fixed:
+        finding = "Discounting helped at the settings that you fixed. Tuning them may gain more."
     return "\n".join([_aligned(rows), "", finding, *notes])
 
 

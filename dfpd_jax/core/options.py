@@ -2,13 +2,20 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+from jax import Array
+
 from dfpd_jax.core.checks import Checks, check_choice, check_constant, check_count, check_shape
+from dfpd_jax.core.precision import complement, remainder, require_held
 from dfpd_jax.core.records import Domain, as_numbers, leaf, record, static
 
 
 @record
 class Options:
-    """How a rule is designed. `solve` describes the fields."""
+    """How a rule is designed. `solve` describes the fields.
+
+    `remainders` holds 1 less each weight and gamma, from before they were rounded.
+    """
 
     weight: Any = leaf(Domain.UNIT)
     model_weight: Any = leaf(Domain.UNIT, default=None)
@@ -16,6 +23,7 @@ class Options:
     temperature: Any = leaf(Domain.POSITIVE)
     gamma: Any = leaf(Domain.UNIT)
     tolerance: Any = leaf(Domain.SETTING)
+    remainders: Any = leaf(Domain.SETTING, default=None)
     pointer: str = static()
     ties: str = static()
     horizon: int | None = static()
@@ -27,6 +35,11 @@ class Options:
         if all(x is None for x in own.values()):
             return {"weight": self.weight}
         return {name: self.weight if x is None else x for name, x in own.items()}
+
+    def complement(self, name: str) -> Array:
+        """1 less gamma or one of the `weights`, with all its digits even if that is nearly 1."""
+        name = "weight" if getattr(self, name) is None else name
+        return complement(getattr(self, name), (self.remainders or {}).get(name))
 
     def check_options(self, checks: Checks) -> None:
         """Checks what does not depend on the model's family."""
@@ -46,7 +59,12 @@ def option_fields(*, pointer: str, ties: str, horizon: Any, **numbers: Any) -> d
     """Turns a caller's arguments into the fields of `Options`."""
     optional = ("model_weight", "rule_weight")
     given = {name: x for name, x in numbers.items() if x is not None or name not in optional}
-    return {name: as_numbers(name, x) for name, x in given.items()} | {
+    given = {name: as_numbers(name, x) for name, x in given.items()}
+    for name in given.keys() - {"tolerance"}:
+        require_held(name, given[name], jnp.result_type(float))
+    shares = given.keys() - {"temperature", "tolerance"}
+    return given | {
+        "remainders": {name: remainder(given[name]) for name in shares},
         "pointer": pointer,
         "ties": ties,
         "horizon": None if horizon is None else check_count("horizon", horizon),

@@ -57,10 +57,10 @@ def require_held(name: str, numbers: Any, dtype: Any) -> None:
 
 
 def remainder(share: Any) -> Any:
-    """1 less a number in [0, 1], taken before a concrete one is rounded. It may be varying."""
-    return jax.tree.map(
-        lambda x: 1 - (np.asarray(x, float) if isinstance(x, np.ndarray) else x), share
-    )
+    """1 less a number in [0, 1] that JAX has not yet rounded, or else None. It may be varying."""
+    if any(isinstance(x, Array) for x in jax.tree.leaves(share)):
+        return None
+    return jax.tree.map(lambda x: 1.0 - x, share)
 
 
 def complement(share: Array, known: Array | None) -> Array:
@@ -69,5 +69,5 @@ def complement(share: Array, known: Array | None) -> Array:
     if known is None or jnp.shape(known) != jnp.shape(plain):
         return plain
     fits = abs(known - plain) <= jnp.finfo(jnp.result_type(plain)).eps / 4
-    held = jax.lax.stop_gradient(jnp.where(fits, known, plain))
+    held = jax.lax.stop_gradient(jnp.where(fits & (known > 0), known, plain))
     return held + (jax.lax.stop_gradient(share) - share)

@@ -3,13 +3,15 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, spoil
 from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.records import as_numbers, detached, record
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.timing import common_duration
+from dfpd_jax.core.timing import at_time, common_duration, durations
+from dfpd_jax.loop.mixing import departure_of
 from dfpd_jax.loop.protocols import Decision, Learner, require_methods
 
 
@@ -20,10 +22,12 @@ class Memory:
     Attributes:
         belief: The learner's belief.
         value: The last plan's values, from which the next plan starts.
+        t: The present step if the learner varies with time, and otherwise None.
     """
 
     belief: Any
     value: Any
+    t: Array | None = None
 
 
 @record
@@ -64,19 +68,25 @@ class AdaptiveAgent(Options):
         """The memory before any data."""
         belief = self.learner.init(self.ideal)
         planner = self.ideal.planner(self.options(belief))
-        return Memory(belief=belief, value=planner.init(self.learner.model(belief)))
+        clock = jnp.int32(0) if durations(learner=self.learner) else None
+        return Memory(belief=belief, value=planner.init(self.learner.model(belief)), t=clock)
 
     def act(self, key: Array, memory: Memory, t: Any, state: Any) -> tuple[Decision, Memory]:
         """Plans on the learner's model, and draws the action for step `t`."""
         model = self.learner.model(memory.belief)
         planner = self.ideal.planner(self.options(memory.belief))
-        decision, value = planner.decide(as_key(key), memory.value, model, t, state)
-        return decision, Memory(belief=memory.belief, value=value)
+        departure = departure_of(self.learner, memory.belief)
+        extras = {} if departure is None else {"departure": departure}
+        decision, value = planner.decide(as_key(key), memory.value, model, t, state, **extras)
+        clock = None if memory.t is None else jnp.asarray(t, jnp.int32)
+        return decision, Memory(belief=memory.belief, value=value, t=clock)
 
     def update(self, memory: Memory, state: Any, action: Any, next_state: Any, done: Any) -> Memory:
         """Learns from one transition, whether or not it ended an episode."""
-        belief = self.learner.update(memory.belief, state, action, next_state)
-        return Memory(belief=belief, value=memory.value)
+        learner = self.learner if memory.t is None else at_time(self.learner, memory.t)
+        belief = learner.update(memory.belief, state, action, next_state)
+        clock = None if memory.t is None else memory.t + 1
+        return Memory(belief=belief, value=memory.value, t=clock)
 
 
 def adaptive_agent(
@@ -99,6 +109,8 @@ def adaptive_agent(
     the present weight and ideal. With one it looks that many steps ahead, and anything `varying`
     keeps its last value beyond the end of the run. `weight` may also be a function of the learner's
     belief, such as `lambda belief: belief.forgetting` for a `mixture`.
+
+    Each plan is solved until its residual is `tolerance` times the size of a step's costs.
 
     With a linear ideal they are those of `linear.solve`, so the default `pointer` is "fixed".
 

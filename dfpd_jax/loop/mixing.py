@@ -114,6 +114,11 @@ class Mixture:
         models = [x.model(own) for x, own in zip(self.learners, belief.beliefs, strict=True)]
         return _average(belief.probabilities, models)
 
+    def departure(self, belief: MixedBelief) -> Any:
+        """The learners' departures from their priors, averaged, or None unless each has one."""
+        changes = list(map(departure_of, self.learners, belief.beliefs))
+        return None if any(x is None for x in changes) else _average(belief.probabilities, changes)
+
     def sample(self, key: Array, belief: MixedBelief) -> Any:
         """Draws a learner, and then a model from its posterior."""
         key = as_key(key)
@@ -139,6 +144,11 @@ class Mixture:
         return belief.probabilities * jnp.exp(logs - shift).astype(
             belief.probabilities.dtype
         ), shift
+
+
+def departure_of(learner: Any, belief: Any) -> Any:
+    """What a learner's evidence has added to its prior's model, or None if it does not say."""
+    return learner.departure(belief) if hasattr(learner, "departure") else None
 
 
 def _shared_names(learners: tuple[Any, ...], kind: str) -> Any:

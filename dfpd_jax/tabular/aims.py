@@ -95,8 +95,9 @@ class Ideal:
             return self
         moved = {name: reordered("the ideal", getattr(self, name), own, wanted) for name in _TABLES}
         terminal = self.terminal_states
-        if own.states and wanted.states:
-            terminal = tuple(sorted(wanted.states.index(own.states[i]) for i in terminal))
+        if own.states:
+            marks = reordered("the ideal", self.terminal(len(own.states)), own, wanted)
+            terminal = tuple(np.flatnonzero(marks).tolist())
         names = {"state_names": wanted.states, "action_names": wanted.actions}
         return dataclasses.replace(self, **moved, **names, terminal_states=terminal)
 
@@ -136,12 +137,14 @@ class Ideal:
             must = "be a number, or +inf to forbid"
             checks.entries(name, getattr(self, name), lambda a: a > -np.inf, must)
 
-    def check_model(self, checks: Checks, name: str, model: Any) -> None:
+    def check_model(self, checks: Checks, name: str, model: Any, *, learnt: bool = False) -> None:
         """Checks a model's rows. Those that are never used may be empty."""
+        size = tables.model_size(name, model)
+        if not learnt:
+            tables.check_undiscounted(checks, name, model, self.terminal(size[0])[:, None])
         if is_traced((model, self)) and not checks.traced:
             tables.check_rows(checks, name, model, may_be_empty=True)
             return
-        size = tables.model_size(name, model)
         unused = self.forbidden_actions(size)
         unused = unused | np.broadcast_to(self.terminal(size[0])[:, None], unused.shape)
         tables.check_rows(checks, name, model, may_be_empty=unused)
@@ -236,7 +239,7 @@ class Ideal:
 
 def _where_least(probabilities: Array, excess: Array) -> Array:
     """An excess counts only while its probability is the least, in case that has been replaced."""
-    return jnp.where(probabilities < 2 * least_probability(probabilities.dtype), excess, 0)
+    return jnp.where(probabilities < 2 * least_probability(np.float32), excess, 0)
 
 
 def ideal(

@@ -8,25 +8,25 @@ With model m, stage cost c, ideal rule ri, weight w and the next step's value v:
     v  = -ln(w exp(-v1) + (1 - w) exp(-v0))       the optimal pointer
     v  = w v1 + (1 - w) v0                        the fixed pointer
 
-Without an ideal rule, v1 = min_a (c + K). Values here are in units of the temperature.
+Without an ideal rule, v1 = min_a (c + K). Values here are in units of the temperature, and leave
+out the stage's `level`, which all states share.
 
 Separate weights draw one pointer for the stage cost and one for the rule, which adds two cases to
 the mixture: min_a (c + K) if only the cost counts, and -ln sum_a ri exp(-K) if only the rule does.
 They are merged into v0 and v1 first, so "the pointer" is then the rule's.
 """
 
-import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core import kernels
 from dfpd_jax.core.kernels import evenly
 from dfpd_jax.core.records import record
-from dfpd_jax.core.reductions import computed_once, row_min, row_sum
+from dfpd_jax.core.reductions import row_min
+from dfpd_jax.tabular.softening import mixture, soft_minimum
 from dfpd_jax.tabular.stages import Stage
 
 
@@ -53,7 +53,7 @@ class Backup:
         value: `[S]`, and 0 in dead and terminal states.
         optimal_weight: `[S]`, the probability of pointer 1.
         soft_rule: `[S, A]`, the rule under pointer 1 before any allowance for near ties.
-        soft_costs: `[S, A]`, c - ln ri + K.
+        soft_costs: `[S, A]`, c + K.
         free_costs: `[S, A]`, K.
         split: What separate weights add, or None.
     """
@@ -66,92 +66,29 @@ class Backup:
     split: Split | None
 
 
-class _Case(NamedTuple):
-    """A value of the pointers, or several merged. Its own value is low - ln(mass).
-
-    It adds weight * mass * exp(-low) to the optimal pointer's mixture.
-    """
-
-    weight: Array
-    low: Array
-    mass: Any = None
-    known: Any = None  # Weight times value, for cases that were merged under the fixed pointer.
-
-    @property
-    def term(self) -> Array:
-        return self.weight if self.mass is None else self.weight * self.mass
-
-    @property
-    def weighted_value(self) -> Array:
-        if self.known is not None:
-            return self.known
-        return self.weight * (self.low if self.mass is None else self.low - kernels.log(self.mass))
-
-
-def _terms(first: _Case, second: _Case, pointer: str) -> tuple[Array, Array, Array]:
-    """Two cases' odds, and the value that their mixture has apart from the sum of those."""
-    if pointer == "fixed":
-        return first.weight, second.weight, first.weighted_value + second.weighted_value
-    # The terms are scaled by the larger one that has any weight, so that their sum neither
-    # underflows nor loses its one-sided derivative at w = 1.
-    leads = ((first.low < second.low) & (first.weight > 0)) | (second.weight == 0)
-    gap = jnp.where(leads, first.low - second.low, second.low - first.low)
-    trailing = jnp.exp(jnp.minimum(gap, math.log(jnp.finfo(gap.dtype).max) - 8))
-    odds = first.term * jnp.where(leads, 1, trailing), second.term * jnp.where(leads, trailing, 1)
-    return *odds, jnp.where(leads, first.low, second.low)
-
-
-def _merged(first: _Case, second: _Case, pointer: str, default: Any) -> tuple[_Case, Array]:
-    """Two cases as one, and the first's probability within it, or `default` if it has no weight."""
-    first_odds, second_odds, low = _terms(first, second, pointer)
-    weight = first_odds + second_odds
-    share = jnp.where(weight == 0, default, first_odds / jnp.where(weight == 0, 1, weight))
-    return _Case(weight, low, known=low if pointer == "fixed" else None), share
-
-
-def backup(stage: Stage, value: Array) -> Backup:
-    """Goes one step back from the next step's `value`, `[S]`."""
-    return backup_from(stage, stage.future(value))
-
-
-def backup_from(stage: Stage, future: Array) -> Backup:
-    """The same, given the cost of the future, `[S, A]`."""
+def backup(stage: Stage, future: Array) -> Backup:
+    """Goes one step back, given the cost of the future, `[S, A]`."""
     soft_costs, free_costs = stage.cost + future, stage.barrier + future
-    soft, free = (
-        _Case(stage.soft_weight, row_min(soft_costs)),
-        _Case(stage.free_weight, row_min(free_costs)),
-    )
-    if stage.randomised:
-        odds = jnp.exp(soft.low[..., None] - soft_costs)
-        soft = soft._replace(mass=row_sum(odds))
-        soft_rule = odds * (1 / soft.mass)[..., None]
+    free_value = row_min(free_costs)
+    if stage.ideal_rule is None:
+        soft_value, soft_rule = row_min(soft_costs), greedy(soft_costs)
     else:
-        soft_rule = evenly(soft_costs == soft.low[..., None], future.dtype)
+        soft_value, soft_rule = soft_minimum(stage.ideal_rule, soft_costs)
 
     split = None
-    if stage.apart is None:
-        soft_odds, free_odds, new_value = _terms(soft, free, stage.pointer)
-    else:
-        apart, ideal_rule = stage.apart, stage.apart.ideal_rule
+    if (apart := stage.apart) is not None:
         model_costs = apart.stage_cost + free_costs
-        odds = jnp.where(ideal_rule == 0, 1, ideal_rule) * jnp.exp(free.low[..., None] - free_costs)
-        # Dividing by the rule's own sum makes this exactly 1 where the future is level.
-        whole = row_sum(ideal_rule)
-        rule_only = _Case(apart.rule_only, free.low, row_sum(odds) / (whole + (whole == 0)))
-        model_only = _Case(apart.model_only, row_min(model_costs))
-        ones, given_soft = _merged(soft, rule_only, stage.pointer, True)
-        zeros, given_free = _merged(model_only, free, stage.pointer, stage.soft_weight == 1)
-        soft_odds, free_odds, new_value = _terms(ones, zeros, stage.pointer)
-        soft_rule = mix(given_soft, soft_rule, odds * (1 / row_sum(odds))[..., None])
-        split = Split(model_costs=model_costs, given_soft=given_soft, given_free=given_free)
+        rule_value, rule = soft_minimum(apart.ideal_rule, apart.surcharge + free_costs)
+        soft_value, given_soft = mixture(apart.given_soft, soft_value, rule_value, stage.pointer)
+        model_value = row_min(model_costs)
+        free_value, given_free = mixture(apart.given_free, model_value, free_value, stage.pointer)
+        soft_rule = mix(given_soft.on, soft_rule, rule)
+        split = Split(model_costs=model_costs, given_soft=given_soft.on, given_free=given_free.on)
 
-    weight = soft_odds
-    if stage.pointer == "optimal":
-        weight = soft_odds / (soft_odds + free_odds)
-        new_value -= kernels.log(soft_odds + free_odds)
+    value, odds = mixture(stage.weight, soft_value, free_value, stage.pointer)
     return Backup(
-        value=jnp.where(stage.pinned, 0, new_value),
-        optimal_weight=weight,
+        value=jnp.where(stage.pinned, 0, value if stage.toll is None else value + stage.toll),
+        optimal_weight=odds.on,
         soft_rule=soft_rule,
         soft_costs=soft_costs,
         free_costs=free_costs,
@@ -159,36 +96,25 @@ def backup_from(stage: Stage, future: Array) -> Backup:
     )
 
 
-def centre(value: Array, dead: Array, pinned: Array) -> tuple[Array, Array]:
-    """Splits `value` into a part whose lowest entry that is not pinned is 0, and the offset.
-
-    Rules depend on differences between values, which a growing offset would round away. Centring
-    on the lowest also keeps one huge cost from spoiling the precision of the other states.
-    Terminal states move with the rest, and dead ones stay at 0.
-    """
-    value = computed_once(value)
-    offset = jnp.where(pinned, np.inf, value).min()
-    offset = jnp.where(offset == np.inf, 0, offset)
-    return jnp.where(dead, 0, value - offset), offset
+def greedy(costs: Array) -> Array:
+    """The rule that is even over the actions whose cost is exactly the lowest."""
+    return evenly(costs == row_min(costs)[..., None], costs.dtype)
 
 
-def reported(value: Array, dead: Array) -> Array:
-    """`value` as a plan gives it: infinite in dead states, and NaN where it has overflowed."""
-    return jnp.where(dead, np.inf, value + 0 * jax.lax.stop_gradient(value))
-
-
-def hidden_scale(stage: Stage, value: Array) -> Array:
-    """`[S]`, the size of terms whose rounding errors remain however small the backed-up value is.
-
-    They are the argument of a logarithm, and a cost that cancels against a terminal state's value.
-    """
-    scale = ((stage.free_weight > 0) | stage.randomised).astype(value.dtype)
-    if stage.ending is None:
-        return scale
-    return scale + jnp.minimum(abs(value[stage.ending.state]), stage.ending.largest_cost)
+def free_rule_of(result: Backup, choose: Callable[[Array, bool], Array]) -> Array:
+    """The rule under pointer 0, given `choose(costs, whether they include the stage cost)`."""
+    rule = choose(result.free_costs, False)
+    if result.split is None:
+        return rule
+    return mix(result.split.given_free, choose(result.split.model_costs, True), rule)
 
 
 def mix(optimal_weight: Array, soft_rule: Array, free_rule: Array) -> Array:
     """The rule with the pointer summed out."""
     weight = optimal_weight[..., None]
     return weight * soft_rule + (1 - weight) * free_rule
+
+
+def reported(value: Array, dead: Array) -> Array:
+    """`value` as a plan gives it: infinite in dead states, and NaN where it has overflowed."""
+    return jnp.where(dead, np.inf, value + 0 * jax.lax.stop_gradient(value))

@@ -11,15 +11,45 @@ from jax import Array
 from dfpd_jax.core.kernels import SMALL, add_compensated
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, record
+from dfpd_jax.core.reductions import computed_once, row_min
 from dfpd_jax.core.timing import at_time, durations, over_time
-from dfpd_jax.tabular.backup import backup, centre, reported
+from dfpd_jax.tabular.backup import Backup, backup, reported
 from dfpd_jax.tabular.plans import Rules
-from dfpd_jax.tabular.stages import Stage, build_stage, price
+from dfpd_jax.tabular.prices import price
+from dfpd_jax.tabular.stages import Stage, build_stage
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.ties import rules
 
 if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
+
+# Centring may make no value larger than this many times its own size.
+_MOST_MAGNIFIED = 16
+
+
+def _centre(value: Array, offset: Array, dead: Array, pinned: Array) -> tuple[Array, Array]:
+    """Moves part of `value` into the `offset` that it stands on. Gives the rest, and that part.
+
+    Rules depend on differences between values, which a growing offset would round away. So the
+    lowest value becomes 0, which also keeps one huge cost from spoiling the other states. But where
+    that would round away a value near 0, such as that of a far reward, the offset becomes 0.
+    """
+    value = computed_once(value)
+    lowest = jnp.where(pinned, np.inf, value).min()
+    nearest = jnp.where(pinned, np.inf, abs(value + offset)).min()
+    harmless = (_MOST_MAGNIFIED * nearest >= abs(lowest + offset)) & (lowest < np.inf)
+    shift = jnp.where(harmless, lowest, -offset)
+    return jnp.where(dead, 0, value - shift), shift
+
+
+def rounded_size(following: Array, result: Backup) -> Array:
+    """The size of those of the `following` values whose rounding is in a backup's future."""
+    return jnp.minimum(abs(following).max(), abs(result.value) + abs(row_min(result.free_costs)))
+
+
+def _rules(stage: Stage, following: Array, result: Backup, ties: str) -> Rules:
+    size, unit = rounded_size(following, result), float(jnp.finfo(following.dtype).eps)
+    return Rules.of(result, *rules(stage, result, ties, size, unit))
 
 
 def _staged(model: Any, ideal: "Ideal", options: Options) -> Callable[..., Any]:
@@ -66,27 +96,33 @@ def recurse(
     states, _ = model_size("model", model)
     staged, terminal = _staged(model, ideal, options), ideal.terminal(states)
 
+    leak = options.complement("gamma")
+
     def step(carry: Any, t: Array) -> tuple[Any, Any]:
-        following, dead, offset, lost = carry
+        following, dead, offset, levels = carry
 
         def back_up(stage: Stage) -> Any:
-            result = backup(stage, following)
+            result = backup(stage, stage.future(following))
             kept: Any = jnp.where(dead, np.inf, following)
             if with_rules:
-                kept = Rules.of(result, *rules(stage, following, result, options.ties))
-            return *centre(result.value, stage.dead, stage.pinned), stage.dead, kept
+                kept = _rules(stage, following, result, options.ties)
+            return result.value, stage.level[0], stage.dead, kept
 
-        value, shift, dead, kept = staged(back_up, t, dead)
-        offset, lost = add_compensated(options.gamma * offset, options.gamma * lost, shift)
-        value = jnp.where(terminal, -offset, value)
-        absolute = reported((value + offset) * options.temperature, dead)
-        return (value, dead, offset, lost), (absolute, kept, jnp.isnan(absolute).any())
+        value, level, dead, kept = staged(back_up, t, dead)
+        levels = add_compensated(*levels, level - leak * levels[0])
+        offset = add_compensated(*offset, -leak * offset[0])
+        value, shift = _centre(value, offset[0], dead, dead | terminal)
+        offset = add_compensated(*offset, shift)
+        value = jnp.where(terminal, -offset[0], value)
+        absolute = reported((value + offset[0] + levels[0]) * options.temperature, dead)
+        return (value, dead, offset, levels), (absolute, kept, jnp.isnan(absolute).any())
 
-    final = jnp.zeros(states, options.gamma.dtype) if ideal.final_loss is None else ideal.final_loss
+    zero = jnp.zeros_like(options.gamma)
+    final = jnp.zeros(states, zero.dtype) if ideal.final_loss is None else ideal.final_loss
     dead = jnp.isposinf(final) & ~terminal
     final = jnp.where(dead | terminal, 0, final) / options.temperature
-    value, offset = centre(final, dead, dead | terminal)
-    start = value, dead, offset, 0 * offset
+    value, offset = _centre(final, zero, dead, dead | terminal)
+    start = value, dead, (offset, zero), (zero, zero)
     carry, kept = jax.lax.scan(_light(step, states), start, times, reverse=True)
     return carry[0], carry[1], kept
 
@@ -134,8 +170,8 @@ class Recipe:
             following = jnp.where(dead, 0, following)
 
             def derive(stage: Stage) -> Rules:
-                result = backup(stage, following)
-                return Rules.of(result, *rules(stage, following, result, self.options.ties))
+                result = backup(stage, stage.future(following))
+                return _rules(stage, following, result, self.options.ties)
 
             return staged(derive, t, dead)
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
-from dfpd_jax.core.kernels import one_hot, pick
+from dfpd_jax.core.kernels import add_compensated, one_hot, pick
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.precision import require_held
 from dfpd_jax.core.records import (
@@ -29,7 +29,7 @@ from dfpd_jax.core.records import (
     record,
     static,
 )
-from dfpd_jax.core.reductions import computed_once
+from dfpd_jax.core.reductions import computed_once, row_sum
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.timing import at_time
 from dfpd_jax.tabular.aims import Ideal
@@ -41,6 +41,10 @@ from dfpd_jax.tabular.transitions import SparseModel, first_slots, merged
 
 # The prior, the evidence, the model and a table of work.
 _TABLES_HELD = 4
+# Evidence below this share of its row's prior breaks no tie, in either precision.
+_FORGOTTEN = 2.0**-50
+# Above this factor, forgetting takes off so little that a product would round it.
+_LONG_MEMORY = 0.99
 
 
 @record
@@ -54,12 +58,15 @@ class Belief:
         step: The number of transitions seen.
         successors: `[S, A, K]` if the possible transitions are listed, and otherwise None. The
             counts then have that shape too.
+        lost: In float32, what rounding has dropped from `evidence`, which would otherwise stop
+            growing at 2**24. None in float64.
     """
 
     prior: Array
     evidence: Array
     step: Array
     successors: Array | None = leaf(Domain.INDEX, default=None)
+    lost: Array | None = None
 
     @property
     def counts(self) -> Array:
@@ -163,7 +170,10 @@ class Dirichlet:
             prior = prior * first_slots(successors) if scalar else merged(successors, prior)
             counts = None if counts is None else merged(successors, counts)
         evidence = spoil(jnp.zeros_like(prior) if counts is None else counts - prior, checks.passed)
-        return Belief(prior=prior, evidence=evidence, step=jnp.int32(0), successors=successors)
+        lost = None if evidence.dtype == jnp.float64 else jnp.zeros_like(evidence)
+        return Belief(
+            prior=prior, evidence=evidence, step=jnp.int32(0), successors=successors, lost=lost
+        )
 
     def update(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Belief:
         """Counts one transition, and then forgets."""
@@ -173,6 +183,10 @@ class Dirichlet:
     def model(self, belief: Belief) -> Any:
         """The posterior mean: `[S, A, S]`, or sparse if the possible transitions are listed."""
         return _table(belief.successors, _mean(belief))
+
+    def departure(self, belief: Belief) -> Any:
+        """The model less the prior's, with the digits that subtracting the two would lose."""
+        return _table(belief.successors, _departure(belief))
 
     def sample(self, key: Array, belief: Belief) -> Any:
         """A model drawn from the posterior."""
@@ -194,6 +208,15 @@ class Dirichlet:
 @jax.jit
 def _mean(belief: Belief) -> Array:
     return normalise(belief.counts)
+
+
+@jax.jit
+def _departure(belief: Belief) -> Array:
+    prior = row_sum(belief.prior)[..., None]
+    evidence = jnp.where(abs(belief.evidence) < _FORGOTTEN * prior, 0, belief.evidence)
+    gathered = row_sum(evidence)[..., None]
+    change = evidence - normalise(belief.prior) * gathered
+    return jnp.where(prior > 0, change * (1 / jnp.where(prior > 0, prior + gathered, 1)), 0)
 
 
 def _table(successors: Array | None, numbers: Array) -> Any:
@@ -232,8 +255,14 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
         seen = jnp.where(belief.prior > 0, seen, 0)
     forgetting = jnp.asarray(at_time(learner.forgetting, belief.step), belief.evidence.dtype)
     forgetting = spoil(forgetting, _in_range(belief, *transition))
-    evidence = (forgetting[..., None] if forgetting.ndim else forgetting) * (belief.evidence + seen)
-    return dataclasses.replace(belief, evidence=evidence, step=belief.step + 1)
+    forgetting = forgetting[..., None] if forgetting.ndim else forgetting
+    if belief.lost is None:
+        evidence, lost = forgetting * (belief.evidence + seen), None
+    else:
+        kept = jnp.where(forgetting > _LONG_MEMORY, 1, forgetting)
+        change = forgetting * seen - (kept - forgetting) * belief.evidence
+        evidence, lost = add_compensated(kept * belief.evidence, kept * belief.lost, change)
+    return dataclasses.replace(belief, evidence=evidence, lost=lost, step=belief.step + 1)
 
 
 def dirichlet(

@@ -1,6 +1,5 @@
 """Newton's method for a stationary design, with each step solved as a matrix."""
 
-import math
 from typing import Any
 
 import jax
@@ -9,18 +8,16 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.systems import solve_linear
-from dfpd_jax.tabular.backup import Backup, backup, hidden_scale
+from dfpd_jax.tabular.backup import Backup
 from dfpd_jax.tabular.residuals import (
     ROUNDING_ULPS,
     SINGULAR_ULPS,
-    cancelled,
-    centred,
+    Tolerance,
+    Values,
     drifts,
-    excess_of,
-    greedy_chain,
-    is_settled,
-    residual_of,
+    is_relative,
     shifts,
+    survey,
 )
 from dfpd_jax.tabular.stages import Stage
 
@@ -29,14 +26,22 @@ _NEWTON_STATES = 8
 _GOOD_CONTRACTION = 0.7
 
 
-def _newton_matrix(stage: Stage, result: Backup, diagonal: Any = 1) -> Array:
-    """I - P, plus a constant in each live column to fix the shift that T cannot see."""
-    dtype, states = result.value.dtype, len(result.value)
-    live = (~stage.pinned).astype(dtype)
-    matrix = -greedy_chain(stage, result).matrix
-    if stage.ending is None:
-        matrix += live[None] * (1 / states)
-    return diagonal * np.eye(states, dtype=dtype) + live[:, None] * matrix
+def _solve(
+    stage: Stage, rule: Array, residual: Array, shift: Any = 0
+) -> tuple[Array, Array, Array]:
+    """Solves (I - P) change + common = residual. Also gives the least pivot."""
+    dtype, states = residual.dtype, len(residual)
+    live, unit = (~stage.pinned).astype(dtype), np.eye(states, dtype=dtype)
+    moves = stage.chain(rule).matrix * (1 - unit)
+    # As a sum, the diagonal keeps a rare move that 1 - P would round away.
+    leaving = stage.leak + moves.sum(-1)
+    matrix = unit * jnp.where(stage.pinned, 1, leaving + shift)[:, None] - moves * live[None]
+    # The same number in each live column makes the sum of the change stand for the common part.
+    tie = is_relative(stage).astype(dtype) * (1 / states)
+    if not stage.episodic:
+        matrix += tie * live[:, None] * live[None]
+    change, pivot = solve_linear(matrix, residual)
+    return change, tie * change.sum(), pivot
 
 
 def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
@@ -52,64 +57,60 @@ def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
         return abs(leaders.max(-1) - (costs + moved).min(-1))
 
     error = (moved.max(-1) - moved.min(-1)) ** 2 / 8
-    error += jnp.where(stage.free_weight > 0, overtaken(result.free_costs), 0)
+    error += jnp.where(stage.weight.off > 0, overtaken(result.free_costs), 0)
     if result.split is not None:
         error += overtaken(result.split.model_costs)
     return error if stage.randomised else error + overtaken(result.soft_costs)
 
 
-def _sweep(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
+def _sweep(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Array]:
     """Repeats the backup for as long as that converges fast. Says whether it arrived."""
 
     def step(state: Any) -> Any:
-        value, before, _, _ = state
-        result = backup(stage, value)
-        residual = residual_of(stage, value, result)
-        settled = is_settled(stage, value, result, residual, tolerance, cancelled(result))
-        size = abs(residual).sum()
-        return centred(stage, value + residual), size, size < _GOOD_CONTRACTION * before, settled
+        values, before, _, _ = state
+        now = survey(stage, values)
+        common = now.common(stage)
+        rest = jnp.where(stage.pinned, 0, now.residual - common)
+        size, settled = abs(rest).sum() + abs(common), now.excuses(stage, now.residual, tolerance)
+        return values.moved(stage, rest, common), size, size < _GOOD_CONTRACTION * before, settled
 
-    first = start, jnp.array(np.inf, start.dtype), jnp.array(True), jnp.array(False)
-    value, _, _, settled = jax.lax.while_loop(lambda s: s[2] & ~s[3], step, first)
-    return value, settled
+    first = start, jnp.array(np.inf, start.high.dtype), jnp.array(True), jnp.array(False)
+    values, _, _, settled = jax.lax.while_loop(lambda s: s[2] & ~s[3], step, first)
+    return values, settled
 
 
-def find(stage: Stage, value: Array, tolerance: Any) -> tuple[Array, Array]:
-    """Iterates from the centred `value`. Gives the last values, and whether they converged."""
-    eps, (damping, least) = float(jnp.finfo(value.dtype).eps), shifts(value.dtype)
-    rounding, limit = ROUNDING_ULPS * eps, 200 + 2 * len(value)
-    # So many discounted steps could add up to a drift that rounding hides.
-    toll = math.ceil(limit * 32 * eps / damping)
+def find(stage: Stage, values: Values, tolerance: Tolerance) -> tuple[Values, Array]:
+    """Iterates from `values`. Gives the last ones, and whether they converged."""
+    dtype, states = values.high.dtype, len(values.high)
+    eps, (damping, least) = float(jnp.finfo(dtype).eps), shifts(dtype)
+    limit = 200 + 2 * states
+    # A discounted system is regular, and a rough solution of it is refined by the next step.
+    least_pivot = eps * jnp.where(stage.leak[0] > 0, ROUNDING_ULPS, SINGULAR_ULPS)
 
     def step(state: Any) -> Any:
-        value, count, shift, _ = state
-        result = backup(stage, value)
-        residual = residual_of(stage, value, result)
-        size = abs(result.value) + hidden_scale(stage, value)
-        # A discount would magnify mere rounding, which nothing undoes on a cycle without cost.
-        residual = jnp.where((shift > 0) & (abs(residual) <= rounding * size), 0, residual)
-        change, pivot = solve_linear(_newton_matrix(stage, result, 1 + shift), residual)
-        singular = ~(pivot > SINGULAR_ULPS * eps) & (shift == 0)
-        value = centred(stage, jnp.where(singular, value, value + change))
+        values, count, shift, _ = state
+        now = survey(stage, values)
+        residual = now.beyond_noise()
+        change, common, pivot = _solve(stage, now.rule, residual, shift)
+        singular = ~(pivot > least_pivot) & (shift == 0)
+        change, common = jnp.where(singular, 0, change), jnp.where(singular, 0, common)
 
-        left = _linearisation_error(stage, result, change) + (shift + rounding) * abs(change)
-        scale = abs(value) + jnp.minimum(
-            size, abs(result.value + change) + hidden_scale(stage, value)
-        )
-        excess = excess_of(stage, left, scale + (count > limit // 2) * cancelled(result), tolerance)
-        count += jnp.where(shift > 0, toll, 1).astype(count.dtype)
+        left = _linearisation_error(stage, now.result, change)
+        left += (shift + ROUNDING_ULPS * eps) * abs(change).max()
+        settled = now.excuses(stage, jnp.where(singular, residual, left), tolerance)
         shift = jnp.where(singular, damping, shift / 2 * drifts(shift, change, residual))
-        hopeless = jnp.isnan(residual.sum()) | ((shift > 0) & (shift < least))
-        return value, jnp.where(hopeless, limit + 1, count), shift, (excess <= 0) & ~singular
+        hopeless = ~jnp.isfinite(now.residual.sum()) | ((shift > 0) & (shift < least))
+        count = jnp.where(hopeless, limit, count) + 1
+        return values.moved(stage, change, common), count, shift, settled & ~hopeless
 
     settled = jnp.array(False)
-    if len(value) > _NEWTON_STATES:
-        value, settled = _sweep(stage, value, tolerance)
-    first = value, jnp.int32(0), jnp.zeros((), value.dtype), settled
-    value, _, _, settled = jax.lax.while_loop(lambda s: ~s[3] & (s[1] <= limit), step, first)
-    return value, settled
+    if states > _NEWTON_STATES:
+        values, settled = _sweep(stage, values, tolerance)
+    first = values, jnp.int32(0), jnp.zeros((), dtype), settled
+    values, _, _, settled = jax.lax.while_loop(lambda s: ~s[3] & (s[1] <= limit), step, first)
+    return values, settled
 
 
-def solve_linearised(stage: Stage, result: Backup, residual: Array) -> Array:
-    """The change of the values that removes `residual`, to first order."""
-    return solve_linear(_newton_matrix(stage, result), residual)[0]
+def solve_linearised(stage: Stage, rule: Array, residual: Array) -> tuple[Array, Array]:
+    """The change of the values, and the common part, that remove `residual` to first order."""
+    return _solve(stage, rule, residual)[:2]

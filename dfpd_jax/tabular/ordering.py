@@ -55,6 +55,10 @@ def places(what: str, kind: str, own: Any, wanted: Any) -> np.ndarray | None:
     """Where each `wanted` name is among `own`, or None if nothing has to move."""
     if own is None or wanted is None or own == wanted:
         return None
+    if len(own) == len(wanted):
+        own, wanted = _as_numerals(own, wanted), _as_numerals(wanted, own)
+    if own == wanted:
+        return None
     if sorted(own) != sorted(wanted):
         missing = sorted({*wanted} - {*own})
         fault = f"lacks {display.names(missing)}"
@@ -63,6 +67,12 @@ def places(what: str, kind: str, own: Any, wanted: Any) -> np.ndarray | None:
         raise ValueError(f"The {kind}s should be {display.names(wanted)}, but {what} {fault}.")
     numbers = {name: number for number, name in enumerate(own)}
     return np.array([numbers[name] for name in wanted])
+
+
+def _as_numerals(names: tuple[str, ...], others: tuple[str, ...]) -> tuple[str, ...]:
+    """Beside words, the names 0, 1, 2 and so on are places. A log of numbers has such names."""
+    numerals = tuple(map(str, range(len(names))))
+    return numerals if {*others} == {*numerals} and not all(map(str.isdigit, names)) else names
 
 
 def reordered(what: str, table: Any, own: Names, wanted: Names) -> Any:

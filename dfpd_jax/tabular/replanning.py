@@ -6,22 +6,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, check_shape, raise_unless, spoil
+from dfpd_jax.core.checks import Checks, check_shape, spoil
 from dfpd_jax.core.kernels import pick
 from dfpd_jax.core.options import Options
-from dfpd_jax.core.records import cast, float_dtype, record
+from dfpd_jax.core.records import cast, float_dtype, is_traced, record
 from dfpd_jax.core.timing import at_time, common_duration
 from dfpd_jax.loop.protocols import Decision
-from dfpd_jax.tabular.backup import backup
-from dfpd_jax.tabular.finite import recurse
+from dfpd_jax.tabular import finite, stationary
+from dfpd_jax.tabular.backup import Backup, backup
+from dfpd_jax.tabular.diagnosis import explain
 from dfpd_jax.tabular.plans import check_instant, decide, in_range
-from dfpd_jax.tabular.stages import build_stage, price
-from dfpd_jax.tabular.stationary import NO_FIXED_POINT, fixed_point
+from dfpd_jax.tabular.prices import price
+from dfpd_jax.tabular.residuals import Tolerance, rises, survey
+from dfpd_jax.tabular.stages import Stage, build_stage
 from dfpd_jax.tabular.tables import model_size
-from dfpd_jax.tabular.ties import rules
+from dfpd_jax.tabular.ties import SINGLE_UNIT, Faint, rules
+from dfpd_jax.tabular.transitions import at_slots, entries, weighted, with_entries
 
 if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
+
+_LIFT = 2.0**25
 
 
 @record
@@ -50,40 +55,65 @@ class Replanner:
         return spoil(jnp.zeros(size[0], float_dtype((self, model))), checks.passed)
 
     def decide(
-        self, key: Array, start: Array, model: Array, t: Any, state: Any
+        self, key: Array, start: Array, model: Any, t: Any, state: Any, departure: Any = None
     ) -> tuple[Decision, Array]:
-        """Plans on `model` and draws an action. Also returns the values to start from next time."""
+        """Plans on `model` and draws an action. Also returns the values to start from next time.
+
+        A learner's `departure` from its prior settles what would otherwise be ties.
+        """
         check_instant(t, state, len(start), common_duration(agent=self))
-        decision, value = _replan(key, self, start, model, t, state)
-        raise_unless(decision.converged, f"Planning on the learnt model failed. {NO_FIXED_POINT}")
+        decision, value = _replan(key, self, start, model, departure, t, state)
+        if not is_traced(decision.converged) and not decision.converged:
+            at_time(self.ideal, t).check_model(Checks(), "the learner's model", model)
+            cause = explain(model, self.ideal, self.options, start.dtype, t)
+            raise ValueError(f"Planning on the learnt model failed. {cause}")
         return decision, value
 
 
 @jax.jit
 def _replan(
-    key: Array, planner: Replanner, start: Array, model: Array, t: Array, state: Array
+    key: Array, planner: Replanner, start: Array, model: Any, departure: Any, t: Array, state: Array
 ) -> tuple[Decision, Array]:
-    planner, model = cast((planner, model), start.dtype)
+    planner, model, departure = cast((planner, model, departure), start.dtype)
     ideal, options = at_time((planner.ideal, planner.options), t)
     checks = Checks(traced=True)
-    ideal.check_model(checks, "the learner's model", model)
+    ideal.check_model(checks, "the learner's model", model, learnt=True)
     prices = price(model, ideal, options.temperature, options.gamma)
 
+    def row(tree: Any) -> Any:
+        return jax.tree.map(lambda table: pick(table, state), tree)
+
+    result: Backup
     if options.horizon is None:
         stage = build_stage(prices, ideal, options)
-        tolerance = options.tolerance / jnp.maximum(options.temperature, 1)
         # With no weight on the costs all actions tie exactly, which earlier values would blur.
         warm = start * (next(iter(options.weights.values())) > 0).any()
-        value, valid = fixed_point(stage, warm, tolerance)
+        values, valid = stationary.fixed_point(stage, warm, Tolerance(relative=options.tolerance))
+        here, lowest = row(stage), stationary.lowest_value(stage, values)
+        own = values._replace(high=row(values.high), low=row(values.low))
+        seen, steps = survey(here, values, own), rises(here, values, own)
+        result, size = seen.result, stationary.rounded_size(seen, own, lowest)
+        value = values.high - jnp.where(stage.episodic | (here.leak > 0), 0, lowest)
     else:
         ahead = t + jnp.arange(1, options.horizon)
-        value, dead, _ = recurse(model, planner.ideal, planner.options, ahead)
+        value, dead, _ = finite.recurse(model, planner.ideal, planner.options, ahead)
         stage = build_stage(prices, ideal, options, dead)
-        valid = ~stage.dead.all()
+        valid, here = ~stationary.is_hopeless(stage.dead, stage.pinned), row(stage)
+        result, steps = backup(here, here.future(value)), at_slots(here.model, value)
+        size = finite.rounded_size(value, result)
 
-    here = jax.tree.map(lambda table: pick(table, state), stage)
-    result = backup(here, value)
+    faint = None
+    if departure is not None:
+        change = entries(departure) * _LIFT
+        pricing = lambda x: ideal.stage_cost(with_entries(model, x))[0] / options.temperature  # noqa: E731
+        faint = _faint(here, steps, *row((change, jax.jvp(pricing, [entries(model)], [change])[1])))
+    # Both precisions tie as float32 does, so that they act alike.
+    soft_rule, free_rule = rules(here, result, options.ties, size, SINGLE_UNIT, faint)
     valid &= checks.passed & jnp.isfinite((value + start).sum())
     valid &= in_range(t, state, len(start), common_duration(agent=planner))
-    decision = decide(key, result.optimal_weight, *rules(here, value, result, options.ties), valid)
-    return decision, spoil(value, valid)
+    return decide(key, result.optimal_weight, soft_rule, free_rule, valid), spoil(value, valid)
+
+
+def _faint(here: Stage, steps: Array, change: Array, cost: Array) -> Faint:
+    future = here.scale * weighted(with_entries(here.model, change), steps)
+    return Faint(cost=cost, future=future, size=abs(change).sum(-1), lift=_LIFT)

@@ -1,64 +1,156 @@
-"""The equation T(h) = h + g of a stationary design, as both of its solvers see it."""
+"""The equation T(v) = v + g of a stationary design, as both of its solvers see it.
+
+T(v) - v is not found by subtracting, which would leave the rounding error of v, to be magnified by
+slow mixing. Adding a constant to v adds it to T(v), so each state backs up its successors' values
+less its own. The values have twice the usual digits, which keeps those differences exact. A
+residual is then as accurate as one step's terms, however large or small the values are.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import evenly
-from dfpd_jax.core.reductions import row_min
-from dfpd_jax.tabular.backup import Backup, centre, hidden_scale, mix
-from dfpd_jax.tabular.chains import Chain
+from dfpd_jax.core.reductions import computed_once, row_min, row_sum
+from dfpd_jax.tabular.backup import Backup, backup, free_rule_of, greedy, mix
+from dfpd_jax.tabular.chains import is_matrix_free
+from dfpd_jax.tabular.prices import nearest_zero
 from dfpd_jax.tabular.stages import Stage
-from dfpd_jax.tabular.ties import free_rule_of
+from dfpd_jax.tabular.transitions import at_slots, weighted
 
 ROUNDING_ULPS = 8
 SINGULAR_ULPS = 256
 
-
-def greedy_chain(stage: Stage, result: Backup) -> Chain:
-    """T's Jacobian, P."""
-
-    def greedy(costs: Array, _: bool) -> Array:
-        return evenly(costs == row_min(costs)[..., None], costs.dtype)
-
-    return stage.chain(mix(result.optimal_weight, result.soft_rule, free_rule_of(result, greedy)))
+# With less discounting than this, the values' common part is found apart from their differences.
+_LEAST_PLAIN_LEAK = 2.0**-10
 
 
-def centred(stage: Stage, value: Array) -> Array:
-    """`[S]`, `value` less its lowest entry."""
-    return centre(value, stage.dead, stage.pinned)[0]
+class Values(NamedTuple):
+    """Values `high + low`, `[S]`, and the gain g, which is 0 unless gamma is 1 or all but 1."""
+
+    high: Array
+    low: Array
+    gain: Array
+
+    def moved(self, stage: Stage, change: Array, common: Any) -> "Values":
+        """The values after a `change`, and after taking `common` off every residual."""
+        high, low = _added(self.high, self.low, computed_once(jnp.where(stage.pinned, 0, change)))
+        gain = self.gain
+        if not stage.episodic:
+            shift, gained = self.shares(stage, common)
+            (high, low), gain = _added(high, low, shift), gain + gained
+        # A value that all but cancels is most likely 0, which no number of steps would reach.
+        kept = abs(high) > jnp.finfo(high.dtype).eps ** 0.5 * abs(self.high)
+        return Values(high * kept, low * kept, gain)
+
+    @staticmethod
+    def shares(stage: Stage, common: Array) -> tuple[Array, Array]:
+        """A shift of the values `[S]` and a gain, which take `common` off every residual.
+
+        Either would do, but a shift must leave the values enough digits for their differences.
+        """
+        plain = stage.leak[0] >= jnp.finfo(stage.leak.dtype).eps
+        shift = jnp.where(plain & ~stage.pinned, common / jnp.where(plain, stage.leak[0], 1), 0)
+        return shift, jnp.where(plain, 0, common)
 
 
-def residual_of(stage: Stage, value: Array, result: Backup) -> Array:
-    """`[S]`, T(h) - h - g."""
-    if stage.ending is None:
-        return centred(stage, result.value) - value
-    gain = -stage.leak * value[stage.ending.state]
-    return jnp.where(stage.pinned, 0, result.value - gain - value)
+class Tolerance(NamedTuple):
+    """The residual at which to stop, as a number and as a share of a step's terms."""
+
+    absolute: Any = 0.0
+    relative: Any = 0.0
 
 
-def excess_of(stage: Stage, error: Array, scale: Array, tolerance: Any) -> Array:
-    """How far the worst `error` is beyond both the tolerance and the rounding of `scale`."""
-    rounding = ROUNDING_ULPS * jnp.finfo(error.dtype).eps * scale
-    return jnp.where(stage.pinned, 0, error - jnp.maximum(tolerance, rounding)).max()
+class Survey(NamedTuple):
+    """How far some values are from the fixed point.
+
+    Attributes:
+        result: Their backup, less each state's own value.
+        rule: `[S, A]`, its rule, whose chain is T's Jacobian.
+        residual: `[S]`, T(v) - v - g.
+        size: `[S]`, the size of the terms in that.
+        noise: `[S]`, the residual that rounding may leave.
+    """
+
+    result: Backup
+    rule: Array
+    residual: Array
+    size: Array
+    noise: Array
+
+    def beyond_noise(self, common: Any = 0) -> Array:
+        """The residual less `common`. A slow chain would magnify mere rounding, so that is 0."""
+        rest = self.residual - common
+        return jnp.where(abs(rest) <= self.noise / 2, 0, rest)
+
+    def common(self, stage: Stage) -> Any:
+        """What every state's residual has in it, to be removed at one stroke."""
+        if stage.episodic:
+            return 0
+        low = jnp.where(stage.pinned, np.inf, self.residual + self.noise / 4).min()
+        high = jnp.where(stage.pinned, -np.inf, self.residual - self.noise / 4).max()
+        return jnp.where(stage.pinned.all(), 0, nearest_zero(low, high))
+
+    def excuses(self, stage: Stage, error: Array, tolerance: Tolerance) -> Array:
+        """Whether a residual of `error` is small enough to stop at."""
+        wanted = jnp.maximum(tolerance.absolute, tolerance.relative * (self.size + stage.step_size))
+        return (stage.pinned | (abs(error) <= jnp.maximum(wanted, self.noise))).all()
 
 
-def cancelled(result: Backup) -> Array:
-    """`[S]`, the best action's future. A negative cost can cancel it, and leave its rounding."""
-    best = result.soft_costs == row_min(result.soft_costs)[..., None]
-    future = row_min(jnp.where(best, result.free_costs, np.inf))
-    return jnp.where(future == np.inf, 0, abs(future))
+def _added(high: Array, low: Array, term: Array) -> tuple[Array, Array]:
+    """Knuth's sum of two floats and a third, as two floats."""
+    total = high + term
+    taken = total - high
+    low += (high - (total - taken)) + (term - taken)
+    high = total + low
+    return high, low - (high - total)
 
 
-def is_settled(
-    stage: Stage, value: Array, result: Backup, residual: Array, tolerance: Any, hidden: Array
-) -> Array:
-    """Whether `residual` is small enough to stop, where terms of size `hidden` were `cancelled`."""
-    scale = abs(value) + abs(result.value) + hidden_scale(stage, value) + hidden
-    return excess_of(stage, abs(residual), scale, tolerance) <= 0
+def rises(stage: Stage, values: Values, own: Values) -> Array:
+    """For each slot of the model, the value there less that of the row's `own` state."""
+    high, low = (at_slots(stage.model, x) for x in values[:2])
+    return (high - own.high[..., None, None]) + (low - own.low[..., None, None])
+
+
+def drift(stage: Stage, steps: Array, own: Values) -> Array:
+    """`[S, A]`, the cost of the future less each state's `own` value, given the `rises`."""
+    expected = stage.scale * weighted(stage.model, steps)
+    return computed_once(expected - (stage.leak * (own.high + own.low))[..., None])
+
+
+def survey(stage: Stage, values: Values, own: Values | None = None) -> Survey:
+    """Backs `values` up once. For one state's row of a stage, `own` is that state's value."""
+    own = values if own is None else own
+    steps = rises(stage, values, own)
+    result = backup(stage, drift(stage, steps, own))
+    rule = mix(
+        result.optimal_weight, result.soft_rule, free_rule_of(result, lambda x, _: greedy(x))
+    )
+    residual = jnp.where(stage.pinned, 0, result.value - values.gain)
+
+    size = row_sum(rule * stage.scale * weighted(stage.model, abs(steps)))
+    size += abs(result.value) + result.optimal_weight * abs(row_min(result.soft_costs))
+    size += abs(values.gain) + stage.leak * abs(own.high)
+    if stage.toll is not None:
+        size += abs(stage.toll)
+    limits = jnp.finfo(size.dtype)
+    noise = limits.eps * (ROUNDING_ULPS * size + 2 * limits.eps * abs(own.high))
+    # A value whose truth is 0 has no size to be judged by, and could shrink for ever. A small one
+    # that grows is news from afar, and counts down to the end of the floats' range.
+    shrinking = (jnp.sign(residual) == -jnp.sign(own.high)) & is_matrix_free(stage.model)
+    shrinking |= (stage.leak < limits.eps) & (not stage.episodic)
+    least = jnp.where(stage.step_size > 0, stage.step_size, np.inf).min()
+    floor = jnp.where(shrinking & (least < np.inf), limits.eps**2 * least, 0)
+    noise += floor + ROUNDING_ULPS * limits.tiny / limits.eps**0.5
+    return Survey(result, rule, residual, *jax.lax.stop_gradient((size, noise)))
+
+
+def is_relative(stage: Stage) -> Array:
+    """Whether Newton's matrix is singular, or nearly so, along a common shift of the values."""
+    return (stage.leak.min() < _LEAST_PLAIN_LEAK) & (not stage.episodic)
 
 
 def shifts(dtype: Any) -> tuple[float, float]:
@@ -66,7 +158,7 @@ def shifts(dtype: Any) -> tuple[float, float]:
 
     Such a step makes the parts' values drift apart by their difference in gain over the discount,
     until leaving the dearer part pays. While they drift the discount is halved. Below the least,
-    the values would be so large that rounding hid the residual, so there is no single gain.
+    it would be lost in the matrix, so there is taken to be no single gain.
     """
     eps = float(jnp.finfo(dtype).eps)
     return 4 * math.sqrt(eps), 64 * eps

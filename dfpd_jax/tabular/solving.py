@@ -10,21 +10,25 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.batching import MAX_WIDTH, batched_well
-from dfpd_jax.core.checks import Checks, raise_unless, spoil
+from dfpd_jax.core.checks import Checks, spoil
 from dfpd_jax.core.kernels import SMALL
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.options import Options, option_fields
+from dfpd_jax.core.precision import floored, require_held
 from dfpd_jax.core.records import cast, detached, float_dtype, is_traced
 from dfpd_jax.core.timing import check_durations
 from dfpd_jax.core.tracing import differentiated_as, unfolded
 from dfpd_jax.tabular.aims import Ideal, require_ideal
-from dfpd_jax.tabular.backup import backup, centre, reported
+from dfpd_jax.tabular.backup import reported
+from dfpd_jax.tabular.diagnosis import explain
 from dfpd_jax.tabular.finite import Recipe, recurse
 from dfpd_jax.tabular.ordering import by_labels, names_of
 from dfpd_jax.tabular.plans import Plan, Rules
+from dfpd_jax.tabular.prices import price
+from dfpd_jax.tabular.residuals import Tolerance, survey
 from dfpd_jax.tabular.sparse import as_model
-from dfpd_jax.tabular.stages import build_stage, price
-from dfpd_jax.tabular.stationary import NO_FIXED_POINT, earning_rules, fixed_point
+from dfpd_jax.tabular.stages import build_stage
+from dfpd_jax.tabular.stationary import earning_rules, fixed_point, is_hopeless
 from dfpd_jax.tabular.tables import model_size
 
 _SMALL_RULE_BYTES = 1 << 20
@@ -68,7 +72,8 @@ def solve(
         The plan. Under tracing, invalid values or a failure make it NaN and not `converged`.
 
     Raises:
-        ValueError: If a shape or a concrete value is wrong, or there is no stationary solution.
+        ValueError: If a shape or a concrete value is wrong, or there is no solution. The message
+            says why.
 
     Example:
         >>> problem = dfpd.examples.paper()
@@ -82,22 +87,38 @@ def solve(
     ideal, numbers = ideal.matched(model, numbers)
     model = as_model("model", by_labels("model", model, names_of(ideal)))
     options = Options(**option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers))
+    if isinstance(model, np.ndarray) and jnp.result_type(model) != model.dtype:
+        model = floored(model, jnp.result_type(float))
     # Names would be compiled for, and the solver has no use for them.
     names = {"state_names": ideal.state_names, "action_names": ideal.action_names}
-    unnamed = dataclasses.replace(ideal, **dict.fromkeys(names))
-    plan = dataclasses.replace(_solve(model, unnamed, options), **names)
+    plan = _solve(model, dataclasses.replace(ideal, **dict.fromkeys(names)), options)
     if is_traced(plan.converged) or not plan.converged:
         # The compiled code makes the same checks much faster, but cannot say what is wrong.
         _check(Checks(), model, ideal, options)
-        overflow = "The values overflowed. Scale the losses down, or raise the temperature."
-        no_solution = f"The stationary solver did not converge. {NO_FIXED_POINT}"
-        raise_unless(plan.converged, overflow if horizon else no_solution)
+        if not is_traced(plan.converged):
+            plan = _rescued(model, ideal, options, plan.value.dtype)
+    plan = dataclasses.replace(plan, **names)
     if isinstance(plan.source, Rules):
         return plan
     # The inputs are attached here, since compiled code would copy them.
     model, options = detached((model, options))
     recipe = Recipe(model=model, ideal=ideal, options=options, following=plan.source)
     return dataclasses.replace(plan, source=recipe)
+
+
+def _rescued(model: Any, ideal: Ideal, options: Options, dtype: Any) -> Plan:
+    """A chain that mixes too slowly for float32 is solved in float64. Any other failure raises."""
+    if dtype == np.float64 or options.horizon is not None:
+        raise ValueError(explain(model, ideal, options, dtype))
+    with jax.enable_x64(True):
+        inputs = cast((model, ideal, options), np.float64)
+        plan = _solve(*inputs)
+        if not plan.converged:
+            raise ValueError(explain(*inputs, plan.value.dtype))
+        numbers = plan.value, plan.gain, plan.source
+        require_held("The plan's value", numbers[:2], dtype)
+        value, gain, source = cast(numbers, dtype)
+    return dataclasses.replace(plan, value=value, gain=gain, source=source)
 
 
 def _check(checks: Checks, model: Any, ideal: Ideal, options: Options) -> None:
@@ -137,8 +158,10 @@ def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = Tru
         value, gain, source, converged = _stationary(model, ideal, options)
     else:
         times = jnp.arange(options.horizon)
-        _, _, (value, source, failed) = recurse(model, ideal, options, times, with_rules=with_rules)
-        gain, converged = None, ~failed.any()
+        _, dead, kept = recurse(model, ideal, options, times, with_rules=with_rules)
+        value, source, failed = kept
+        hopeless = is_hopeless(dead, dead | ideal.terminal(len(dead)))
+        gain, converged = None, ~failed.any() & ~hopeless
     converged &= checks.passed
     value, gain = spoil((value, gain), converged)
     # A recipe's rules are spoilt when they are worked out.
@@ -147,27 +170,24 @@ def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = Tru
 
 
 def _stationary(model: Any, ideal: Ideal, options: Options) -> tuple[Array, Array, Rules, Array]:
-    gamma, temperature = options.gamma, options.temperature
-    stage = build_stage(price(model, ideal, temperature, gamma), ideal, options)
+    temperature, leak = options.temperature, options.complement("gamma")
+    stage = build_stage(price(model, ideal, temperature, options.gamma), ideal, options)
     # A value's error can be 1 / (1 - gamma) times the residual.
-    tolerance = options.tolerance * (1 - gamma) / jnp.maximum(temperature, 1) / 2
+    tolerance = Tolerance(absolute=options.tolerance * leak / jnp.maximum(temperature, 1) / 2)
     start = jnp.full(len(stage.dead), 0 * temperature)  # XLA is slow to fold a large constant.
-    relative, converged = fixed_point(stage, start, tolerance)
-    relative, _ = centre(relative, stage.dead, stage.pinned)
-    result = backup(stage, relative)
-    soft_rule, free_rule, earned = earning_rules(stage, relative, result, options.ties, gamma)
-    if stage.ending is not None:
-        level, gain = -relative[stage.ending.state], 0 * gamma
-    else:
-        lowest = jnp.argmin(jnp.where(stage.dead, np.inf, relative))
-        offset = result.value[lowest] - relative[lowest]
-        absolute = offset / jnp.where(gamma < 1, 1 - gamma, 1)
-        level = jnp.where(gamma < 1, absolute, -relative[jnp.argmin(stage.dead)])
-        gain = jnp.where(gamma < 1, 0, offset)
-    value = reported((relative + level) * temperature, stage.dead)
+    values, converged = fixed_point(stage, start, tolerance)
+    seen = survey(stage, values)
+    soft_rule, free_rule, earned = earning_rules(stage, values, seen, options.ties)
+    high, low, gain = values.high, values.low, values.gain + stage.level[0]
+    if not stage.episodic:
+        first, discounted = jnp.argmin(stage.dead), leak > 0
+        high += jnp.where(discounted, gain / jnp.where(discounted, leak, 1), -high[first])
+        low -= jnp.where(discounted, 0, low[first])
+        gain = jnp.where(discounted, 0, gain)
+    value = reported((high + low) * temperature, stage.dead)
     return (
         value,
         gain * temperature,
-        Rules.of(result, soft_rule, free_rule),
-        converged & earned & ~jnp.isnan(value).any(),
+        Rules.of(seen.result, soft_rule, free_rule),
+        converged & earned.all() & ~jnp.isnan(value).any(),
     )

@@ -44,6 +44,7 @@ def sparse_model(successors: Any, probabilities: Any = None) -> SparseModel:
     probabilities = as_numbers("probabilities", probabilities)
     check_shape("probabilities", probabilities, successors.shape, meaning=SLOT_AXES)
     checks = Checks(traced=True)  # Merging could hide a negative entry from later checks.
+    tables.check_undiscounted(checks, "probabilities", probabilities)
     tables.check_rows(checks, "probabilities", probabilities, may_be_empty=True)
     probabilities = probabilities if checks.passed is True else spoil(probabilities, checks.passed)
     dtype = float_dtype(probabilities)

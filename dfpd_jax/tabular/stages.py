@@ -1,9 +1,12 @@
-"""From a model and an ideal to what one backup needs: costs, and the actions that are allowed.
+"""From the prices and the weights of one instant to what a backup needs.
 
-Values stay finite throughout. A state of infinite value is marked dead and held at 0, and the
-actions that can lead to it are ruled out. That keeps NaN out of the products and the gradients.
+Taking a constant k off every stage cost, and k off the optimal pointer's logit, leaves every rule
+as it is, and takes a known `level` off every value. A stage is in that form. At a low temperature
+the level is nearly all of a step's value, and what tells the states apart would drown in it.
 """
 
+import dataclasses
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,55 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core.kernels import log_or_zero
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
-from dfpd_jax.core.reductions import computed_once, row_sum
+from dfpd_jax.core.reductions import computed_once, row_min
 from dfpd_jax.tabular.chains import Chain, chain_of
-from dfpd_jax.tabular.tables import normalise
-from dfpd_jax.tabular.transitions import entries, expect
+from dfpd_jax.tabular.dead_ends import Counting, choices, lasting_choices
+from dfpd_jax.tabular.prices import Prices, nearest_zero
+from dfpd_jax.tabular.softening import Odds, mixture, odds_of
+from dfpd_jax.tabular.transitions import expect
 
 if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
-
-
-@record
-class Prices:
-    """What each action costs at one instant, whatever the weight and the future.
-
-    Attributes:
-        model: The model as it was given. A normalised copy of a large one would be slow to make.
-        scale: `[S, A]`, gamma over the sum of each of its rows.
-        cost: `[S, A]`, the finite part of c / temperature - ln ri.
-        stage_cost: `[S, A]`, its first term.
-        ideal_rule: `[S, A]`, ri, or None.
-        exists: `[S, A]`, false where the model's row is empty.
-        usable: `[S, A]`, true where the action exists and the ideal does not name it as forbidden.
-        allowed: `[S, A]`, true where it is usable and leads nowhere forbidden either.
-        gamma: The discount.
-    """
-
-    model: Any
-    scale: Array
-    cost: Array
-    stage_cost: Array
-    ideal_rule: Array | None
-    exists: Array
-    usable: Array
-    allowed: Array
-    gamma: Array
-
-
-@record
-class Ending:
-    """What a stage needs if there are terminal states.
-
-    Attributes:
-        state: A terminal state. Its absolute value is 0, so its centred value is minus the offset.
-        largest_cost: `[S]`, the size of the largest finite cost.
-    """
-
-    state: int = static()
-    largest_cost: Array
 
 
 @record
@@ -69,14 +35,16 @@ class Apart:
     Attributes:
         stage_cost: `[S, A]`, c.
         ideal_rule: `[S, A]`, ri.
-        model_only: `[S]`, the ideal probability that the stage cost counts and the rule does not.
-        rule_only: `[S]`, that of the opposite.
+        surcharge: `[S, A]`, what an action costs beyond what `ideal_rule` can show.
+        given_soft: `[S]`, the ideal odds that the stage cost counts, if the rule does.
+        given_free: `[S]`, the same if it does not.
     """
 
     stage_cost: Array
     ideal_rule: Array
-    model_only: Array
-    rule_only: Array
+    surcharge: Array
+    given_soft: Odds
+    given_free: Odds
 
 
 @record
@@ -86,17 +54,20 @@ class Stage:
     Attributes:
         model: The model as it was given.
         scale: `[S, A]`, gamma over the sum of each of its rows.
-        cost: `[S, A]`, c - ln ri, and infinite for an action that pointer 1 cannot take.
+        cost: `[S, A]`, c, and infinite for an action that pointer 1 cannot take.
         barrier: `[S, A]`, infinite for an action that pointer 0 cannot take, otherwise 0.
-        soft_weight: `[S]`, w, or 0 where pointer 1 has no action to take.
-        free_weight: `[S]`, 1 - w.
+        ideal_rule: `[S, A]`, ri, or None.
+        weight: `[S]`, the ideal odds of pointer 1. With separate weights, of the rule's pointer.
+        apart: What separate weights add, or None.
+        level: `[S]`, all equal, what the backup leaves out of every value.
+        toll: `[S]`, what a state pays beyond that whatever is done, or None.
+        cost_size: `[S]`, the size of the terms in the cheapest action's cost.
+        step_size: `[S]`, how much of a step's value would move if those terms doubled.
+        future_size: `[S, A]`, the expectation of that at the next step.
         dead: `[S]`, true where the value is infinite.
         pinned: `[S]`, true in dead and terminal states, whose values are not backed up.
-        leak: `[S]`, 1 - gamma.
-        ending: What terminal states add, or None if there are none.
-        apart: What separate weights add, or None. The two weights above are then the ideal
-            probabilities that both pointers are 1, and that both are 0.
-        randomised: Whether there is an ideal rule.
+        leak: `[S]`, all equal, 1 - gamma.
+        episodic: Whether there are terminal states.
         pointer: "optimal" or "fixed".
     """
 
@@ -104,15 +75,24 @@ class Stage:
     scale: Array
     cost: Array
     barrier: Array
-    soft_weight: Array
-    free_weight: Array
+    ideal_rule: Array | None
+    weight: Odds
+    apart: Apart | None
+    level: Array
+    toll: Array | None
+    cost_size: Array
+    step_size: Array
+    future_size: Array
     dead: Array
     pinned: Array
     leak: Array
-    ending: Ending | None
-    apart: Apart | None
-    randomised: bool = static()
+    episodic: bool = static()
     pointer: str = static()
+
+    @property
+    def randomised(self) -> bool:
+        """Whether there is an ideal rule."""
+        return self.ideal_rule is not None
 
     def future(self, value: Array) -> Array:
         """`[S, A]`, gamma times the expected `value` of the next state."""
@@ -123,48 +103,8 @@ class Stage:
         return chain_of(self.model, jnp.where(self.pinned[:, None], 0, rule * self.scale))
 
 
-def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
-    """Prices the actions of `model` by the ideal of the same instant."""
-    sums = row_sum(entries(model))
-    exists = sums > 0
-    cost, infinite = ideal.stage_cost(model)
-    stage_cost, rule = cost * (1 / temperature), normalise(ideal.rule)
-    cost = stage_cost if rule is None else stage_cost + ideal.rule_surprise()
-    usable = exists & ~ideal.forbidden_actions((model.shape[0], model.shape[1]))
-    return Prices(
-        model=model,
-        scale=gamma * (1 / (sums + (sums == 0))),
-        cost=computed_once(cost),
-        stage_cost=stage_cost,
-        ideal_rule=rule,
-        exists=exists,
-        usable=usable,
-        allowed=usable & ~infinite,
-        gamma=gamma,
-    )
-
-
-def _couple(prices: Prices, options: Options) -> tuple[Array, Array, Apart | None]:
-    """The pointers' joint ideal distribution, in which they agree as often as they can."""
-    model, *others = (jnp.broadcast_to(x, prices.cost.shape[:1]) for x in options.weights.values())
-    if not others or prices.ideal_rule is None:
-        return model, 1 - model, None
-    (rule,) = others
-    # At the corners, these forms give each weight its one-sided derivative.
-    top, bottom = (model == 1) & (rule == 1), (model == 0) & (rule == 0)
-    both = jnp.where(top, model + rule - 1, jnp.where(bottom, 0, jnp.minimum(model, rule)))
-    either = jnp.where(top, 1, jnp.where(bottom, model + rule, jnp.maximum(model, rule)))
-    apart = Apart(
-        stage_cost=computed_once(prices.stage_cost),
-        ideal_rule=prices.ideal_rule,
-        model_only=model - both,
-        rule_only=rule - both,
-    )
-    return both, 1 - either, apart
-
-
 def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any = None) -> Stage:
-    """Rules out what is forbidden now or leads to a dead state.
+    """Rules out what is forbidden now or leads to a dead state, and takes out the level.
 
     Args:
         prices: This instant's prices.
@@ -173,61 +113,117 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         dead_next: `[S]`, the states of infinite value at the next step, or False for none. In
             a stationary design they are those of this step, and are found here.
     """
-    states = len(prices.cost)
-    terminal = ideal.terminal(states)
-    (weight, free_weight, apart), pointer = _couple(prices, options), options.pointer
-    needs_soft = weight > 0 if pointer == "fixed" else weight == 1
-    model, dtype = jax.lax.stop_gradient(prices.model), prices.cost.dtype
-
-    def choices(doomed: Array) -> tuple[Array, Array, Array]:
-        soft = prices.allowed & ~doomed
-        if ideal.forbid:
-            return soft, soft, ~terminal & ~soft.any(-1)
-        free = prices.exists & ~doomed
-        return soft, free, ~terminal & (~free.any(-1) | (needs_soft & ~soft.any(-1)))
-
-    def leading_to(dead: Array) -> Array:
-        return expect(model, dead.astype(dtype)) > 0
-
-    def avoid(known: tuple[Array, Array]) -> tuple[Array, Array]:
-        dead = choices(known[1])[2]
-        return dead, leading_to(dead)
-
-    doomed = jnp.zeros(prices.cost.shape, bool)
+    states, pointer, leak = len(prices.cost), options.pointer, options.complement("gamma")
+    model, *others = (odds_of(x, options.complement(name)) for name, x in options.weights.items())
+    rule = others[0] if others else model
+    always = model.on > 0 if pointer == "fixed" else model.off == 0
+    counting = Counting(cost=model.on > 0, rule=rule.on > 0, always=always)
     if dead_next is None:
-        # Most problems have no dead state, and then this loop does not run at all.
-        nothing = jnp.zeros(states, bool), doomed
-        _, doomed = jax.lax.while_loop(lambda s: (choices(s[1])[2] & ~s[0]).any(), avoid, nothing)
-    elif dead_next is not False:
-        doomed = leading_to(dead_next)
-    soft, free, dead = choices(doomed)
+        soft, free, dead = lasting_choices(prices, ideal, counting, leak)
+    else:
+        soft, free, dead = choices(prices, ideal, counting, dead_next)
+    pinned = dead | ideal.terminal(states)
 
-    # A state with nothing allowed still needs some rule, since a wrong model can lead to it.
-    fallback = prices.usable | ~prices.usable.any(-1, keepdims=True)
+    def each(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, states), tree)
 
     def barrier(allowed: Array) -> Array:
+        # A state with nothing allowed still needs some rule, since a wrong model can lead to it.
+        fallback = prices.usable | ~prices.usable.any(-1, keepdims=True)
         allowed |= fallback & ~allowed.any(-1, keepdims=True)
-        return jnp.where(allowed, 0, np.inf).astype(dtype)
+        return jnp.where(allowed, 0, np.inf).astype(prices.cost.dtype)
 
-    pinned, ending = dead | terminal, None
-    if ideal.terminal_states:
-        largest = jnp.where(prices.allowed, abs(jax.lax.stop_gradient(prices.cost)), 0).max()
-        ending = Ending(
-            state=ideal.terminal_states[0],
-            largest_cost=jnp.full(states, largest),
+    apart, nothing = None, jnp.zeros_like(prices.common)
+    if others and prices.ideal_rule is not None:
+        given = [_levelled(x, prices.common, nothing, pointer) for x in _conditional(model, rule)]
+        (soft_level, given_soft), (free_level, given_free) = given
+        level, weight = _levelled(rule, soft_level, free_level, pointer)
+        counted = weight.on * given_soft.on + weight.off * given_free.on
+        apart = Apart(
+            stage_cost=prices.cost,
+            ideal_rule=prices.ideal_rule,
+            surcharge=jnp.broadcast_to(prices.surcharge, prices.cost.shape).astype(nothing.dtype),
+            given_soft=each(given_soft),
+            given_free=each(given_free),
         )
+    else:
+        level, weight = _levelled(model, prices.common, nothing, pointer)
+        counted = weight.on
+
+    toll = None
+    if level.ndim:
+        shared = jax.lax.stop_gradient(nearest_zero(level.min(), level.max()))
+        level, toll = shared, level - shared
+    if not ideal.forbid:
+        # Where pointer 1 has no action, the optimal pointer is 0, and pays for departing from w.
+        stuck = ~soft.any(-1) & ~pinned
+        toll = (0 if toll is None else toll) - jnp.where(stuck, log_or_zero(weight.off), 0)
+        certain = Odds(on=nothing, off=nothing + 1, logit=nothing - np.inf)
+        weight = jax.tree.map(lambda x, y: jnp.where(stuck, x, y), certain, weight)
+
+    cost = computed_once(prices.cost + prices.surcharge + barrier(soft))
+    step_size = _step_size(prices, jax.lax.stop_gradient(counted), pinned, pointer)
     return Stage(
         model=prices.model,
         scale=prices.scale,
-        cost=prices.cost + barrier(soft),
+        cost=cost,
         barrier=barrier(free),
-        soft_weight=weight if ideal.forbid else jnp.where(soft.any(-1) | pinned, weight, 0),
-        free_weight=free_weight,
+        ideal_rule=prices.ideal_rule,
+        weight=each(weight),
         apart=apart,
+        level=each(level),
+        toll=toll,
+        cost_size=prices.size,
+        step_size=step_size,
+        future_size=jax.lax.stop_gradient(expect(prices.model, step_size, prices.scale)),
         dead=dead,
         pinned=pinned,
-        randomised=ideal.rule is not None,
-        leak=jnp.full(states, 1 - prices.gamma),
-        ending=ending,
+        leak=each(leak),
+        episodic=bool(ideal.terminal_states),
         pointer=pointer,
     )
+
+
+def _levelled(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:
+    """The value of a pointer whose cases cost `on` and `off`, and its odds with that taken out."""
+    level, tilted = mixture(odds, on, off, pointer)
+    if pointer == "optimal":
+        # Odds this small only scale the values. So they are kept from underflowing to a tie.
+        limits = jnp.finfo(level.dtype)
+        least = jax.lax.stop_gradient(jnp.minimum(odds.on * limits.eps, math.sqrt(limits.tiny)))
+        tilted = dataclasses.replace(tilted, on=jnp.where(tilted.on < least, least, tilted.on))
+    return level, jax.tree.map(computed_once, tilted)
+
+
+def _conditional(model: Odds, rule: Odds) -> tuple[Odds, Odds]:
+    """The odds of the model's pointer if the rule's is 1, and if it is 0.
+
+    The two agree as often as they can. A case that never occurs takes the odds that give each
+    weight its one-sided derivative.
+    """
+    # The kink where the weights are equal gets the mean slope, except at the corners.
+    gap = jnp.where(model.on + rule.on > 1, rule.off - model.off, model.on - rule.on)
+    top, bottom = (model.off == 0) & (rule.off == 0), (model.on == 0) & (rule.on == 0)
+    rule_only = jnp.where(top, model.off, jnp.maximum(-gap, 0))
+    model_only = jnp.where(bottom, model.on, jnp.maximum(gap, 0))
+    both = jnp.where(top, rule.on - model.off, jnp.minimum(model.on, rule.on))
+    neither = jnp.where(bottom, rule.off - model.on, jnp.minimum(model.off, rule.off))
+
+    def given(whole: Array, on: Array, off: Array, default: Array) -> Odds:
+        scale = 1 / jnp.where(whole == 0, 1, whole)
+        on = jnp.where(whole == 0, default, on * scale)
+        return odds_of(on, jnp.where(whole == 0, ~default, off * scale))
+
+    return given(rule.on, both, rule_only, jnp.array(True)), given(
+        rule.off, model_only, neither, top
+    )
+
+
+def _step_size(prices: Prices, counted: Array, pinned: Array, pointer: str) -> Array:
+    """`[S]`, given the probability that the stage cost counts."""
+    size = prices.size
+    if pointer == "optimal":
+        # The pointer turns off where the cost is high, and then hardly feels it.
+        excess = jax.lax.stop_gradient(row_min(jnp.where(prices.allowed, prices.cost, np.inf)))
+        size = jnp.where(counted < 1, size / (1 + (1 - counted) * jnp.maximum(excess, 0)), size)
+    return jnp.where(pinned, 0, counted * size)

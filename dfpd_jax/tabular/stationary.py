@@ -1,8 +1,6 @@
 """The fixed point of the backup T, by Newton's method, with implicit derivatives.
 
-The unknowns are centred values h and an offset g with T(h) = h + g. With gamma = 1 the offset is
-the gain, and with gamma < 1 the absolute value is h + g / (1 - gamma). A terminal state acts as one
-that is absorbing and free.
+The unknowns are values v and, with gamma = 1 and no terminal state, a gain g with T(v) = v + g.
 T's Jacobian is the closed loop's transition matrix P, so a Newton step is one of policy iteration.
 """
 
@@ -16,20 +14,15 @@ from jax import Array
 
 from dfpd_jax.core.tracing import jvp_of_moving
 from dfpd_jax.tabular import iteration, newton
-from dfpd_jax.tabular.backup import Backup, backup, mix
+from dfpd_jax.tabular.backup import mix
 from dfpd_jax.tabular.chains import flood, is_matrix_free
-from dfpd_jax.tabular.residuals import centred, residual_of
+from dfpd_jax.tabular.residuals import Survey, Tolerance, Values, survey
 from dfpd_jax.tabular.stages import Stage
 from dfpd_jax.tabular.ties import rules
 
-NO_FIXED_POINT = (
-    "Either parts of the model cannot reach each other and differ in long-run cost, or the best "
-    "rule never ends an episode, or no state can avoid what the ideal forbids, or the chain mixes "
-    "too slowly for this precision. Mark absorbing states as terminal_states, set gamma further "
-    'below 1, give a horizon, use ties="soft", or use float64.'
-)
-
-_WIDE_TIE_ULPS = 512
+# Rounding builds up over the steps to a far state, but is allowed for over no more than these.
+_LONGEST_BUILD_UP = 64
+_WIDER = 32
 
 
 def _method(stage: Stage) -> Any:
@@ -37,49 +30,70 @@ def _method(stage: Stage) -> Any:
 
 
 @jax.custom_jvp
-def fixed_point(stage: Stage, start: Array, tolerance: Any) -> tuple[Array, Array]:
-    """Iterates from `start` until the residual is within `tolerance`, or is only rounding.
+def fixed_point(stage: Stage, start: Array, tolerance: Tolerance) -> tuple[Values, Array]:
+    """Iterates from `start`, `[S]`, until the residual is within `tolerance`, or is only rounding.
 
     Returns:
-        The centred values `[S]`, whose derivatives are right up to a common shift, and whether
-        they converged.
+        The values, and whether they converged.
     """
-    value, settled = _method(stage).find(stage, centred(stage, start), tolerance)
-    return value, settled & ~stage.dead.all()
+    start = jnp.where(stage.pinned, 0, start)
+    first = Values(start, jnp.zeros_like(start), jnp.zeros((), start.dtype))
+    values, settled = _method(stage).find(stage, first, tolerance)
+    return values, settled & ~is_hopeless(stage.dead, stage.pinned)
 
 
 @functools.partial(fixed_point.defjvp, symbolic_zeros=True)
 def _fixed_point_jvp(primals: Any, tangents: Any) -> Any:
     stage = primals[0]
-    value, converged = fixed_point(*primals)
+    values, converged = fixed_point(*primals)
+    _, moved = jvp_of_moving(lambda x: survey(x, values).residual, (stage,), tangents[:1])
+    change, common = _method(stage).solve_linearised(stage, survey(stage, values).rule, moved)
+    shift, gain = Values.shares(stage, common)
+    # A huge common shift goes into one float and the differences into the other.
+    tangent = Values(shift, jnp.where(stage.pinned, 0, change), gain)
+    return (values, converged), (tangent, np.zeros((), jax.dtypes.float0))
 
-    def residual(stage: Stage) -> Array:
-        return residual_of(stage, value, backup(stage, value))
 
-    _, moved = jvp_of_moving(residual, (stage,), tangents[:1])
-    change = _method(stage).solve_linearised(stage, backup(stage, value), moved)
-    return (value, converged), (change, np.zeros((), jax.dtypes.float0))
+def is_hopeless(dead: Array, pinned: Array) -> Array:
+    """Whether the value is infinite in every state that is not terminal."""
+    return dead.any() & pinned.all()
+
+
+def lowest_value(stage: Stage, values: Values) -> Array:
+    """The lowest value of a state that is not pinned, or 0 if there is none."""
+    return jnp.where(stage.pinned.all(), 0, jnp.where(stage.pinned, np.inf, values.high).min())
+
+
+def rounded_size(seen: Survey, own: Values, lowest: Array) -> Array:
+    """The size of the values whose rounding is in the future of each state's `own` value."""
+    distance = jnp.minimum(abs(own.high - lowest), _LONGEST_BUILD_UP * seen.size)
+    return seen.size + jnp.minimum(distance, abs(own.high))
 
 
 def earning_rules(
-    stage: Stage, value: Array, result: Backup, ties: str, gamma: Array
+    stage: Stage, values: Values, seen: Survey, ties: str
 ) -> tuple[Array, Array, Array]:
-    """The two rules of a fixed point, and whether following them really earns its value.
+    """The two rules of a fixed point, and `[S]`, whether following them really earns its value.
 
     In an undiscounted episode, an action that stays on a cycle without cost ties with one that
     heads for the reward, and a rule that always stays earns nothing. So every state must lead to
-    one of absolute value 0. Where the solver's rounding may hide the way out, ties are widened.
+    one of value 0. Where the solver's rounding may hide the way out, ties are widened.
     """
-    strict = rules(stage, value, result, ties)
-    if stage.ending is None:
-        return *strict, jnp.array(True)
-    size = jnp.where(stage.dead, 0, abs(value - value[stage.ending.state]))
-    ends = (size <= _WIDE_TIE_ULPS * jnp.finfo(value.dtype).eps * size.max()) | (gamma < 1)
+    dtype, result = values.high.dtype, seen.result
+    unit, size = (
+        float(jnp.finfo(dtype).eps),
+        rounded_size(seen, values, lowest_value(stage, values)),
+    )
+    strict = rules(stage, result, ties, size, unit)
+    if not stage.episodic:
+        return *strict, jnp.ones_like(stage.dead)
+    worth = abs(values.high)
+    ends = (worth <= 16 * _WIDER * unit * worth.max()) | (stage.leak > 0)
 
     def arriving(soft_rule: Array, free_rule: Array) -> Array:
         chain = jax.lax.stop_gradient(stage.chain(mix(result.optimal_weight, soft_rule, free_rule)))
-        return flood(lambda found: chain.pull(found.astype(value.dtype)) > 0, ends)
+        return flood(lambda found: chain.pull(found.astype(dtype)) > 0, ends)
 
-    fine, wide = arriving(*strict)[:, None], rules(stage, value, result, ties, _WIDE_TIE_ULPS)
+    fine, wide = arriving(*strict)[:, None], rules(stage, result, ties, size + worth, _WIDER * unit)
     soft_rule, free_rule = (jnp.where(fine, *pair) for pair in zip(strict, wide, strict=True))
-    return soft_rule, free_rule, arriving(soft_rule, free_rule).all()
+    return soft_rule, free_rule, arriving(soft_rule, free_rule)

@@ -11,10 +11,13 @@ from dfpd_jax.core.precision import floored, shortfall
 from dfpd_jax.core.records import is_traced, map_values
 from dfpd_jax.core.reductions import row_sum
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
-from dfpd_jax.tabular.transitions import is_sparse
+from dfpd_jax.tabular.transitions import entries, is_sparse
 
 # Published tables are rounded to two or three places.
 ROW_SLACK = 0.0101
+
+# Float32 data can lose this much from a row.
+_LEAST_SHORTFALL = 5e-6
 
 MODEL_AXES = "[state, action, next_state]"
 
@@ -86,6 +89,42 @@ def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = Fal
         return f"{name}{f' at {place}' if place else ''} sums to {mass:g}, not to 1.{hint}"
 
     checks.require(test, complain, array, may_be_empty)
+
+
+def check_undiscounted(checks: Checks, name: str, model: Any, unused: Any = False) -> None:
+    """Refuses a model whose rows all fall short of 1 alike, by more than rounding can explain.
+
+    That is a discount folded into the model, which scaling the rows would silently undo.
+    """
+    rows = unwrap(entries(model))
+    unused = np.broadcast_to(unused, rows.shape[:-1])
+
+    def test(rows: Any) -> Any:
+        xp = jnp if is_traced(rows) else np
+        sums = sum_rows(rows)
+        used = (sums != 0) & ~unused
+        least, most = xp.where(used, sums, 1).min(), xp.where(used, sums, 0).max()
+        short = 1 - most
+        alike = used.any() & (short > _LEAST_SHORTFALL) & (abs(most - least) < short / 8)
+
+        def explained() -> Any:
+            # The finest last decimal place that could lose so much over a row's entries.
+            count = (rows > 0).sum(-1, keepdims=True).clip(1)
+            place = 10 ** xp.ceil(xp.log10(xp.maximum(short, _LEAST_SHORTFALL) * 1.01 / count))
+            return ((abs(rows / place - xp.round(rows / place)) < 0.1) | ~used[..., None]).all()
+
+        if xp is np:
+            return not alike or explained()
+        return jax.lax.cond(alike, explained, lambda: jnp.array(True))
+
+    def complain(_: tuple[int, ...]) -> str:
+        factor = np.asarray(rows).sum(-1)[~unused].max()
+        return (
+            f"Every row of {name} sums to {factor:.6g}, which rounding does not explain. If that "
+            f"is a discount, divide it out and pass gamma={factor:.6g}."
+        )
+
+    checks.require(test, complain, rows)
 
 
 def sum_rows(rows: Any) -> Any:

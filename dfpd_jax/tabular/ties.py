@@ -1,6 +1,11 @@
-"""The rules of a backup, where several actions may be equally good."""
+"""The rules of a backup, where several actions may be equally good.
 
-from collections.abc import Callable
+Costs tie if rounding could have put them in either order. The choice under pointer 0 changes
+behaviour a great deal and the value hardly at all, so it must not hang on the precision. There the
+costs that the values came from count as good to float32's digits, in float64 too.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,36 +14,63 @@ from jax import Array
 
 from dfpd_jax.core.kernels import evenly
 from dfpd_jax.core.reductions import row_min, row_sum
-from dfpd_jax.tabular.backup import Backup, hidden_scale, mix
+from dfpd_jax.tabular.backup import Backup, free_rule_of
+from dfpd_jax.tabular.softening import soft_minimum
 from dfpd_jax.tabular.stages import Stage
 
+SINGLE_UNIT = float(np.finfo(np.float32).eps)
+
+# Each of two costs may be off by this many rounding units.
+_ULPS = 8
 # From this many entries on, it pays to skip the tie rule if nothing ties.
 _WORTH_A_BRANCH = 1000
 
 
-def free_rule_of(result: Backup, choose: Callable[[Array, bool], Array]) -> Array:
-    """The rule under pointer 0, given `choose(costs, whether they include the stage cost)`."""
-    rule = choose(result.free_costs, False)
-    if result.split is None:
-        return rule
-    return mix(result.split.given_free, choose(result.split.model_costs, True), rule)
+class Faint(NamedTuple):
+    """What a learner's evidence adds to each action, `[A]`, also where it is too faint to show.
+
+    Attributes:
+        cost: To the stage cost.
+        future: To the cost of the future.
+        size: The size of its change to the model's row.
+        lift: A factor on all three, which keeps them from underflowing.
+    """
+
+    cost: Array
+    future: Array
+    size: Array
+    lift: float
 
 
 def rules(
-    stage: Stage, value: Array, result: Backup, ties: str, ulps: int = 16
+    stage: Stage, result: Backup, ties: str, size: Array, unit: float, faint: Faint | None = None
 ) -> tuple[Array, Array]:
-    """The rules under pointers 1 and 0 of `result`, the backup of `value`, with ties settled.
+    """The rules under pointers 1 and 0, with ties settled.
 
-    Costs tie if they are within `ulps` rounding units.
+    Args:
+        stage: The stage, or one state's row of it.
+        result: Its backup.
+        ties: "soft", "first" or "last".
+        size: `[S]`, the size of the values whose rounding is in the cost of the future.
+        unit: Their relative error.
+        faint: What tells apart actions that would otherwise tie, if the model was learnt.
     """
-    dtype = value.dtype
-    best = row_min(result.free_costs)[..., None]
-    nearby = (hidden_scale(stage, value) + abs(result.value))[..., None] + abs(best)
-    scale = jnp.minimum(abs(value).max(), nearby)
+    dtype = result.value.dtype
 
-    def near_lowest(costs: Array, own_rounding: bool) -> Array:
-        low = row_min(costs)[..., None]
-        return costs <= low + ulps * jnp.finfo(dtype).eps * (scale + own_rounding * abs(low))
+    def near_lowest(costs: Array, with_cost: bool) -> Array:
+        if with_cost:
+            own = size + stage.cost_size + abs(row_min(costs))
+            slack = _ULPS * unit * (own[..., None] + stage.future_size)
+        else:
+            slack = _ULPS * (unit * size[..., None] + max(unit, SINGLE_UNIT) * stage.future_size)
+        tied = _overlapping(costs, slack)
+        if faint is None:
+            return tied
+        effects = faint.future + faint.cost if with_cost else faint.future
+        lowest = row_min(jnp.where(tied, effects, np.inf))[..., None]
+        # Evidence that differs by more than this was seen in the costs, and the prior offset it.
+        unseen = (~tied | (effects - lowest <= 4 * faint.lift * slack)).all(-1, keepdims=True)
+        return _overlapping(jnp.where(tied, effects * unseen, np.inf), slack * faint.size)
 
     def settle(tied: Array) -> Array:
         if ties == "soft":
@@ -47,8 +79,8 @@ def rules(
         rank = jnp.where(tied, rank.reshape((1,) * (tied.ndim - 1) + (-1,)), np.inf)
         return (rank == row_min(rank)[..., None]).astype(dtype)
 
-    def choose(costs: Array, own_rounding: bool) -> Array:
-        tied = near_lowest(costs, own_rounding)
+    def choose(costs: Array, with_cost: bool) -> Array:
+        tied = near_lowest(costs, with_cost)
         if tied.size < _WORTH_A_BRANCH:
             return share_out(tied)
         ones = tied.astype(dtype)
@@ -58,15 +90,18 @@ def rules(
         if ties != "soft":
             return settle(tied)
         # Tied actions that pointer 1 forbids, as happens with forbid=False, are a last resort.
-        allowed = tied & (result.soft_costs < np.inf)
-        costs = jnp.where(allowed.any(-1, keepdims=True), result.soft_costs, 0)
-        costs = jnp.where(tied, costs, np.inf)
-        if not stage.randomised:
-            return settle(near_lowest(costs, own_rounding=True))
-        odds = jnp.exp(row_min(costs)[..., None] - costs)
-        return odds * (1 / row_sum(odds))[..., None]
+        allowed = (tied & (result.soft_costs < np.inf)).any(-1, keepdims=True)
+        costs = jnp.where(tied, jnp.where(allowed, result.soft_costs, 0), np.inf)
+        if stage.ideal_rule is None:
+            return settle(near_lowest(costs, with_cost=True))
+        return soft_minimum(jnp.where(allowed, stage.ideal_rule, 1), costs)[1]
 
     soft_rule = result.soft_rule
-    if not stage.randomised:
-        soft_rule = settle(near_lowest(result.soft_costs, own_rounding=True))
+    if stage.ideal_rule is None:
+        soft_rule = settle(near_lowest(result.soft_costs, with_cost=True))
     return soft_rule, free_rule_of(result, choose)
+
+
+def _overlapping(costs: Array, slack: Array) -> Array:
+    """Which costs could be the lowest, if each may be off by its `slack`."""
+    return costs - slack <= row_min(costs + slack)[..., None]

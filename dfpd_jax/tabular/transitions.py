@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import dot, take
+from dfpd_jax.core.kernels import SMALL, dot, take
 from dfpd_jax.core.records import Domain, leaf, record
 from dfpd_jax.core.reductions import computed_once, fold, row_sum
 
@@ -59,6 +59,20 @@ def expect(table: Any, vector: Array, scale: Array | None = None) -> Array:
         return dot(table, vector) if scale is None else computed_once(scale * dot(table, vector))
     terms = table.probabilities * take(vector, table.successors)
     return row_sum(terms if scale is None else terms * scale[..., None])
+
+
+def at_slots(table: Any, vector: Array) -> Array:
+    """What `vector`, `[S]`, holds for each slot, in a shape that broadcasts against the entries."""
+    if is_sparse(table):
+        return take(vector, table.successors)
+    return vector[(None,) * (table.ndim - 1)]
+
+
+def weighted(table: Any, numbers: Array) -> Array:
+    """`[..., A]`, the product of each row with `numbers`, which are shaped as by `at_slots`."""
+    if is_sparse(table) or table.shape[-1] <= SMALL:
+        return row_sum(entries(table) * numbers)
+    return jnp.einsum("...ak,...k->...a", table, numbers[..., 0, :], precision="highest")
 
 
 def dense(table: Any) -> Array:

@@ -89,8 +89,8 @@ def test_what_cannot_be_matched_is_refused():
             dfpd.evaluate(key, problem, other)
     with pytest.raises(ValueError, match="the ideal lacks e"):
         dfpd.problem(true_model=MODEL, ideal=ideal, steps=2, state_names=["a", "b", "c", "e"])
+    learners = (dfpd.dirichlet(state_names=x) for x in (STATES, STATES[::-1]))
     with pytest.raises(ValueError, match="same state_names"):
-        learners = (dfpd.dirichlet(state_names=x) for x in (STATES, STATES[::-1]))
         dfpd.adaptive_agent(ideal, dfpd.mixture(learners))
 
 

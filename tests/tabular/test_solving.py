@@ -207,8 +207,8 @@ def test_without_forbid_the_optimal_pointer_switches_off_where_the_ideal_cannot_
     assert_allclose(plan.value[:, 0], -np.log(0.7) * np.array([2, 1]))
     assert (plan.optimal_weight == 0).all()
     assert_allclose(plan.rule, 0.5)
-    fixed = dfpd.solve(np.ones((1, 2, 1)), ideal, weight=0.3, horizon=2, pointer="fixed")
-    assert np.isposinf(fixed.value).all()
+    with pytest.raises(ValueError, match="infinite in every state"):
+        dfpd.solve(np.ones((1, 2, 1)), ideal, weight=0.3, horizon=2, pointer="fixed")
 
 
 def test_an_infinite_final_loss_spreads_backward():

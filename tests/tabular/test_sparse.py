@@ -264,7 +264,7 @@ def test_work_that_cannot_fit_is_refused_with_its_size_and_a_remedy():
         "Shorten the horizon": lambda: dfpd.solve(ring, ideal, horizon=10**6),
         "List the possible transitions": lambda: dfpd.dirichlet().init(ideal),
         "Spread such a row": lambda: dfpd.sparse_model(hub),
-        "several smaller calls": lambda: dfpd.evaluate(KEY, problem, RULE, runs=10**11),
+        "several smaller calls": lambda: dfpd.evaluate(KEY, problem, RULE, runs=2 * 10**9),
     }
     for remedy, request in requests.items():
         with pytest.raises(ValueError, match=rf"would take [\d,.]+ GiB, but .*{remedy}"):

@@ -1,0 +1,102 @@
+"""Finding the states of infinite value, and the actions that keep clear of them.
+
+Values stay finite throughout. A state of infinite value is marked dead and held at 0, and the
+actions that can lead to it are ruled out. That keeps NaN out of the products and the gradients.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.tabular.chains import flood
+from dfpd_jax.tabular.prices import Prices
+from dfpd_jax.tabular.transitions import expect
+
+if TYPE_CHECKING:
+    from dfpd_jax.tabular.aims import Ideal
+
+
+class Choices(NamedTuple):
+    """The actions `[S, A]` that pointers 1 and 0 may take, and the dead states `[S]`."""
+
+    soft: Array
+    free: Array
+    dead: Array
+
+
+class Counting(NamedTuple):
+    """Which of a step's terms count. Each is a scalar or `[S]`.
+
+    Attributes:
+        cost: Whether the stage cost may count.
+        rule: Whether the ideal rule may.
+        always: Whether the step's value is infinite if pointer 1 has no action to take.
+    """
+
+    cost: Array
+    rule: Array
+    always: Array
+
+
+def choices(prices: Prices, ideal: "Ideal", counting: Counting, dead_next: Any) -> Choices:
+    """What is open, given the next step's dead states, `[S]`, or False for none."""
+    doomed = False if dead_next is False else _leading_to(prices, dead_next)
+    return _choices(prices, ideal, counting, jnp.asarray(doomed))
+
+
+def lasting_choices(prices: Prices, ideal: "Ideal", counting: Counting, leak: Array) -> Choices:
+    """What is open in a stationary design, whose next step has the same dead states."""
+    states = len(prices.cost)
+
+    def dead_of(known: tuple[Array, Array]) -> Array:
+        now = _choices(prices, ideal, counting, known[1])
+        if not ideal.terminal_states:
+            return now.dead
+        return known[0] | now.dead | _trapped(prices, ideal.terminal(states), counting, now, leak)
+
+    def avoid(known: tuple[Array, Array]) -> tuple[Array, Array]:
+        dead = dead_of(known)
+        return dead, _leading_to(prices, dead)
+
+    # Most problems have no dead state, and then this loop does not run at all.
+    nothing = jnp.zeros(states, bool), jnp.zeros(prices.cost.shape, bool)
+    _, doomed = jax.lax.while_loop(lambda s: (dead_of(s) & ~s[0]).any(), avoid, nothing)
+    return _choices(prices, ideal, counting, doomed)
+
+
+def _leading_to(prices: Prices, marked: Array) -> Array:
+    return expect(jax.lax.stop_gradient(prices.model), marked.astype(prices.cost.dtype)) > 0
+
+
+def _choices(prices: Prices, ideal: "Ideal", counting: Counting, doomed: Array) -> Choices:
+    soft, going = prices.allowed & ~doomed, ~ideal.terminal(len(prices.cost))
+    if ideal.forbid:
+        return Choices(soft, soft, going & ~soft.any(-1))
+    free = prices.exists & ~doomed
+    return Choices(soft, free, going & (~free.any(-1) | (counting.always & ~soft.any(-1))))
+
+
+def _trapped(prices: Prices, terminal: Any, counting: Counting, now: Choices, leak: Array) -> Array:
+    """`[S]`, the states from which an undiscounted episode never ends, and costs without end.
+
+    One from which a reward can be reached is not among them, since only the solver can weigh that.
+    """
+    paying = jnp.broadcast_to(counting.cost, terminal.shape)
+    cost = jnp.where(paying[:, None], prices.cost, 0)
+
+    def reaching(goals: Array) -> Array:
+        return flood(lambda found: (now.free & _leading_to(prices, found)).any(-1), goals)
+
+    def paid(known: Array) -> Array:
+        """The states that cannot stay, for nothing, among those that are not yet `known` to."""
+        staying = now.free & ~_leading_to(prices, known)
+        idle = staying & (cost == 0) & (now.soft | ~paying[:, None])
+        if prices.ideal_rule is None:
+            return ~idle.any(-1)
+        # Leaving out an action that the ideal rule takes has a cost too.
+        return ~idle.any(-1) | (counting.rule & ((prices.ideal_rule > 0) & ~idle).any(-1))
+
+    hopeful = reaching(terminal | (now.soft & (cost < 0)).any(-1) | (leak > 0))
+    return ~hopeful & ~reaching(~flood(paid, hopeful))

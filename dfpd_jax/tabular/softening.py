@@ -1,0 +1,84 @@
+"""Soft minima, -ln sum p exp(-x), that keep every digit of a small result.
+
+Written with a plain exponential and logarithm, such a sum has an error of one rounding unit however
+small it is. A small weight or a high temperature makes whole values smaller than that.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core import kernels
+from dfpd_jax.core.records import record
+from dfpd_jax.core.reductions import row_min, row_sum
+
+_SERIES_REACH = 0.25
+
+
+@record
+class Odds:
+    """The probabilities of a pointer's two values. Both are kept, since either may be tiny.
+
+    Attributes:
+        on: That of 1.
+        off: That of 0.
+        logit: About ln(on / off). It has no derivative.
+    """
+
+    on: Array
+    off: Array
+    logit: Array
+
+
+def odds_of(on: Array, off: Array) -> Odds:
+    """The odds of two probabilities that sum to 1."""
+    logit = kernels.log_or_zero(on) - kernels.log_or_zero(off)
+    logit = jnp.where(on == 0, -np.inf, jnp.where(off == 0, np.inf, logit))
+    return Odds(on=on, off=off, logit=jax.lax.stop_gradient(logit))
+
+
+def soft_minimum(shares: Array, costs: Array) -> tuple[Array, Array]:
+    """-ln sum shares * exp(-costs) along the last axis, and each term's part of that sum."""
+    low = jax.lax.stop_gradient(row_min(costs))
+    powers, changes = _exp_and_expm1(low[..., None] - costs)
+    total = row_sum(shares * powers)
+    return low - _log(total, row_sum(shares * changes)), shares * powers / total[..., None]
+
+
+def mixture(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:
+    """The value of drawing a pointer whose cases are worth `on` and `off`, and its best odds."""
+    if pointer == "fixed":
+        return odds.on * on + odds.off * off, odds
+    # Starting from the likelier case, the other is a correction, with a slope also at weight 0.
+    logit = odds.logit - jax.lax.stop_gradient(on - off)
+
+    def likelier(a: Array, b: Array) -> Array:
+        return jnp.where(logit > 0, a, b)
+
+    gap = likelier(on - off, off - on)
+    power, change = _exp_and_expm1(jnp.minimum(gap, math.log(jnp.finfo(gap.dtype).max) - 8))
+    major, minor = likelier(odds.on, odds.off), likelier(odds.off, odds.on)
+    total = major + minor * power
+    value = likelier(on, off) - _log(total, minor * change)
+    major, minor = major / total, minor * power / total
+    return value, Odds(on=likelier(major, minor), off=likelier(minor, major), logit=logit)
+
+
+def _exp_and_expm1(x: Array) -> tuple[Array, Array]:
+    """XLA's own expm1 costs several exponentials, and does not vectorise in float64."""
+    power, near = jnp.exp(x), abs(x) < _SERIES_REACH
+    small, terms = jnp.where(near, x, 0), 12 if x.dtype == jnp.float64 else 6
+    coefficients = (1 / math.factorial(n) for n in range(terms, 0, -1))
+    series = functools.reduce(lambda tail, c: (tail + c) * small, coefficients, 0.0)
+    return power, jnp.where(near, series, power - 1)
+
+
+def _log(total: Array, change: Array) -> Array:
+    """ln(total), where `change` is `total - 1` with the digits that a total near 1 has lost."""
+    near = change > -0.5
+    rounded = jnp.where(near, 1 + change, total)
+    return kernels.log(rounded) + jnp.where(abs(change) < 0.5, change - (rounded - 1), 0)

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.collections import QuadMesh
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from dfpd_jax.core.checks import as_labels
 from dfpd_jax.loop.scores import Score
@@ -21,6 +22,7 @@ __all__ = [
     "action_histogram",
     "curve",
     "heat_map",
+    "learning_curve",
     "rule_map",
     "stability_region",
     "state_histogram",
@@ -141,6 +143,41 @@ def curve(data: xarray.DataArray, *, x: str = "weight", ax: Axes | None = None) 
     return ax
 
 
+def learning_curve(
+    scores: Any, *, measure: str = "cost", state: Any = None, ax: Axes | None = None
+) -> Axes:
+    """Draws a measure by step or by episode, with a band of one standard error.
+
+    Args:
+        scores: A score with `per_step` or `episodes`, one cell of a sweep's results, or a dict of
+            either by name.
+        measure: The measure's name.
+        state: For a measure over the states, such as "ending_share", the label of the one to draw.
+        ax: Where to draw.
+    """
+    named = _by_name(scores)
+    chosen = {} if state is None else {"state": state}
+    curves = [_summarised(score, measure, chosen) for score in named.values()]
+    if {mean.dims for mean, _ in curves} not in ({("step",)}, {("episode",)}):
+        raise ValueError(
+            f"A learning curve needs {measure} by step or by episode alone, but it has the axes "
+            f"{[mean.dims for mean, _ in curves]}. Score with per_step= or episodes=, and choose "
+            "one state, or one cell of a sweep."
+        )
+    ax, keys = _axes(ax), list[Any]()
+    for name, (mean, error) in zip(named, curves, strict=True):
+        style = _style(len(ax.lines)) | {"marker": "o" if len(mean) <= _MANY else "", "ms": 3.5}
+        times = mean[mean.dims[0]]
+        keys += ax.plot(times, mean, label=_text(name), **style)
+        ax.fill_between(times, mean - error, mean + error, color=style["color"], alpha=0.25, lw=0)
+    noisy = any((error > 0).any() for _, error in curves)
+    ax.set(xlabel=times.name, ylabel=_describe(mean) + _WITH_ERROR * noisy)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if list(named) != [""]:
+        _legend(ax, keys)
+    return ax
+
+
 def tuning_path(
     tuned: Tuned, *, x: str = "forgetting", y: str = "weight", ax: Axes | None = None
 ) -> Axes:
@@ -235,11 +272,7 @@ def stability_region(
 
 
 def _histogram(scores: Any, of: str, ax: Axes | None) -> Axes:
-    named = (
-        scores
-        if isinstance(scores, Mapping) and not isinstance(scores, xarray.Dataset)
-        else {"": scores}
-    )
+    named = _by_name(scores)
     bars = [_shares(score, of) for score in named.values()]
     if not bars or any(labels != bars[0][0] for labels, _, _ in bars):
         raise ValueError(f"A histogram needs one or more scores over the same {of}s.")
@@ -261,25 +294,46 @@ def _histogram(scores: Any, of: str, ax: Axes | None) -> Axes:
 
 def _shares(score: Any, of: str) -> tuple[list[Any], np.ndarray, np.ndarray]:
     """The labels, shares and standard errors of the states or the actions."""
-    name = f"{of}_share"
-    if isinstance(score, Score) and score.error is not None and name in dict(score.axes):
+    mean, error = _summarised(score, f"{of}_share", {})
+    if mean.dims != (of,):
+        raise ValueError(
+            f"A histogram needs one share for each {of}, but these have the dimensions "
+            f"{mean.dims}. Choose one cell, or score without per_step and episodes."
+        )
+    return mean[of].values.tolist(), mean.values, error.values
+
+
+def _by_name(scores: Any) -> Mapping[Any, Any]:
+    several = isinstance(scores, Mapping) and not isinstance(scores, xarray.Dataset)
+    return scores if several else {"": scores}
+
+
+def _summarised(
+    score: Any, name: str, chosen: Mapping[str, Any]
+) -> tuple[xarray.DataArray, xarray.DataArray]:
+    """The mean and the standard error of a measure of a score or a dataset, at `chosen` labels."""
+    if isinstance(score, Score) and score.error is not None and name in score.measures:
         if np.ndim(score.converged):
             raise ValueError("This is a batch of scores. Pass a dict of single ones.")
-        ((_, labels),) = dict(score.axes)[name]
-        return (
-            list(labels),
-            np.asarray(score.measures[name]),
-            np.asarray(score.error.measures[name]),
+        axes = [(axis, list(labels)) for axis, labels in dict(score.axes).get(name, ())] or None
+        mean, error = (
+            xarray.DataArray(np.asarray(x.measures[name]), axes, name=name)
+            for x in (score, score.error)
         )
-    if not isinstance(score, xarray.Dataset) or name not in score:
+    elif isinstance(score, xarray.Dataset) and name in score:
+        axes = [axis for axis in score[name].dims if axis != "seed"]
+        mean, error = _over_seeds(score[name], *axes, ordered=False)
+        if score.sizes.get("seed", 1) == 1 and f"{name}_error" in score:
+            error, _ = _over_seeds(score[f"{name}_error"], *axes, ordered=False)
+    else:
         raise ValueError(
-            f"A histogram needs a score or a dataset with {name}, but this "
+            f"This figure needs a score or a dataset with {name}, but this "
             f"{type(score).__name__} has none."
         )
-    mean, error = _over_seeds(score[name], of, ordered=False)
-    if score.sizes.get("seed", 1) == 1 and f"{name}_error" in score:
-        error, _ = _over_seeds(score[f"{name}_error"], of, ordered=False)
-    return mean[of].values.tolist(), mean.values, error.values
+    for axis, label in chosen.items():
+        if axis not in mean.dims or label not in mean[axis].values.tolist():
+            raise ValueError(f"{name} has no {axis} called {label!r}.")
+    return mean.sel(chosen), error.sel(chosen)
 
 
 def _over_seeds(

@@ -40,11 +40,15 @@ def derive(key: Array, number: Any) -> Array:
     return _read_as("threefry2x32", jax.random.fold_in(_read_as(PHILOX, key), number))
 
 
+def _bits(key: Array, width: int, shape: tuple[int, ...]) -> Array:
+    words = jax.random.bits(_read_as(PHILOX, key), shape, jnp.uint32)
+    return (words >> (32 - width)).astype(jnp.int32)
+
+
 def uniform(key: Array, dtype: Any, shape: tuple[int, ...] = ()) -> Array:
     """Numbers from (0, 1), with up to 31 random bits. Both precisions get the same numbers."""
     width = min(jnp.finfo(dtype).nmant, 31)
-    bits = jax.random.bits(_read_as(PHILOX, key), shape, jnp.uint32) >> (32 - width)
-    return (bits.astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-width
+    return (_bits(key, width, shape).astype(dtype) + 0.5) * 2.0**-width
 
 
 def normal(key: Array, size: int, dtype: Any) -> Array:
@@ -68,7 +72,9 @@ def running_counts(probabilities: Array) -> Array:
     # The greatest entry makes up what rounding has lost. A surplus wraps round, and is taken off.
     lost = jnp.where(sums[..., -1:] > 0, np.uint32(2**31) - sums[..., -1:], 0)
     places = jax.lax.broadcasted_iota(jnp.int32, counts.shape, counts.ndim - 1)
-    return sums + jnp.where(places >= counts.argmax(-1, keepdims=True), lost, 0)
+    sums += jnp.where(places >= counts.argmax(-1, keepdims=True), lost, 0)
+    # Less 1 they fit a signed integer, which is quicker to compare.
+    return jax.lax.bitcast_convert_type(sums - np.uint32(1), jnp.int32)
 
 
 def draw(key: Array, cumulative: Array, row: Any = None) -> Array:
@@ -81,13 +87,14 @@ def draw(key: Array, cumulative: Array, row: Any = None) -> Array:
     size = cumulative.shape[-1]
 
     def level_in(total: Array) -> Array:
-        if total.dtype == np.uint32:
-            return jax.random.bits(_read_as(PHILOX, key), (), jnp.uint32) >> 1
+        if total.dtype == np.int32:
+            return _bits(key, 31, ()) - 1
         return uniform(key, total.dtype) * total
 
     if size <= _LONGEST_SCANNED:
         sums = cumulative if row is None else pick(cumulative, row)
-        return (sums <= level_in(sums[-1])).sum(dtype=jnp.int32)
+        # A sum of floats vectorises better than one of integers.
+        return (sums <= level_in(sums[-1])).sum(dtype=jnp.float32).astype(jnp.int32)
 
     first = (
         0

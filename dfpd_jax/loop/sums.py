@@ -17,6 +17,8 @@ Step = Callable[[Any, Array], tuple[Any, Any]]
 _SMALL_TABLE = 32
 # Counting in a table is quicker than sorting a list, up to this many entries for each step.
 _COUNTED = 16
+# A plain sum, which is quicker than a compensated one, serves if its error is below this share.
+_PLAIN_ERROR = 1e-12
 
 
 def _real(x: Any) -> Array:
@@ -30,8 +32,10 @@ def _empty(term: Any) -> Any:
     return (jnp.zeros(term.shape, jnp.result_type(term.dtype, float)),) * 2
 
 
-def _add(total: Any, term: Any) -> Any:
+def _add(total: Any, term: Any, steps: int) -> Any:
     if not is_visits(term):
+        if steps * jnp.finfo(total[0].dtype).eps <= _PLAIN_ERROR:
+            return total[0] + term, total[1]
         return add_compensated(total[0], total[1], term)
     if term.size <= _SMALL_TABLE:
         return total + one_hot(term.places, term.size)
@@ -61,7 +65,7 @@ def time_average(step: Step, start: Any, steps: int) -> Any:
         t, carry, totals = state
         carry, terms = step(carry, t)
         pairs = list(zip(totals, jax.tree.leaves(terms, is_visits), strict=True))
-        totals = [None if total is None else _add(total, term) for total, term in pairs]
+        totals = [None if total is None else _add(total, term, steps) for total, term in pairs]
         return (t + 1, carry, totals), [x.places if total is None else None for total, x in pairs]
 
     def mean(term: Any, total: Any, places: Any) -> Any:
@@ -111,7 +115,9 @@ def add_up_until(
         carry, terms = step(carry, t)
         now = jnp.arange(steps, dtype=jnp.int32) == t
         totals = {
-            name: jnp.where(now, x.places, totals[name]) if name in lists else _add(totals[name], x)
+            name: jnp.where(now, x.places, totals[name])
+            if name in lists
+            else _add(totals[name], x, steps)
             for name, x in terms.items()
         }
         return t + 1, carry, totals

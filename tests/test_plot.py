@@ -192,3 +192,19 @@ def test_a_rule_of_the_wrong_shape_is_refused():
         dfpd.plot.rule_map(np.ones((5, 3, 2)))
     with pytest.raises(ValueError, match="states must list 3"):
         dfpd.plot.rule_map(np.ones((3, 2)), states=["a", "b"])
+
+
+def test_a_learning_curve_draws_one_state_with_its_band():
+    shares = np.array([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]])
+    axes = (("ending_share", (("episode", range(3)), ("state", ("hole", "goal")))),)
+    fields = {"converged": True, "axes": axes, "runs": 9, "first_axis": "episode"}
+    error = dfpd.Score(measures={"ending_share": shares / 10}, error=None, **fields)
+    score = dfpd.Score(measures={"ending_share": shares}, error=error, **fields)
+    ax = dfpd.plot.learning_curve({"_mine": score}, measure="ending_share", state="goal")
+    assert_allclose(ax.lines[0].get_xydata(), [[0, 0.1], [1, 0.4], [2, 0.8]])
+    assert_allclose(ax.collections[0].get_paths()[0].vertices[:, 1].max(), 0.88)
+    assert (legend(ax), ax.get_ylabel().splitlines()[0]) == (["_mine"], "ending share, state goal")
+    with pytest.raises(ValueError, match="choose one state"):
+        dfpd.plot.learning_curve(score, measure="ending_share")
+    with pytest.raises(ValueError, match="no state called 'lake'"):
+        dfpd.plot.learning_curve(score, measure="ending_share", state="lake")

@@ -115,7 +115,9 @@ def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int, span: Span) 
     leaves = jax.tree.leaves((problem, agent))
     declared = dict(zip(map(id, leaves), domains((problem, agent)), strict=True))
     kinds = [declared.get(id(x), Domain.REAL) for x in numbers]
-    exact = jax.eval_shape(lambda: _expectation(span, problem, agent)) is not None
+    # Tracing the exact measures of this span could refuse work that only a gradient needs.
+    exact = jax.eval_shape(lambda: _expectation(Span(), problem, agent)) is not None
+    exact &= span.axis is None or hasattr(problem, "expectation_by")
     estimate = by_differences(run, kinds, state_width(problem, agent))
     means, errors = estimate(jax.lax.stop_gradient(numbers) if exact else numbers, _keys(key, runs))
     if exact:

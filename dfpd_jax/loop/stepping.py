@@ -88,7 +88,9 @@ def probe(key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
     """One step at a time that is not known, which calls every method, and what is static."""
     step, state = closed_loop(key, prepared(problem), agent)
     t = jax.random.key_data(key)[0].astype(jnp.int32)
-    return step((state, agent.init()), t), (problem.steps, getattr(problem, "axes", ()))
+    # Later steps meet other values, so the trace must not take the first ones for constants.
+    carry = jax.lax.optimization_barrier((state, agent.init()))
+    return step(carry, t), (problem.steps, getattr(problem, "axes", ()))
 
 
 def state_width(problem: Any, agent: Agent) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import check_count
+from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import is_numeric
 from dfpd_jax.loop.evaluation import evaluate
 from dfpd_jax.loop.scores import Score
@@ -90,6 +91,11 @@ def compare(
 
     grid, seeds = {"agent": range(len(agents))}, check_count("runs", runs)
     samples = sweep(key, experiment, grid, seeds=seeds, progress=progress).value.values
+    for agent, seed, *_ in np.argwhere(np.isnan(samples))[:1].tolist():
+        try:  # A concrete call names the cause.
+            experiment(jax.random.fold_in(as_key(key), seed), agent)
+        except ValueError as error:
+            raise ValueError(f"{list(agents)[agent]!r} failed on seed {seed}. {error}") from None
     table = paired_table(dict(zip(agents, samples, strict=True)), confidence)
     return table.rename_axis(["agent", axis]) if table.index.nlevels > 1 else table
 
@@ -185,9 +191,8 @@ def paired_table(samples: Mapping[str, np.ndarray], confidence: float) -> "panda
 
     for name, row in samples.items():
         if not np.isfinite(row).all():
-            raise ValueError(
-                f"Some runs of {name!r} failed or have an infinite score, so it has no mean."
-            )
+            fault = "a score of NaN" if np.isnan(row).any() else "an infinite score"
+            raise ValueError(f"Some runs of {name!r} have {fault}, so it has no mean.")
     scores = np.array(list(samples.values()), float)
     seeds, changes = scores.shape[1], scores - scores[0]
     if seeds < 2:

@@ -29,8 +29,11 @@ def _exact_score(problem: Problem, plan: Any, long_run: bool) -> Score:
             f"evaluate_exact needs a plan or a rule, but got a {type(plan).__name__}. "
             "Score an agent that learns with dfpd.evaluate."
         )
-    if long_run and (plan.horizon or durations(problem=(problem.true_model, problem.ideal))):
-        raise ValueError("long_run needs a stationary rule, and a problem that does not vary.")
+    varying = [*durations(true_model=problem.true_model, ideal=problem.ideal), "the rule"]
+    if long_run and (plan.horizon or len(varying) > 1):
+        raise ValueError(
+            f"long_run needs a stationary rule and problem, but {varying[0]} varies with time."
+        )
     score = _score(problem, plan, long_run)
     if is_traced(score.converged) or score.converged:
         return score

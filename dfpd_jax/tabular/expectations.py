@@ -60,7 +60,7 @@ def _of_episode(world: World, loop_at: Callable[[Any], Loop]) -> dict[str, Array
     require_memory(
         world.steps * start.nbytes,
         f"Following {len(start):,} states through an episode of {world.steps:,} steps",
-        "Sample it with dfpd.evaluate.",
+        "Allow fewer steps, or sample it with dfpd.evaluate and take no gradient.",
     )
 
     def ends(t: Array) -> Array:

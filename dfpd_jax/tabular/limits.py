@@ -124,8 +124,12 @@ def _by_solving(world: World, chain: SparseChain, advance: Advance) -> Array:
     def of_class(x: Array) -> Array:
         return jnp.where(classes < 0, 0, jnp.zeros(len(x) + 1, x.dtype).at[classes].add(x)[classes])
 
+    def total(x: Array) -> Array:
+        coarse, fine = _split(x, abs(x).sum())
+        return of_class(coarse) + of_class(fine)
+
     def spread(weights: Array) -> Array:
-        return jnp.where(classes < 0, 0, weights / jnp.where(classes < 0, 1, of_class(weights)))
+        return jnp.where(classes < 0, 0, weights / jnp.where(classes < 0, 1, total(weights)))
 
     def solve(within: Array, b: Array) -> Array:
         """Solves x = b + advance(x) - within * of_class(x), where `within` makes it regular."""
@@ -135,7 +139,7 @@ def _by_solving(world: World, chain: SparseChain, advance: Advance) -> Array:
 
         def forward(_: Advance, b: Array) -> Array:
             def residual(x: Array) -> Array:
-                return _net_flow(world, chain, x) + (b - within * of_class(x))
+                return _net_flow(world, chain, x) + (b - within * total(x))
 
             return _refined(functools.partial(solve_fully, follow), residual, b)
 
@@ -147,7 +151,7 @@ def _by_solving(world: World, chain: SparseChain, advance: Advance) -> Array:
     even = spread(jnp.ones_like(start))
     left = (classes < 0) & ~world.terminal
     passing = jnp.where(left, solve(even, jnp.where(left, start, 0)), 0)
-    masses = of_class(start + advance(passing))
+    masses = total(start + advance(passing))
     # A move too rare for the solver to see leaves the first guess's split, so two guesses are made.
     guesses = jnp.stack([even, spread(1 + jax.random.uniform(jax.random.key(0), start.shape))])
     here, again = normalise(lax.map(lambda within: solve(within, masses * within), guesses))
@@ -169,16 +173,18 @@ def _refined(solve: Advance, residual: Advance, b: Array) -> Array:
     return spoil(x, excess <= 0)
 
 
-def _net_flow(world: World, chain: SparseChain, x: Array) -> Array:
-    """`[S]`, `advance(x) - x`, in which what leaves one state arrives in another to the last bit.
+def _split(x: Array, most: Array) -> tuple[Array, Array]:
+    """`x` as a coarse part, whose sums up to `most` are exact, and a tiny remainder."""
+    unit = jnp.ldexp(jnp.finfo(x.dtype).eps, jnp.frexp(4 * lax.stop_gradient(most))[1])
+    x = computed_once(x)
+    coarse = jnp.round(x / unit) * unit
+    return coarse, x - coarse
 
-    Each flow is split into a multiple of `unit`, whose sums are exact, and a tiny remainder.
-    """
-    unit = jnp.ldexp(jnp.finfo(x.dtype).eps, jnp.frexp(4 * abs(x).sum())[1])
+
+def _net_flow(world: World, chain: SparseChain, x: Array) -> Array:
+    """`[S]`, `advance(x) - x`, in which what leaves one state arrives in another exactly."""
     flows = (x[:, None] * chain.weights)[..., None] * chain.model.probabilities
     ending = jnp.where(take(world.terminal, chain.model.successors), flows, 0).sum()
-    exact = computed_once(flows), computed_once(ending * world.start)
-    coarse = [jnp.round(part / unit) * unit for part in exact]
 
     def net(flows: Array, restarts: Array) -> Array:
         change = jnp.zeros_like(x).at[chain.model.successors].add(flows) - flows.sum((1, 2))
@@ -186,7 +192,8 @@ def _net_flow(world: World, chain: SparseChain, x: Array) -> Array:
         spare = (ended.sum() - restarts.sum()) * one_hot(world.start.argmax(), len(x))
         return change - ended + restarts + spare
 
-    return net(*coarse) + net(*(a - b for a, b in zip(exact, coarse, strict=True)))
+    coarse, fine = map(net, *(_split(part, abs(x).sum()) for part in (flows, ending * world.start)))
+    return coarse + fine
 
 
 def _closed_classes(world: World, chain: SparseChain, advance: Advance) -> Array:

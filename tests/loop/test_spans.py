@@ -42,8 +42,8 @@ def moments(rule, episodic):
     means, squares = collections.defaultdict(float), collections.defaultdict(float)
     for chance, path in paths(rule, restart=not episodic):
         states, actions, reached = np.array(path).T
-        stage = LOSS[states, actions]
-        kl = rel_entr(rule[range(len(path)), states], IDEAL_RULE[0, states]).sum(-1)
+        rules = rule[range(len(path)), states]
+        stage, kl = (rules * LOSS[states]).sum(-1), rel_entr(rules, IDEAL_RULE[0, states]).sum(-1)
         found = {"stage_cost": stage, "rule_cost": kl, "cost": stage + kl}
         found |= {"state_share": np.eye(3)[reached], "action_share": np.eye(2)[actions]}
         found["occupancy"] = np.eye(6)[2 * states + actions].reshape(-1, 3, 2)

@@ -166,7 +166,8 @@ def learning_curve(
         )
     ax, keys = _axes(ax), list[Any]()
     for name, (mean, error) in zip(named, curves, strict=True):
-        style = _style(len(ax.lines)) | {"marker": "o" if len(mean) <= _MANY else "", "ms": 3.5}
+        style = _style(len(ax.lines))
+        style.update(marker="o" if len(mean) <= _MANY else "", ms=3.5)
         times = mean[mean.dims[0]]
         keys += ax.plot(times, mean, label=_text(name), **style)
         ax.fill_between(times, mean - error, mean + error, color=style["color"], alpha=0.25, lw=0)
@@ -321,10 +322,10 @@ def _summarised(
             for x in (score, score.error)
         )
     elif isinstance(score, xarray.Dataset) and name in score:
-        axes = [axis for axis in score[name].dims if axis != "seed"]
-        mean, error = _over_seeds(score[name], *axes, ordered=False)
+        dims = [str(axis) for axis in score[name].dims if axis != "seed"]
+        mean, error = _over_seeds(score[name], *dims, ordered=False)
         if score.sizes.get("seed", 1) == 1 and f"{name}_error" in score:
-            error, _ = _over_seeds(score[f"{name}_error"], *axes, ordered=False)
+            error, _ = _over_seeds(score[f"{name}_error"], *dims, ordered=False)
     else:
         raise ValueError(
             f"This figure needs a score or a dataset with {name}, but this "

@@ -64,7 +64,8 @@ class Environment(Protocol):
     - `admit(agent)`, which checks an agent and returns it, or one that stands for it;
     - `prepare()`, which does work that all steps share and returns an object to run instead;
     - `expectation(agent)`, the exact means of the measures, or None where they are not known;
-    - `expectation_by(axis, agent)`, the same at each "step", or for any one "episode";
+    - `expectation_by(axis, agent)`, wherever those are known, the same at each "step" or for any
+      one "episode";
     - `averaged`, the names of the measures that an episode averages over its steps. It sums others;
     - `ending(state, done)`, further measures of the state in which an episode ends;
     - `diagnose(decision)`, which says what is unlawful in the decision of a failed step, or None.

@@ -73,7 +73,8 @@ def time_average(step: Step, start: Any, steps: int) -> Any:
 
     most = max(_COUNTED * steps, _SMALL_TABLE)
     totals = [None if is_visits(x) and x.size > most else _empty(x) for x in shapes]
-    (*_, totals), listed = jax.lax.scan(advance, (jnp.int32(0), start, totals), length=steps)
+    first: Any = jnp.int32(0), start, totals
+    (*_, totals), listed = jax.lax.scan(advance, first, length=steps)
     return jax.tree.unflatten(structure, map(mean, shapes, totals, listed))
 
 

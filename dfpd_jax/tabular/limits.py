@@ -184,7 +184,7 @@ def _split(x: Array, most: Array) -> tuple[Array, Array]:
 def _net_flow(world: World, chain: SparseChain, x: Array) -> Array:
     """`[S]`, `advance(x) - x`, in which what leaves one state arrives in another exactly."""
     flows = (x[:, None] * chain.weights)[..., None] * chain.model.probabilities
-    ending = jnp.where(take(world.terminal, chain.model.successors), flows, 0).sum()
+    ending = jnp.where(take(jnp.asarray(world.terminal), chain.model.successors), flows, 0).sum()
 
     def net(flows: Array, restarts: Array) -> Array:
         change = jnp.zeros_like(x).at[chain.model.successors].add(flows) - flows.sum((1, 2))

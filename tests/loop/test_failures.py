@@ -109,3 +109,18 @@ def test_any_invalid_traced_entry_spoils_every_value_and_gradient(form):
     for x in (*scores.measures.values(), slopes[1]):
         assert np.isfinite(x[0]).all()
         assert np.isnan(x[1:]).all()
+
+
+@pytest.mark.parametrize("form", [{"per_step": True}, {"episodes": 3}], ids=str)
+def test_a_traced_failure_at_any_time_spoils_the_whole_sampled_score(form):
+    def total(rate, stamina):
+        score = dfpd.evaluate(KEY, Walk(rate=rate), Tiring(stamina=stamina), runs=2, **form)
+        return score.fine[0], score
+
+    staminas = np.arange(17)
+    slopes, scores = jax.jit(jax.vmap(jax.grad(total, has_aux=True), (None, 0)))(0.5, staminas)
+    failed = staminas < 5 * form.get("episodes", 1)
+    assert scores.converged.tolist() == (~failed).tolist()
+    for x in (slopes, *scores.measures.values(), *scores.error.measures.values()):
+        assert np.isnan(x[failed]).all()
+        assert np.isfinite(x[~failed]).all()

@@ -15,11 +15,10 @@ from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.offline.likelihood import build_terms, maximise
-from dfpd_jax.readers.labels import names_beside
 from dfpd_jax.readers.logs import Log
 from dfpd_jax.tabular.aims import Ideal
 from dfpd_jax.tabular.learning import Belief, Dirichlet, dirichlet
-from dfpd_jax.tabular.ordering import Names, names_of, require_order
+from dfpd_jax.tabular.ordering import names_of, require_order
 
 # Counting, planning and drawing hold about a dozen float64 tables at once.
 _BYTES_PER_ENTRY = 12 * 8
@@ -103,10 +102,7 @@ class Fit:
     def _posterior(self, ideal: Ideal | None) -> tuple[Dirichlet, Belief]:
         """A model has no names, so nothing could later match it to an ideal in another order."""
         learner = self.learner(ideal)
-        if ideal is not None:
-            own = Names(*map(names_beside, names_of(ideal), names_of(learner)))
-            require_order("the ideal", own, names_of(learner), "Use log.match(ideal).")
-            ideal = self.log.match(ideal)
+        require_order("the ideal", names_of(ideal), names_of(learner), "Use log.match(ideal).")
         return learner, learner.init(ideal)
 
 

@@ -22,8 +22,6 @@ from dfpd_jax.tabular.aims import ideal
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.sparse import sparse_model
 
-END = "terminated"
-
 _MOST_DENSE_STATES = 1024
 
 _ACTION_NAMES = {
@@ -95,7 +93,7 @@ def _assemble(
         redirected = np.where(outcomes.terminated, len(observations), outcomes.next_state)
         outcomes = dataclasses.replace(outcomes, next_state=redirected)
         first, terminal = np.append(first, 0), np.append(terminal, True)
-        state_names = (*map(str, observations.keys), END)
+        state_names = (*map(str, observations.keys), "terminated")
 
     size = len(first), len(moves)
     sparse = size[0] > _MOST_DENSE_STATES if sparse is None else sparse

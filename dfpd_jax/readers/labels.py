@@ -55,15 +55,6 @@ def as_number(text: str) -> Decimal | int | None:
     return Decimal(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text.lower())
 
 
-def names_beside(
-    names: tuple[str, ...] | None, other: tuple[str, ...] | None
-) -> tuple[str, ...] | None:
-    """`names` as they compare with `other`. Beside 0, 1, 2 in any order, words are just places."""
-    places = tuple(map(str, range(len(other or ()))))
-    counted = other is not None and set(other) == set(places)
-    return places if counted and not all(map(_NUMBER.fullmatch, names or ())) else names
-
-
 def number_cells(
     kind: str,
     given: Any,

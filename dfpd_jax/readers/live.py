@@ -18,8 +18,7 @@ from dfpd_jax.core.timing import check_durations
 from dfpd_jax.core.tracing import is_numeric, select_leaves
 from dfpd_jax.loop.failures import decision_fault
 from dfpd_jax.loop.protocols import Agent, require_methods
-from dfpd_jax.readers.environments import END, action_names, opened
-from dfpd_jax.readers.labels import names_beside
+from dfpd_jax.readers.environments import action_names, opened
 from dfpd_jax.readers.spaces import numberings
 from dfpd_jax.tabular.ordering import Names, names_of
 from dfpd_jax.tabular.plans import Plan, as_agent
@@ -120,11 +119,11 @@ def _shared_names(own: Any, known: Any, count: int) -> tuple[str, ...] | None:
     """The names that an agent's `own` must agree with, for a space whose names may be `known`."""
     if own is None:
         return None
-    inner = tuple(name for name in own if name != END) if len(own) > count else own
-    if known is None and all(map(str.isdigit, inner)):
-        known = tuple(map(str, range(count)))
-    known = names_beside(known, inner)
-    return known and known + (END,) * (len(own) == count + 1)
+    names = known or tuple(map(str, range(count)))
+    if len(own) != count + 1:
+        return names
+    extra = set(own) - set(names)  # The state in which episodes end comes last.
+    return (*names, *extra) if len(extra) == 1 else tuple(map(str, range(count + 1)))
 
 
 class _Driver:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dfpd_jax.readers.chronology import is_clock, sign_of_reversal
 from dfpd_jax.readers.delimited import locate, other_columns, read_columns
-from dfpd_jax.readers.labels import as_texts, is_gap, looks_missing, names_beside, number_cells
+from dfpd_jax.readers.labels import as_texts, is_gap, looks_missing, number_cells
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 
 if TYPE_CHECKING:
@@ -86,10 +86,7 @@ class Log:
                 "Build it from log.states and log.actions, or give read_log all the states and "
                 "actions, also those that never occur."
             )
-        states = names_beside(ideal.state_names, self.states)
-        actions = names_beside(ideal.action_names, self.actions)
-        aims = dataclasses.replace(ideal, state_names=states, action_names=actions)
-        return aims.in_order(self.states, self.actions)
+        return ideal.in_order(self.states, self.actions)
 
 
 def read_log(

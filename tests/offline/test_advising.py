@@ -224,6 +224,8 @@ def test_a_log_of_numbers_counts_the_places_of_words_and_other_names_are_refused
     assert log.match(ideal).arrival_loss.tolist() == [0, np.inf]
     assert log.match(ideal).rule[0].argmax() == 0
     assert fit.learner(ideal).counts[0, 1].tolist() == [1, 0]
+    words = dfpd.preferences(["on", "off"], ["wait", "press"], prefer="on")
+    assert dfpd.adaptive_agent(words, fit.learner(words)).ideal.arrival_loss.tolist() == [0, 1]
     with pytest.raises(ValueError, match="lacks 0"):
         log.match(dfpd.preferences(["1", "2"], 2))
 

@@ -346,3 +346,11 @@ def test_a_reward_by_state_is_earned_in_that_state_even_if_it_is_the_last(read, 
 
 def test_named_axes_give_a_copy():
     assert not np.shares_memory(dfpd.from_axes(MODEL, NAMES), MODEL)
+
+
+@pytest.mark.parametrize("discount", [0.99, 0.9])
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csc_array])
+def test_a_discount_in_the_model_is_refused(read, discount, kind):
+    with pytest.raises(ValueError, match="gamma"):
+        read(".mat", {"P": by_action(discount * MODEL, kind), "R": RULE})
+    assert read(".mat", {"P": by_action(np.full((3, 2, 3), 0.33), kind), "R": RULE}).size == (3, 2)

@@ -115,7 +115,7 @@ def test_nothing_is_overwritten(result, grid, message):
     ("start", "options", "message"),
     [
         ({"w": np.ones(2), "w_axis_0": 1.0}, {}, "cannot be called 'w_axis_0'"),
-        ({"w": 1.0}, {"starts": 10**13}, "starts would take"),
+        ({"w": np.ones(10**4)}, {"starts": 10**9}, "starts would take"),
         ({"w": 1e39}, {}, "float32 cannot hold"),
     ],
 )

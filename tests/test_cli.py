@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import gymnasium
 import jax
 import matplotlib.image
 import numpy as np
@@ -237,7 +238,8 @@ def test_a_best_setting_at_the_edge_is_named():
 
 
 def test_a_gymnasium_id_is_studied_for_its_reward():
-    chosen = subject(request("Taxi-v4", steps=7))
+    taxi = max(name for name in gymnasium.registry if name.startswith("Taxi"))
+    chosen = subject(request(taxi, steps=7))
     assert (chosen.problem.size, chosen.problem.steps) == ((500, 6), 7)
     assert (chosen.seeds, chosen.target.title) == (None, "stage cost per episode")
 

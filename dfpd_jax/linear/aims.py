@@ -1,12 +1,14 @@
 """The ideal of a linear design, and the quadratic costs that it sets.
 
 With x and u measured from their targets, the ideal model is N(A x + B u, state_covariance) and the
-ideal rule is N(feedback x, action_covariance).
+ideal rule is N(feedback x, action_covariance). An infinite variance leaves its state or input to
+the fate: there the ideal is whatever happens, so only the others' marginal is compared.
 """
 
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks
@@ -14,18 +16,19 @@ from dfpd_jax.core.kernels import dot
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import Domain, leaf, record
 from dfpd_jax.core.timing import common_duration
-from dfpd_jax.linear.algebra import half_log_determinant, product, whitener
+from dfpd_jax.linear.algebra import diagonal, half_log_determinant, product
 from dfpd_jax.linear.arrays import (
     Size,
     as_array,
     as_covariance,
+    check_aim,
     check_array,
-    check_covariance,
     side,
 )
-from dfpd_jax.linear.backup import Costs
 from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.replanning import Replanner
+from dfpd_jax.linear.rounding import block_whitener, independent
+from dfpd_jax.linear.stages import Costs
 
 
 @record
@@ -54,8 +57,8 @@ class Ideal:
         """Checks the values and the shapes."""
         states, inputs = self.size
         common_duration(ideal=self)
-        check_covariance(checks, "state_covariance", self.state_covariance, states, "state")
-        check_covariance(checks, "action_covariance", self.action_covariance, inputs, "input")
+        check_aim(checks, "state_covariance", self.state_covariance, states, "state")
+        check_aim(checks, "action_covariance", self.action_covariance, inputs, "input")
         check_array(checks, "state_target", self.state_target, (states,), "[state]")
         check_array(checks, "action_target", self.action_target, (inputs,), "[input]")
         check_array(checks, "the ideal A", self.A, (states, states), "[state, state]")
@@ -81,26 +84,42 @@ class Ideal:
 
         drift = dot(A, distance) - dot(B, action_target) - distance
         wanted = jnp.concatenate([drift[:, None], jnp.pad(A, unseen), B], 1)
-        usual = (action_target + dot(feedback, distance))[:, None]
-        identity = jnp.eye(inputs, dtype=origin.dtype)
-        departure = jnp.concatenate([-usual, -jnp.pad(feedback, unseen), identity], 1)
+        actual = jnp.concatenate([model.drift(origin)[:, None], model.A, model.B], 1)[:states]
+        centre = action_target + dot(feedback, distance)
+        usual = jnp.concatenate([centre[:, None], jnp.pad(feedback, unseen)], 1)
+        departure = jnp.concatenate([-usual, jnp.eye(inputs, dtype=origin.dtype)], 1)
 
         state_white, action_white = (
-            whitener(self.state_covariance),
-            whitener(self.action_covariance),
+            block_whitener(x, diagonal(x) != np.inf)
+            for x in (self.state_covariance, self.action_covariance)
         )
-        noise = model.noise[:states, :states]
-        spread = (product(state_white, noise) * state_white).sum() - states
-        volume = half_log_determinant(state_white) - half_log_determinant(whitener(noise))
         return Costs(
-            model_error=product(state_white, model.about(origin)[:states] - wanted),
+            model_error=product(state_white, actual - wanted),
             rule_error=product(action_white, departure),
-            least=spread / 2 + volume,
+            usual=usual,
+            least=_noise_divergence(model.noise[:states, :states], state_white),
             rule_volume=half_log_determinant(action_white),
         )
 
     def _or_zero(self, x: Array | None, *shape: int) -> Array:
         return jnp.zeros(shape, self.state_covariance.dtype) if x is None else x
+
+
+def _noise_divergence(noise: Array, white: Array) -> Array:
+    """KL(noise || ideal), over the directions that have noise and that the ideal minds.
+
+    It is the sum of `(r - 1 - ln r) / 2` over the eigenvalues r of `white noise white'` but 0.
+    """
+    minded = diagonal(white) != 0
+    noise = jnp.where(minded[:, None] & minded[None], noise, 0)
+    noisy = independent(noise)
+    own = block_whitener(noise, noisy)
+    # The noise of the other states follows from that of the `noisy` ones.
+    follows = jnp.where(noisy[:, None], jnp.diag(noisy), product(noise, own.T, own))
+    seen = product(white, follows)
+    volume = half_log_determinant(own)
+    volume += half_log_determinant(block_whitener(product(seen.T, seen), noisy))
+    return ((product(white, noise) * white).sum() - noisy.sum(dtype=noise.dtype)) / 2 - volume
 
 
 def ideal(
@@ -121,7 +140,9 @@ def ideal(
 
     Args:
         state_covariance: `[X, X]`, or its diagonal `[X]`. Its inverse weighs the state's errors.
+            A state with the variance `inf` costs nothing.
         action_covariance: `[U, U]`, or its diagonal `[U]`. Its inverse weighs the action's.
+            An input with the variance `inf` costs nothing, and has no randomness of its own.
         state_target: `[X]`, the set point.
         action_target: `[U]`, the action that costs nothing there.
         A: `[X, X]`, how the distance from the set point should evolve.

@@ -95,14 +95,9 @@ def _whitener_jvp(primals: Any, tangents: Any) -> Any:
     return white, -product(lower * product(white, symmetric(*tangents), white.T), white)
 
 
-def square_root(matrix: Array) -> Array:
-    """The Cholesky factor."""
-    return product(matrix, whitener(matrix).T)
-
-
 def half_log_determinant(white: Array) -> Array:
-    """Half the log determinant of the matrix whose `whitener` is `white`."""
-    return -jnp.log(diagonal(white)).sum()
+    """Half the log determinant of the matrix, or the block of one, that `white` whitens."""
+    return -jnp.log(jnp.where(diagonal(white) == 0, 1, diagonal(white))).sum()
 
 
 def is_definite(matrix: Array) -> Array:

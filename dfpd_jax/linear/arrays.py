@@ -1,5 +1,6 @@
 """Reading and checking the vectors, matrices and covariances that users give."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,11 @@ from dfpd_jax.core.checks import Checks, check_shape
 from dfpd_jax.core.records import as_numbers, float_dtype, is_traced
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
 from dfpd_jax.linear.algebra import is_definite
+from dfpd_jax.linear.rounding import RANK_ULPS
 
-# How far from symmetric a covariance may be, as a correlation. Float32 rounding stays within it.
-_ASYMMETRY = 1e-5
+# How far from symmetric and semi-definite a covariance may be, as a correlation. Float32 rounding
+# stays within it.
+_SLACK = 1e-5
 
 
 class Size(NamedTuple):
@@ -37,6 +40,7 @@ def as_array(name: str, x: Any, rank: int) -> Any:
     extra = (1,) * (rank - len(step_shape(x)))
 
     def extend(array: Any) -> Any:
+        _require_range(name, array)
         if isinstance(array, float):  # It stays weakly typed, and so takes the others' precision.
             with jax.ensure_compile_time_eval():
                 return jnp.full(extra, array)
@@ -48,14 +52,37 @@ def as_array(name: str, x: Any, rank: int) -> Any:
 
 def as_covariance(name: str, x: Any) -> Any:
     """A number is one variance, and a vector is a diagonal."""
-    if x is None or len(step_shape(as_numbers(name, x))) != 1:
-        return as_array(name, x, 2)
+    if x is None:
+        return None
+    x = as_numbers(name, x)
+    matrix = as_array(name, x, 2)
+    if len(step_shape(x)) != 2:
+        _require_range(name, unwrap(x), variances=True)
+    elif not isinstance(unwrap(x), jax.Array):
+        _require_range(name, unwrap(x).diagonal(0, -2, -1), variances=True)
+    if len(step_shape(x)) != 1:
+        return matrix
 
     def spread(column: Any) -> Any:
         identity = np.eye(column.shape[-2], dtype=bool)
-        return column * identity.reshape((1,) * (column.ndim - 2) + identity.shape)
+        identity = identity.reshape((1,) * (column.ndim - 2) + identity.shape)
+        return _library(column).where(identity, column, 0)
 
-    return jax.tree.map(spread, as_array(name, x, 2))
+    return jax.tree.map(spread, matrix)
+
+
+def _require_range(name: str, x: Any, *, variances: bool = False) -> None:
+    """Refuses numbers that would become infinite in JAX, and variances that would become 0."""
+    if isinstance(x, jax.Array):
+        return
+    limits, sizes = np.finfo(jnp.result_type(float)), abs(np.asarray(x, float))
+    beyond = (sizes > float(limits.max)) & (sizes < np.inf)
+    beyond |= variances & (sizes > 0) & (sizes < float(limits.tiny))
+    if beyond.any():
+        raise ValueError(
+            f"{name} holds {np.asarray(x)[beyond][0]:g}, which is beyond the range of "
+            f"{limits.dtype}. Choose other units."
+        )
 
 
 def side(name: str, x: Any) -> int:
@@ -76,19 +103,56 @@ def check_array(checks: Checks, name: str, x: Any, shape: tuple[int, ...], meani
 
 
 def check_covariance(checks: Checks, name: str, x: Any, size: int, axis: str) -> None:
-    """Requires a symmetric, positive definite matrix, unless `x` is None."""
+    """Requires a symmetric, positive semi-definite matrix, unless `x` is None."""
     if x is None:
         return
     check_array(checks, name, x, (size, size), f"a covariance [{axis}, {axis}]")
+    _require(checks, name, x, _is_symmetric, "is not symmetric{}.")
+    fault = f"is not positive semi-definite{{}}: a direction of the {axis} has a negative variance."
+    _require(checks, name, x, _is_semi_definite, fault)
 
-    def when(index: tuple[int, ...]) -> str:
-        return f" at step {index[0]}" if is_varying(x) else ""
 
-    checks.require(_is_symmetric, lambda i: f"{name} is not symmetric{when(i)}.", unwrap(x))
-    advice = f"It is a covariance, so every direction of the {axis} needs some variance."
+def check_aim(checks: Checks, name: str, x: Any, size: int, axis: str) -> None:
+    """Requires an ideal's covariance, whose variances may be infinite but never 0."""
+    check_shape(name, x, (size, size), meaning=f"a covariance [{axis}, {axis}]")
+
+    def is_allowed(a: Any) -> Any:
+        return (abs(a) < np.inf) | (a == np.inf) & _identity(a)
+
+    checks.entries(name, x, is_allowed, "be finite, or an infinite variance")
+    _require(checks, name, x, lambda a: _is_symmetric(_minded(a)), "is not symmetric{}.")
+    fault = f"is not positive definite{{}}. Every direction of the {axis} needs some variance."
+    _require(checks, name, x, lambda a: _is_definite(_minded(a)), fault)
+    check_rank(checks, name, x)
+
+
+def check_rank(checks: Checks, name: str, x: Any) -> None:
+    """Refuses a covariance that only float32 makes singular, since costs depend on its rank."""
+    fault = "is so nearly singular{} that float32 cannot hold its least variance. Use float64."
+    _require(checks, name, x, lambda a: _keeps_its_rank(_minded(a)), fault)
+
+
+def _require(checks: Checks, name: str, x: Any, test: Callable[[Any], Any], fault: str) -> None:
+    def complain(index: tuple[int, ...]) -> str:
+        return f"{name} {fault.format(f' at step {index[0]}' if is_varying(x) else '')}"
+
     checks.require(
-        _is_definite, lambda i: f"{name} is not positive definite{when(i)}. {advice}", unwrap(x)
+        lambda a: test(jax.lax.stop_gradient(a) if is_traced(a) else a), complain, unwrap(x)
     )
+
+
+def _library(x: Any) -> Any:
+    return jnp if isinstance(x, jax.Array) else np
+
+
+def _identity(x: Any) -> np.ndarray:
+    return np.broadcast_to(np.eye(x.shape[-1], dtype=bool), x.shape)
+
+
+def _minded(x: Any) -> Any:
+    """An ideal's covariance, with the identity in the place of what is left to the fate."""
+    kept = x.diagonal(0, -2, -1) != np.inf
+    return _library(x).where(kept[..., None] & kept[..., None, :], x, _identity(x))
 
 
 def _scales(x: Any) -> Any:
@@ -96,15 +160,34 @@ def _scales(x: Any) -> Any:
     return deviations[..., None] * deviations[..., None, :]
 
 
+def _correlations(x: Any) -> Any:
+    return x / _library(x).where(_scales(x) > 0, _scales(x), 1)
+
+
 def _is_symmetric(x: Any) -> Any:
-    x = jax.lax.stop_gradient(x) if is_traced(x) else x
-    return (abs(x - x.swapaxes(-2, -1)) <= _ASYMMETRY * _scales(x)).all((-2, -1))
+    return (abs(x - x.swapaxes(-2, -1)) <= _SLACK * _scales(x)).all((-2, -1))
+
+
+def _is_semi_definite(x: Any) -> Any:
+    lifted = _library(x).where(_identity(x), _correlations(x) + _SLACK, _correlations(x))
+    return _is_definite(lifted) & ((_scales(x) > 0) | (x == 0)).all((-2, -1))
 
 
 def _is_definite(x: Any) -> Any:
     if isinstance(x, jax.Array):
         return (jax.vmap(is_definite) if x.ndim > 2 else is_definite)(x.astype(float_dtype(x)))
-    scales = _scales(x)
-    correlations = x / np.where(scales > 0, scales, 1)
+    correlations = _correlations(x)
     rounding = x.shape[-1] * np.finfo(correlations.dtype).eps
     return np.linalg.eigvalsh(correlations.astype(float))[..., 0] > rounding
+
+
+def _keeps_its_rank(x: Any) -> Any:
+    """Whether no direction's variance is clear in the numbers given, but rounding in JAX's."""
+    if isinstance(x, jax.Array):
+        return jnp.array(True)
+    correlations = _correlations(x)
+    given, used = (
+        RANK_ULPS * np.finfo(a).eps for a in (correlations.dtype, jnp.result_type(float))
+    )
+    variances = np.linalg.eigvalsh(correlations.astype(float))
+    return ~((variances > given) & (variances < used)).any(-1)

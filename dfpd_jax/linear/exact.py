@@ -12,8 +12,8 @@ from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import cast, float_dtype
 from dfpd_jax.core.timing import durations
 from dfpd_jax.core.tracing import differentiated_as
-from dfpd_jax.linear.algebra import diagonal, outer, solve_square
-from dfpd_jax.linear.lyapunov import is_stable, settle, spectral_radius, working_size
+from dfpd_jax.linear.algebra import outer, product, solve_square
+from dfpd_jax.linear.lyapunov import is_stable, settle, spectral_radius, spread, working_size
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import Plan
 from dfpd_jax.linear.problems import Blinkered, Problem, fitted
@@ -59,14 +59,15 @@ def _long_run(problem: Problem, plan: Plan) -> dict[str, Array]:
     now, rule = cast((world.instant, plan.rule_at(0)), dtype)
     loop, origin = close_loop(now.model, rule, rule.weight), now.state_target
     certain = jnp.zeros_like(now.model.A)
-    (moved, _), _ = now.advance(rule, origin, certain)
-    mean = origin + solve_square(jnp.eye(len(origin), dtype=dtype) - loop.mean, moved - origin)
-    (_, source), _ = now.advance(rule, mean, certain)
-    # The variances after a few steps show the scale of each state.
-    soon = jax.lax.fori_loop(0, len(origin), lambda _, x: loop(x) + source, source)
-    units = jnp.sqrt(diagonal(jax.lax.stop_gradient(soon)))
+    _, (moved, _), _ = now.advance(rule, origin, certain)
+    # The variances that the loop builds up show the scale of each state.
+    shocks = now.model.noise + rule.weight * product(now.model.B, rule.covariance, now.model.B.T)
+    variances = spread(*jax.lax.stop_gradient((loop.mean, shocks)), 1 / jnp.finfo(dtype).eps)[0]
+    units = jnp.sqrt(jnp.where(variances > 0, variances, 1))
     loop, scales = loop.in_units(units), outer(units, units)
-    _, measures = now.advance(rule, mean, settle(loop, source / scales) * scales)
+    mean = origin - solve_square(loop.mean_change, moved / units) * units
+    (_, source), _, _ = now.advance(rule, mean, certain)
+    *_, measures = now.advance(rule, mean, settle(loop, source / scales) * scales)
     return spoil(measures, world.valid & is_stable(loop))
 
 

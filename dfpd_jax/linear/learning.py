@@ -5,6 +5,9 @@ triangular root R of its extended information matrix, the weighted sum of the sq
 rows [x, u, 1, x' - the prior's prediction]. After a row is added, that matrix moves to
 `forgetting * R'R + (1 - forgetting) * R0'R0`. So it never falls below the prior's, and the
 estimate cannot blow up while nothing excites the system.
+
+The prior's noise may be singular. Its states are then ordered so that those with noise of their own
+come first, and a density is that of those states alone.
 """
 
 import dataclasses
@@ -29,15 +32,14 @@ from dfpd_jax.linear.algebra import (
     product,
     row_at,
     solve_upper,
-    square_root,
 )
 from dfpd_jax.linear.arrays import Size
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import as_state
+from dfpd_jax.linear.rounding import independent, square_root, stepped
 
 # From here on, a series for a ratio of gamma functions is good to 1e-14.
 _SERIES_FROM = 40
-_MARGIN_ULPS = 4
 
 
 @record
@@ -50,12 +52,16 @@ class Belief:
         count: The observations that the estimate of the noise is worth. The posterior has
             `count + X + 1` degrees of freedom.
         step: The number of transitions seen.
+        lost: What rounding has dropped from `root` and from `count`.
+        order: `[X, X]`, the permutation that puts the states with noise of their own first.
     """
 
     root: Array
     prior_root: Array
     count: Array
     step: Array
+    lost: tuple[Array, Array]
+    order: Array
 
 
 @record
@@ -118,16 +124,26 @@ class Regression:
 @jax.jit
 def _first_belief(learner: Regression, valid: Any) -> Belief:
     precision = jnp.broadcast_to(learner.precision, sum(learner.size) + 1)
-    scatter = square_root(learner.noise_count * learner.prior.noise).T
+    noise, noisy = learner.prior.noise, independent(learner.prior.noise)
+    places = jnp.where(noisy, jnp.cumsum(noisy), noisy.sum() + jnp.cumsum(~noisy)) - 1
+    order = (jnp.arange(len(noise))[:, None] == places[None]).astype(noise.dtype)
+    scatter = product(order, square_root(noise), order.T).T * jnp.sqrt(learner.noise_count)
     root = spoil(
         jax.scipy.linalg.block_diag(jnp.diag(jnp.sqrt(precision)), jnp.triu(scatter)), valid
     )
-    return Belief(root=root, prior_root=root, count=learner.noise_count, step=jnp.int32(0))
+    return Belief(
+        root=root,
+        prior_root=root,
+        count=learner.noise_count,
+        step=jnp.int32(0),
+        lost=(jnp.zeros_like(root), jnp.zeros_like(learner.noise_count)),
+        order=order,
+    )
 
 
 def _row(prior: Model, belief: Belief, *transition: Array) -> Array:
     prior, (state, action, next_state) = cast((prior, transition), belief.root.dtype)
-    surprise = next_state - prior.mean(state, action)
+    surprise = dot(belief.order, next_state - prior.mean(state, action))
     return jnp.concatenate([state, action, jnp.ones(1, state.dtype), surprise])
 
 
@@ -136,24 +152,34 @@ def _update(learner: Regression, belief: Belief, *transition: Array) -> Belief:
     forgetting, noise_count = cast(
         (at_time(learner.forgetting, belief.step), learner.noise_count), belief.root.dtype
     )
-    size, row = len(belief.root), _row(learner.prior, belief, *transition)
-    rows = jnp.concatenate([belief.root, row[None], belief.prior_root])
-    shares = jnp.where(np.arange(len(rows)) <= size, forgetting, 1 - forgetting)
+    old, row, leak = belief.root, _row(learner.prior, belief, *transition), 1 - forgetting
+    rows = jnp.concatenate([old, row[None], belief.prior_root])
+    shares = jnp.where(np.arange(len(rows)) <= len(old), forgetting, leak)
 
     # Weighted Gram-Schmidt needs no root of a share, which would have no derivative at 0 or 1.
     def orthogonalise(carry: Any, marked: Array) -> Any:
-        rows, root = carry
-        column = row_at(rows.T, marked)
-        overlaps = dot(rows.T, shares * column)
-        scale = jax.lax.rsqrt(entry_at(overlaps, marked))
-        root = jnp.where(marked[:, None], (overlaps * scale)[None], root)
-        return jnp.where(marked[None], 0, rows - outer(column * scale, overlaps * scale)), root
+        rows, new, change = carry
+        column, own = row_at(rows.T, marked), row_at(old, marked)
+        pivot = entry_at(own, marked)
+        others = dot(rows.T, jnp.where(jnp.pad(marked, (0, len(old) + 1)), 0, shares * column))
+        overlaps = forgetting * pivot * own + others
+        square = entry_at(overlaps, marked)
+        length = jnp.sqrt(jnp.where(square == 0, 1, square))
+        rise = (entry_at(others, marked) - leak * pivot**2) / (pivot + length)
+        found, moved = overlaps / length, (others - (leak * pivot + rise) * own) / length
+        return (
+            jnp.where(marked[None], 0, rows - outer(column / length, found)),
+            jnp.where(marked[:, None], found[None], new),
+            jnp.where(marked[:, None], moved[None], change),
+        )
 
+    _, new, change = by_columns(orthogonalise, (rows, old, old), len(old))
+    root, lost = stepped(old, belief.lost[0], change, new)
+    gained = forgetting + leak * (noise_count - belief.count)
+    total = forgetting * (belief.count + 1) + leak * noise_count
+    count, uncounted = stepped(belief.count, belief.lost[1], gained, total)
     return dataclasses.replace(
-        belief,
-        root=by_columns(orthogonalise, (rows, belief.root), size)[1],
-        count=forgetting * (belief.count + 1) + (1 - forgetting) * noise_count,
-        step=belief.step + 1,
+        belief, root=root, count=count, step=belief.step + 1, lost=(lost, uncounted)
     )
 
 
@@ -161,41 +187,40 @@ def _update(learner: Regression, belief: Belief, *transition: Array) -> Belief:
 def _model(prior: Model, belief: Belief) -> Model:
     prior, root, (states, inputs) = cast(prior, belief.root.dtype), belief.root, prior.size
     known = states + inputs + 1
-    change = solve_upper(root[:known, :known], root[:known, known:]).T
-    scatter = root[known:, known:]
-    noise = product(scatter.T, scatter) / belief.count
-    # After large errors along one direction, rounding could leave the others with no variance.
-    margin = _MARGIN_ULPS * states * jnp.finfo(noise.dtype).eps
+    columns = product(root[:, known:], belief.order)
+    change, scatter = solve_upper(root[:known, :known], columns[:known]).T, columns[known:]
     return Model(
         A=prior.A + change[:, :states],
         B=prior.B + change[:, states:-1],
         offset=change[:, -1] if prior.offset is None else prior.offset + change[:, -1],
-        noise=noise + margin * jnp.diag(diagonal(noise)),
+        noise=product(scatter.T, scatter) / belief.count,
     )
 
 
 @jax.jit
 def _log_predictive(prior: Model, belief: Belief, *transition: Array) -> Array:
     states, row = prior.size.states, _row(prior, belief, *transition)
+    kept = diagonal(belief.prior_root) != 0
+    root = jnp.where(kept[:, None] & kept[None], belief.root, jnp.diag(~kept))
+    row, noisy = jnp.where(kept, row, 0), kept[-states:].sum(dtype=row.dtype)
     # Reversing both axes makes R' upper-triangular. The first entries of the solution measure how
     # new the regressor is, and the last ones how far the next state is from its prediction.
-    whitened = solve_upper(belief.root.T[::-1, ::-1], row[::-1, None])[::-1, 0]
+    whitened = solve_upper(root.T[::-1, ::-1], row[::-1, None])[::-1, 0]
     novelty, miss = (whitened[:-states] ** 2).sum(), (whitened[-states:] ** 2).sum()
     half_degrees = belief.count / 2 + 1
+    halves = _log_gamma_ratio(half_degrees + jnp.arange(states, dtype=row.dtype) / 2)
     return (
-        _log_gamma_ratio(half_degrees, states)
-        - states / 2 * (math.log(math.pi) + jnp.log1p(novelty))
-        - jnp.log(diagonal(belief.root)[-states:]).sum()
-        - (half_degrees + states / 2) * jnp.log1p(miss / (1 + novelty))
+        jnp.where(kept[-states:], halves, 0).sum()
+        - noisy / 2 * (math.log(math.pi) + jnp.log1p(novelty))
+        - jnp.log(diagonal(root)[-states:]).sum()
+        - (half_degrees + noisy / 2) * jnp.log1p(miss / (1 + novelty))
     )
 
 
-def _log_gamma_ratio(x: Array, halves: int) -> Array:
-    """The log of Gamma(x + halves / 2) / Gamma(x), without subtracting two large numbers."""
-    whole = jnp.log(x + halves % 2 / 2 + jnp.arange(halves // 2, dtype=x.dtype)).sum()
-    series = jnp.log(x) / 2 - 1 / (8 * x) + 1 / (192 * x**3) - 1 / (640 * x**5)
-    half = jnp.where(x > _SERIES_FROM, series, gammaln(x + 0.5) - gammaln(x))
-    return whole + halves % 2 * half
+def _log_gamma_ratio(x: Array) -> Array:
+    """The log of Gamma(x + 1 / 2) / Gamma(x), without subtracting two large numbers."""
+    series = jnp.log(x) / 2 - (1 / x) / 8 + (1 / x) ** 3 / 192 - (1 / x) ** 5 / 640
+    return jnp.where(x > _SERIES_FROM, series, gammaln(x + 0.5) - gammaln(x))
 
 
 def regression(

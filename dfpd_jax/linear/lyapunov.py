@@ -2,8 +2,13 @@
 
 A step maps them by L(X) = sum_b share_b M_b X M_b'. The loop is mean-square stable if the spectral
 radius of L is below 1, and then X = L(X) + Q has one solution.
+
+A plant that is sampled fast has M near I, and forming M would round away what matters. So M - I is
+what is held, and L(X) - X is worked out from it without subtracting X.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,16 +21,18 @@ from dfpd_jax.core.batching import MAX_WIDTH
 from dfpd_jax.core.records import record
 from dfpd_jax.core.systems import one_at_a_time
 from dfpd_jax.core.tracing import not_differentiable
-from dfpd_jax.linear.algebra import is_definite, product, solve_square, symmetric
+from dfpd_jax.linear.algebra import diagonal, is_definite, product, solve_square, symmetric
 
 # Up to this many states, L is written out as a matrix.
 _MOST_DIRECT = 12
-_MOST_DOUBLINGS = 48
+_MOST_TERMS = 2.0**48
 _MOST_SEARCHES = 200
 _REMEMBERED = 8
 # The share of its series that the preconditioner may leave out.
 _NEGLECTED = 1e-4
 _INVERSE_ITERATIONS = 3
+# A loop counts as stable if its moments fall by this many roundings at each step.
+_MARGIN_ULPS = 4
 
 
 @record
@@ -33,51 +40,71 @@ class Jumps:
     """The map L.
 
     Attributes:
-        shares: Two numbers. They are the pointer's probabilities, or a multiple of them.
-        matrices: Two closed-loop matrices, `[X, X]`.
+        weight: The probability of the first matrix.
+        changes: Two closed-loop matrices less the identity, `[X, X]`.
+        leak: The share of the moments that discounting removes at each step.
     """
 
-    shares: tuple[Array, ...]
-    matrices: tuple[Array, ...]
+    weight: Array
+    changes: tuple[Array, ...]
+    leak: Any = 0.0
 
     @classmethod
-    def of(cls, weight: Array, soft: Array, free: Array) -> "Jumps":
-        """The loop that follows `soft` with probability `weight`, and otherwise `free`."""
-        return cls(shares=(weight, 1 - weight), matrices=(soft, free))
+    def of(cls, weight: Array, soft: Array, free: Array, A: Any = 0.0) -> "Jumps":
+        """The loop that follows `A + soft` with probability `weight`, and otherwise `A + free`."""
+        own = A - jnp.eye(len(soft), dtype=soft.dtype)
+        return cls(weight=weight, changes=(own + soft, own + free))
 
-    def __call__(self, moments: Array) -> Array:
-        """`L(moments)`."""
-        (p, q), (a, b) = self.shares, self.matrices
-        return p * product(a, moments, a.T) + q * product(b, moments, b.T)
+    def change(self, moments: Array) -> Array:
+        """`L(moments) - moments`."""
+        moved = self._average(lambda x: moment_change(x, moments))
+        return (1 - self.leak) * moved - self.leak * moments
+
+    @property
+    def mean_change(self) -> Array:
+        """`[X, X]`, the matrix that moves the mean, less the identity and without discounting."""
+        return self._average(lambda x: x)
 
     @property
     def mean(self) -> Array:
-        """`[X, X]`, the matrix that moves the mean."""
-        (p, q), (a, b) = self.shares, self.matrices
-        return p * a + q * b
+        """`[X, X]`, that matrix itself, with its part of the discount on second moments."""
+        change = self.mean_change
+        return (jnp.eye(len(change), dtype=change.dtype) + change) * (1 - self.leak) ** 0.5
 
-    def adjoint(self, discount: Any = 1) -> "Jumps":
-        """The map that takes a quadratic value one step back, and discounts it."""
-        return Jumps(
-            shares=tuple(discount * x for x in self.shares),
-            matrices=tuple(x.T for x in self.matrices),
-        )
+    def adjoint(self) -> "Jumps":
+        """The map that takes a quadratic value one step back."""
+        return dataclasses.replace(self, changes=tuple(x.T for x in self.changes))
+
+    def discounted(self, leak: Any) -> "Jumps":
+        """This map times `1 - leak`."""
+        return dataclasses.replace(self, leak=self.leak + (1 - self.leak) * leak)
 
     def in_units(self, units: Array) -> "Jumps":
         """The same map, for moments that are divided by `outer(units, units)`."""
         ratios = units[None] / units[:, None]
-        return Jumps(shares=self.shares, matrices=tuple(x * ratios for x in self.matrices))
+        return dataclasses.replace(self, changes=tuple(x * ratios for x in self.changes))
 
     def matrix(self) -> Array:
-        """L as a matrix that acts on the upper triangle of the moments."""
-        i, j = np.triu_indices(len(self.matrices[0]))
-        (p, q), (a, b) = self.shares, self.matrices
+        """`change` as a matrix that acts on the upper triangle of the moments."""
+        identity = np.eye(len(self.changes[0]), dtype=self.changes[0].dtype)
+        i, j = np.triu_indices(len(identity))
 
-        def square(x: Array) -> Array:
-            left, right = x[i], x[j]
+        def pair(x: Any, y: Any) -> Array:
+            left, right = x[i], y[j]
             return left[:, i] * right[:, j] + jnp.where((i != j)[None], left[:, j] * right[:, i], 0)
 
-        return p * square(a) + q * square(b)
+        moved = self._average(lambda x: pair(x, x + identity) + pair(identity, x))
+        return (1 - self.leak) * moved - self.leak * jnp.eye(len(i), dtype=moved.dtype)
+
+    def _average(self, function: Callable[[Array], Array]) -> Array:
+        soft, free = map(function, self.changes)
+        return self.weight * soft + (1 - self.weight) * free
+
+
+def moment_change(change: Array, moments: Array) -> Array:
+    """`M moments M' - moments` for `M = I + change` and symmetric moments."""
+    moved = product(change, moments)
+    return moved + moved.T + product(moved, change.T)
 
 
 def settle(loop: Jumps, source: Array) -> Array:
@@ -86,7 +113,7 @@ def settle(loop: Jumps, source: Array) -> Array:
     A large loop is solved only if its mean is stable.
     """
     solution = lax.custom_linear_solve(
-        lambda x: x - loop(x),
+        lambda x: -loop.change(symmetric(x)),
         symmetric(source),
         lambda _, source: settle_within(loop, source, 0.0),
         lambda _, source: settle_within(loop.adjoint(), source, 0.0),
@@ -102,17 +129,40 @@ def settle_within(loop: Jumps, source: Array, tolerance: Any) -> Array:
     upper = np.triu_indices(size)
     places = np.zeros((size, size), np.int32)
     places[upper] = places.T[upper] = np.arange(len(upper[0]))
-    identity = jnp.eye(len(upper[0]), dtype=source.dtype)
-    return solve_square(identity - loop.matrix(), source[upper])[places]
+    return solve_square(-loop.matrix(), source[upper])[places]
 
 
 def is_stable(loop: Jumps) -> Array:
     """Whether the loop is mean-square stable, by a margin that rounding cannot hide."""
     loop = lax.stop_gradient(loop)
     identity = jnp.eye(len(loop.mean), dtype=loop.mean.dtype)
+    loop = loop.discounted(-_MARGIN_ULPS * jnp.finfo(identity.dtype).eps)
     # Any residual of norm below 1 leaves the solution a Lyapunov function.
-    moments = settle_within(loop, identity, 0.5)
-    return is_definite(moments) & (moments.max() * jnp.finfo(moments.dtype).eps < 0.25)
+    return is_definite(settle_within(loop, identity, 0.5))
+
+
+def spread(matrix: Array, source: Array, most_steps: float) -> tuple[Array, Array, Array]:
+    """The variances that shocks of covariance `source` build up, until a mode has clearly grown.
+
+    Returns:
+        The variances `[X]`, the number of steps, and whether a mode has grown.
+    """
+    size, eps = len(matrix), jnp.finfo(matrix.dtype).eps
+
+    def going(carry: Any) -> Array:
+        total, power, steps = carry
+        growth = abs(diagonal(power).sum()) / (2 * size)
+        undecided = (growth <= 1) & ((power**2).sum() > _NEGLECTED) & (steps < most_steps)
+        return undecided | (steps < size) & (diagonal(total) == 0).any() & (growth * eps < 1)
+
+    total, power, steps = lax.while_loop(going, _double, (source, matrix, jnp.float32(1)))
+    return diagonal(total), steps, abs(diagonal(power).sum()) > 2 * size
+
+
+def _double(carry: Any) -> Any:
+    """Doubles the terms of the series of `M^k source M'^k`."""
+    total, power, steps = carry
+    return total + product(power, total, power.T), product(power, power), 2 * steps
 
 
 def _settle_one(matrix: Array, source: Array) -> Array:
@@ -120,25 +170,20 @@ def _settle_one(matrix: Array, source: Array) -> Array:
 
     def going(carry: Any) -> Array:
         size = (carry[1] ** 2).sum()
-        return (size > _NEGLECTED) & (size < np.inf) & (carry[2] < _MOST_DOUBLINGS)
+        return (size > _NEGLECTED) & (size < np.inf) & (carry[2] < _MOST_TERMS)
 
-    def double(carry: Any) -> Any:
-        total, power, count = carry
-        return total + product(power, total, power.T), product(power, power), count + 1
-
-    return lax.while_loop(going, double, (source, matrix, 0))[0]
+    return lax.while_loop(going, _double, (source, matrix, jnp.float32(1)))[0]
 
 
 def _search(loop: Jumps, source: Array, tolerance: Any) -> Array:
     """Conjugate residuals, preconditioned by the mean loop, which is the loop at weight 1."""
-    total = sum(loop.shares)
-    mean = loop.mean * lax.rsqrt(jnp.where(total > 0, total, 1))
+    mean = loop.mean
     goal = jnp.maximum(tolerance, 4 * jnp.finfo(source.dtype).eps * jnp.linalg.norm(source))
 
     def search(carry: Any) -> Any:
         solution, residual, steps, images, count = carry
-        step = _settle_one(mean, residual)
-        image = step - loop(step)
+        step = symmetric(_settle_one(mean, residual))
+        image = -symmetric(loop.change(step))
         overlaps = (images * image[None]).sum((1, 2), keepdims=True)
         step, image = step - (overlaps * steps).sum(0), image - (overlaps * images).sum(0)
         length = jnp.linalg.norm(image)
@@ -157,10 +202,10 @@ def _search(loop: Jumps, source: Array, tolerance: Any) -> Array:
 
 @jax.custom_jvp
 def spectral_radius(matrix: Array) -> Array:
-    """The spectral radius of a `Jumps.matrix`, which is itself an eigenvalue."""
+    """The spectral radius of L, which is itself an eigenvalue, from its `Jumps.matrix`."""
     finite = jnp.isfinite(matrix).all()
-    radius = one_at_a_time(lambda x: abs(jnp.linalg.eigvals(x)).max())(jnp.where(finite, matrix, 0))
-    return jnp.where(finite, radius, np.nan)
+    rate = one_at_a_time(lambda x: jnp.linalg.eigvals(x).real.max())(jnp.where(finite, matrix, 0))
+    return jnp.where(finite, jnp.maximum(1 + rate, 0), np.nan)
 
 
 @spectral_radius.defjvp
@@ -174,7 +219,7 @@ def _spectral_radius_jvp(primals: Any, tangents: Any) -> Any:
 def _radius_slope(matrix: Array, radius: Array) -> Array:
     """From that eigenvalue's own two vectors, since the others are often defective."""
     eps = jnp.finfo(matrix.dtype).eps
-    shift = radius + eps ** (2 / 3) * jnp.maximum(radius, eps)
+    shift = radius - 1 + 4 * eps + eps ** (2 / 3) * jnp.minimum(radius, abs(radius - 1))
     factors = jax.scipy.linalg.lu_factor(shift * jnp.eye(len(matrix), dtype=radius.dtype) - matrix)
     i, j = np.triu_indices(int((2 * len(matrix)) ** 0.5))
     left = right = jnp.asarray(i == j, matrix.dtype)

@@ -16,6 +16,7 @@ from dfpd_jax.linear.arrays import (
     as_covariance,
     check_array,
     check_covariance,
+    check_rank,
     side,
 )
 
@@ -48,6 +49,7 @@ class Model:
         check_array(checks, "B", self.B, (order, max(self.size.inputs, 1)), "[state, input]")
         check_array(checks, "offset", self.offset, (order,), "[state]")
         check_covariance(checks, "noise", self.noise, order, "state")
+        check_rank(checks, "noise", self.noise)
         if self.size != size:
             raise ValueError(f"The ideal is for {size}, but {name} has {self.size}.")
 
@@ -56,10 +58,14 @@ class Model:
         moved = dot(self.A, state) + dot(self.B, action)
         return moved if self.offset is None else moved + self.offset
 
-    def about(self, origin: Array) -> Array:
-        """`[X, 1 + X + U]`, the map from `[1, x - origin, u]` to the mean of `x' - origin`."""
-        drift = self.mean(origin, jnp.zeros(self.size.inputs, origin.dtype)) - origin
-        return jnp.concatenate([drift[:, None], self.A, self.B], 1)
+    def change(self, state: Array, action: Array) -> Array:
+        """`[X]`, `mean - state`, which is exact even where the state hardly moves."""
+        moved = dot(self.A - jnp.eye(self.order, dtype=self.A.dtype), state) + dot(self.B, action)
+        return moved if self.offset is None else moved + self.offset
+
+    def drift(self, state: Array) -> Array:
+        """`[X]`, the `change` without an action."""
+        return self.change(state, jnp.zeros(self.size.inputs, state.dtype))
 
 
 def model(A: Any, B: Any = None, *, noise: Any, offset: Any = None, hidden: int = 0) -> Model:
@@ -69,7 +75,7 @@ def model(A: Any, B: Any = None, *, noise: Any, offset: Any = None, hidden: int 
         A: `[X, X]`. Or, without `B`, a discrete-time state-space object from SciPy or
             python-control, whose outputs are ignored since the rule sees the state.
         B: `[X, U]`, or `[X]` for one input.
-        noise: `[X, X]`, a positive definite covariance, or `[X]`, its diagonal.
+        noise: `[X, X]`, a covariance, which may be singular, or `[X]`, its diagonal.
         offset: `[X]`. By default 0.
         hidden: How many of the last states no agent sees and no ideal judges. Only a true model
             can have them.

@@ -11,11 +11,13 @@ from dfpd_jax.core.checks import Checks, check_index, spoil
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, float_dtype, is_traced, record
 from dfpd_jax.core.timing import at_time, common_duration
-from dfpd_jax.linear.backup import build_stage
-from dfpd_jax.linear.designs import NOT_CONVERGED, check_options, recurse, why_unsolved
+from dfpd_jax.linear.algebra import product
+from dfpd_jax.linear.causes import why_unsolved
+from dfpd_jax.linear.designs import check_options, recurse
 from dfpd_jax.linear.models import Model, require_model
-from dfpd_jax.linear.plans import as_state, in_time, rule_of
-from dfpd_jax.linear.stationary import fixed_point, stabilises
+from dfpd_jax.linear.plans import Quadratic, as_state, in_time, rule_of
+from dfpd_jax.linear.stages import build_stage, choose_frame
+from dfpd_jax.linear.stationary import fixed_point
 from dfpd_jax.loop.protocols import Decision
 
 if TYPE_CHECKING:
@@ -54,7 +56,8 @@ class Replanner:
         state = as_state("state", state, len(start))
         decision, curvature = _replan(key, self, start, model, t, state)
         if not is_traced(decision.converged) and not decision.converged:
-            reason = why_unsolved(at_time(model, t)) or NOT_CONVERGED
+            model.check(Checks(), self.ideal.size)
+            reason = why_unsolved(at_time(model, t), self.options, start.dtype)
             raise ValueError(f"Planning on the learnt model failed. {reason}")
         return decision, curvature
 
@@ -68,13 +71,13 @@ def _replan(
     horizon, info = planner.options.horizon, {}
     if horizon is None:
         model, ideal, options = at_time((model, planner.ideal, planner.options), t)
-        origin, _ = ideal.targets()
+        frame = choose_frame(model, ideal)
+        back, stage = frame.back[1:, 1:], build_stage(model, ideal, options, frame)
         # With no weight every action ties exactly, which a value left from earlier would blur.
-        warm = start * (options.weight > 0)
-        stage = build_stage(model, ideal, options, origin)
-        result, solved = fixed_point(stage, warm, options.tolerance)
-        rule = rule_of(result, options.weight, origin, options.pointer)
-        curvature, info["stabilising"] = result.form[1:, 1:], stabilises(result)
+        warm = product(back.T, start, back) * (options.weight > 0)
+        result, solved, info["stabilising"] = fixed_point(stage, warm, options.tolerance)
+        rule = rule_of(result, options.weight, frame, options.pointer)
+        curvature = Quadratic.of(result.form, frame).curvature
         valid &= solved
     else:
         rules, _ = recurse(model, planner.ideal, planner.options, t + jnp.arange(horizon))

@@ -11,22 +11,16 @@ from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.checks import Checks, spoil
 from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.records import cast, float_dtype, is_traced
-from dfpd_jax.core.timing import check_durations
+from dfpd_jax.core.timing import check_durations, durations
 from dfpd_jax.core.tracing import differentiated_as
 from dfpd_jax.linear.aims import Ideal, require_ideal
-from dfpd_jax.linear.backup import build_stage
-from dfpd_jax.linear.designs import NOT_CONVERGED, check_options, recurse, why_unsolved
+from dfpd_jax.linear.causes import overflowed, why_unsolved, why_unstable
+from dfpd_jax.linear.designs import check_options, recurse
 from dfpd_jax.linear.lyapunov import working_size
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import Plan, Quadratic, Rule, rule_of
-from dfpd_jax.linear.stationary import fixed_point, stabilises
-
-_OVERFLOW = "The values overflowed. Shorten the horizon, or use float64."
-_UNSTABLE = (
-    "The stationary rule does not stabilise the design model in mean square. That can happen with "
-    "gamma below 1, with weight 0, or with an ideal that does not mind an unstable mode. Pass "
-    "allow_unstable=True to get the rule all the same."
-)
+from dfpd_jax.linear.stages import build_stage, choose_frame
+from dfpd_jax.linear.stationary import fixed_point
 
 
 def solve(
@@ -73,15 +67,18 @@ def solve(
     require_ideal(ideal)
     numbers = {"weight": weight, "temperature": temperature, "gamma": gamma, "tolerance": tolerance}
     options = Options(**option_fields(pointer=pointer, ties="soft", horizon=horizon, **numbers))
-    plan, solved = _solve(model, ideal, options, bool(allow_unstable))
+    plan = _solve(model, ideal, options, bool(allow_unstable))
     if is_traced(plan.converged) or not plan.converged:
         # The compiled code makes the same checks much faster, but cannot say what is wrong.
         _check(Checks(), model, ideal, options)
     if is_traced(plan.converged) or plan.converged:
         return plan
-    if horizon:
-        raise ValueError(_OVERFLOW)
-    raise ValueError(why_unsolved(model) or (_UNSTABLE if solved else NOT_CONVERGED))
+    if durations(model=model):
+        raise ValueError(overflowed(plan.feedback.dtype))
+    plan = _solve(model, ideal, options, True)
+    if plan.converged:
+        raise ValueError(why_unstable(model, options, plan))
+    raise ValueError(why_unsolved(model, options, plan.feedback.dtype))
 
 
 def _check(checks: Checks, model: Model, ideal: Ideal, options: Options) -> None:
@@ -91,13 +88,12 @@ def _check(checks: Checks, model: Model, ideal: Ideal, options: Options) -> None
     model.check(checks, ideal.size)
 
 
-@jax.jit(static_argnums=3)
-def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: bool) -> Any:
-    """The plan, and whether it was found, stabilising or not."""
+@jax.jit
+def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: Any) -> Plan:
     _check(Checks(), model, ideal, options)
     inputs = cast((model, ideal, options), float_dtype((model, ideal, options)))
 
-    def design(model: Model, ideal: Ideal, options: Options) -> tuple[Plan, Array]:
+    def design(model: Model, ideal: Ideal, options: Options, allow_unstable: Array) -> Plan:
         checks = Checks(traced=True)
         _check(checks, model, ideal, options)
         # This stops a solver at once.
@@ -114,23 +110,24 @@ def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: bool) -
         value, gain = dataclasses.replace(scaled[0], origin=value.origin), scaled[1]
         rule, value, gain = spoil((rule, value, gain), converged)
         fields = {"value": value, "gain": gain, "converged": converged, "horizon": options.horizon}
-        return Plan(**vars(rule), **fields), solved
+        return Plan(**vars(rule), **fields)
 
-    return differentiated_as(batched_well(design, working_size(*ideal.size)), design)(*inputs)
+    batched = batched_well(design, working_size(*ideal.size))
+    return differentiated_as(batched, design)(*inputs, allow_unstable)
 
 
 def _stationary(
     model: Model, ideal: Ideal, options: Options
 ) -> tuple[Rule, Quadratic, Array, Array, Array]:
-    origin, gamma = ideal.targets()[0], options.gamma
-    stage = build_stage(model, ideal, options, origin)
-    result, solved = fixed_point(stage, jnp.zeros_like(model.A), options.tolerance)
-    value = Quadratic.of(result.form, origin)
-    level = jnp.where(gamma < 1, value.level / jnp.where(gamma < 1, 1 - gamma, 1), 0)
+    frame = choose_frame(model, ideal)
+    stage = build_stage(model, ideal, options, frame)
+    result, solved, stable = fixed_point(stage, jnp.zeros_like(model.A), options.tolerance)
+    value, discounted = Quadratic.of(result.form, frame), stage.leak > 0
+    level = jnp.where(discounted, value.level / jnp.where(discounted, stage.leak, 1), 0)
     return (
-        rule_of(result, options.weight, origin, options.pointer),
+        rule_of(result, options.weight, frame, options.pointer),
         dataclasses.replace(value, level=level),
-        jnp.where(gamma < 1, 0, value.level),
+        jnp.where(discounted, 0, value.level),
         solved,
-        stabilises(result),
+        stable,
     )

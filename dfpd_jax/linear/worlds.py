@@ -11,13 +11,16 @@ from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, normal
 from dfpd_jax.core.timing import at_time, tabulate
 from dfpd_jax.linear.aims import Ideal
-from dfpd_jax.linear.algebra import diagonal, outer, product, square_root, symmetric
-from dfpd_jax.linear.backup import Costs
+from dfpd_jax.linear.algebra import diagonal, outer, product, symmetric
 from dfpd_jax.linear.lyapunov import Jumps
 from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.plans import Plan, Rule, as_state, in_time
+from dfpd_jax.linear.rounding import square_root, stepped
+from dfpd_jax.linear.stages import Costs
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import time_average
+
+Measures = dict[str, Array]
 
 
 def full_feedbacks(model: Model, rule: Rule) -> list[Array]:
@@ -27,7 +30,7 @@ def full_feedbacks(model: Model, rule: Rule) -> list[Array]:
 
 def close_loop(model: Model, rule: Rule, weight: Array) -> Jumps:
     """The loop of a model and a rule in which nothing varies."""
-    return Jumps.of(weight, *(model.A + product(model.B, x) for x in full_feedbacks(model, rule)))
+    return Jumps.of(weight, *(product(model.B, x) for x in full_feedbacks(model, rule)), model.A)
 
 
 @record
@@ -36,7 +39,7 @@ class Instant:
 
     Attributes:
         model: The true model.
-        noise_root: `[N, N]`, the Cholesky factor of its noise.
+        noise_root: `[N, N]`, a square root of its noise.
         costs: The costs, with the state measured from `state_target`.
         state_target: `[N]`, which is 0 for the hidden states.
         action_target: `[U]`.
@@ -63,36 +66,43 @@ class Instant:
             "action_square": (action - self.action_target) ** 2,
         }
 
-    def advance(self, rule: Rule, mean: Array, covariance: Array) -> tuple[Any, dict[str, Array]]:
-        """The next state's mean and covariance, and the step's expected measures."""
-        model, order, weight = self.model, len(mean), rule.weight
+    def advance(self, rule: Rule, mean: Array, covariance: Array) -> tuple[Any, Any, Measures]:
+        """The next state's mean and covariance, their changes, and the step's expected measures."""
+        model, weight = self.model, rule.weight
         law = rule.law(mean[: model.size.states])
         action, gap = weight * law.mean + (1 - weight) * law.free_action, law.mean - law.free_action
-
-        # The covariance of [x, u] comes from the state's, and from the rule's own randomness.
-        identity = jnp.eye(order, dtype=mean.dtype)
-        lifts = (jnp.concatenate([identity, x]) for x in full_feedbacks(model, rule))
         own = weight * (law.covariance + (1 - weight) * outer(gap, gap))
-        joint = Jumps.of(weight, *lifts)(covariance) + jnp.pad(own, ((order, 0), (order, 0)))
-        motion = jnp.concatenate([model.A, model.B], 1)
-        following = symmetric(product(motion, joint, motion.T) + model.noise)
+
+        def varied(of_state: Array, of_action: Array) -> Array:
+            """The covariance of `of_state @ x + of_action @ u`."""
+            soft, free = (of_state + product(of_action, x) for x in full_feedbacks(model, rule))
+            return (
+                weight * product(soft, covariance, soft.T)
+                + (1 - weight) * product(free, covariance, free.T)
+                + product(of_action, own, of_action.T)
+            )
 
         def raised(error: Array) -> Array:
-            return (product(error[:, 1:], joint) * error[:, 1:]).sum() / 2
+            return (
+                diagonal(varied(error[:, 1 : 1 + len(mean)], error[:, 1 + len(mean) :])).sum() / 2
+            )
 
+        following = symmetric(varied(model.A, model.B) + model.noise)
+        shocks = product(model.B, own, model.B.T) + model.noise
+        change = symmetric(close_loop(model, rule, weight).change(covariance) + shocks)
         stage_cost, action_cost = raised(self.costs.model_error), raised(self.costs.rule_error)
+        inputs = jnp.eye(len(action), dtype=mean.dtype)
         spread = {
             "cost": stage_cost + action_cost,
             "stage_cost": stage_cost,
             "action_cost": action_cost,
             "state_square": diagonal(following),
-            "action_square": diagonal(joint)[order:],
+            "action_square": diagonal(varied(jnp.zeros_like(model.B.T), inputs)),
         }
         next_mean = model.mean(mean, action)
         central = self.measures(mean, action, next_mean)
-        return (next_mean, following), {
-            name: x + spread.get(name, 0) for name, x in central.items()
-        }
+        measures = {name: x + spread.get(name, 0) for name, x in central.items()}
+        return (next_mean, following), (model.change(mean, action), change), measures
 
 
 @record
@@ -140,14 +150,17 @@ class World:
     def expectation(self, plan: Plan) -> dict[str, Array]:
         """The exact means of the measures under a plan with a fixed pointer."""
 
-        def step(moments: Any, t: Array) -> Any:
-            return at_time(self.instant, t).advance(plan.rule_at(t), *moments)
+        def step(carry: Any, t: Array) -> Any:
+            moments, lost = zip(*carry, strict=True)
+            new, changes, measures = at_time(self.instant, t).advance(plan.rule_at(t), *moments)
+            return tuple(map(stepped, moments, lost, changes, new)), measures
 
         mean = self.start.astype(jnp.result_type(self.start, plan.feedback))
         covariance = jnp.zeros((len(mean),) * 2, mean.dtype)
         if self.start_covariance is not None:
             covariance += self.start_covariance
-        return spoil(time_average(step, (mean, covariance), self.steps), self.valid)
+        first = tuple((x, jnp.zeros_like(x)) for x in (mean, covariance))
+        return spoil(time_average(step, first, self.steps), self.valid)
 
     def _pair(self, state: Any, action: Any) -> tuple[Array, Array]:
         inputs, dtype = self.instant.model.size.inputs, self.start.dtype

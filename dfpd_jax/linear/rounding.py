@@ -1,0 +1,93 @@
+"""Telling a zero from rounding, and keeping changes that are too small to add.
+
+Each test compares a number with the terms that it was computed from, so none depends on units.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dfpd_jax.core.kernels import SMALL, add_compensated
+from dfpd_jax.linear.algebra import (
+    by_columns,
+    diagonal,
+    entry_at,
+    is_definite,
+    largest,
+    outer,
+    product,
+    row_at,
+    whitener,
+)
+
+# A variance or a curvature within this many roundings of 0 is 0.
+RANK_ULPS = 64
+_CANCELLED_ULPS = 8
+
+
+def cleaned(x: Array, terms: Array) -> Array:
+    """`x`, with 0 where it is only the rounding of `terms`. Its derivative is unchanged."""
+    noise = abs(x) < _CANCELLED_ULPS * jnp.finfo(x.dtype).eps * lax.stop_gradient(terms)
+    return x - lax.stop_gradient(jnp.where(noise, x, 0))
+
+
+def clean_product(*factors: Array) -> Array:
+    """A product of matrices in which what cancels is exactly 0."""
+    return cleaned(product(*factors), product(*map(abs, lax.stop_gradient(factors))))
+
+
+def reach(form: Array, moves: Array) -> Array:
+    """For each column m of `moves`, the root of what `m' form m` would be if nothing cancelled."""
+    form, moves = lax.stop_gradient((form, moves))
+    return (abs(moves) * jnp.sqrt(abs(diagonal(form)))[:, None]).sum(0)
+
+
+def stepped(old: Array, lost: Array, change: Array, new: Array) -> tuple[Array, Array]:
+    """One step of a recursion that may be slow, and what rounding has dropped from it so far.
+
+    `new` is `old + change`, worked out directly. It is the more exact after a large change, but
+    would lose a small one.
+    """
+    small = abs(change) < abs(old) / 2
+    moved, lost = add_compensated(old, lost, change)
+    return jnp.where(small, moved, new), lax.stop_gradient(jnp.where(small, lost, 0))
+
+
+def independent(matrix: Array, scales: Array | None = None) -> Array:
+    """`[N]`, true for a largest set of independent rows of a semi-definite matrix.
+
+    `scales` holds the size of the terms behind each diagonal entry, by default the entry itself.
+    """
+    matrix, scales = lax.stop_gradient((matrix, diagonal(matrix) if scales is None else scales))
+    rounding = jnp.where(scales > 0, RANK_ULPS * jnp.finfo(matrix.dtype).eps * scales, 1)
+    if len(matrix) == 1:
+        return matrix[0] > rounding
+
+    def eliminate(carry: Any, _: Array) -> Any:
+        rest, used = carry
+        clearance = diagonal(rest) / rounding
+        chosen = largest(clearance) & (clearance > 1)
+        row = row_at(rest, chosen)
+        pivot = jnp.where(chosen.any(), entry_at(row, chosen), 1)
+        return rest - outer(row / pivot, row), used | chosen
+
+    def search() -> Array:
+        return by_columns(eliminate, (matrix, jnp.zeros(len(matrix), bool)), len(matrix))[1]
+
+    if len(matrix) <= SMALL:
+        return search()
+    # Usually the rank is full, which one factorisation shows much sooner.
+    full = is_definite(matrix - jnp.diag(rounding))
+    return lax.cond(full, lambda: jnp.ones(len(matrix), bool), search)
+
+
+def block_whitener(matrix: Array, used: Array) -> Array:
+    """The `whitener` of the rows and columns that are `used`, with zeros in the others."""
+    both, identity = outer(used, used), jnp.eye(len(matrix), dtype=matrix.dtype)
+    return jnp.where(both, whitener(jnp.where(both, matrix, identity)), 0)
+
+
+def square_root(matrix: Array) -> Array:
+    """A root of a semi-definite matrix. For a definite one it is the Cholesky factor."""
+    return product(matrix, block_whitener(matrix, independent(matrix)).T)

@@ -14,7 +14,7 @@ from jax import Array
 from dfpd_jax.core.records import record
 from dfpd_jax.linear.algebra import half_log_determinant, outer, product, symmetric, whitener
 from dfpd_jax.linear.lyapunov import Jumps, moment_change
-from dfpd_jax.linear.rounding import block_whitener, cleaned, independent, reach
+from dfpd_jax.linear.rounding import RANK_ULPS, block_whitener, cleaned, independent, reach
 from dfpd_jax.linear.stages import Stage
 
 
@@ -57,7 +57,9 @@ def backup(stage: Stage, following: Array) -> Backup:
     motion = jnp.eye(len(future), dtype=future.dtype) + stage.drift
 
     pull = product(push.T, future)
-    bend, terms = product(pull, push), reach(future, push) ** 2
+    # The rounding of `push` itself enters the curvature squared.
+    bend, share = product(pull, push), RANK_ULPS * jnp.finfo(push.dtype).eps
+    terms = reach(future, push) ** 2 + share * reach(future, stage.push_terms) ** 2
     precision = bend + product(effort.T, effort)
     inverse, white, covariance, used = _invert(precision, terms + (effort**2).sum(0), stage.minded)
     soft_rule = -product(inverse, product(pull, motion) + product(effort.T, stage.error))

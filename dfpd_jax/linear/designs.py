@@ -1,4 +1,4 @@
-"""What the solver and the adaptive agent share: their checks, and the finite recursion."""
+"""What the solver and the adaptive agent share: their checks, and the two kinds of design."""
 
 import dataclasses
 import functools
@@ -12,10 +12,12 @@ from dfpd_jax.core.checks import Checks, check_choice, check_shape
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.timing import at_time, over_time
 from dfpd_jax.linear.backup import backup, corner
+from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.plans import Quadratic, Rule, rule_of
 from dfpd_jax.linear.rounding import stepped
-from dfpd_jax.linear.stages import build_stage, choose_frame
+from dfpd_jax.linear.stages import build_stage
+from dfpd_jax.linear.stationary import fixed_point
 
 if TYPE_CHECKING:
     from dfpd_jax.linear.aims import Ideal
@@ -38,18 +40,37 @@ def check_options(checks: Checks, options: Options) -> None:
 
 def recurse(model: Model, ideal: "Ideal", options: Options, times: Array) -> tuple[Rule, Quadratic]:
     """The rules and the values at `times`, which follow one another, from a final value of 0."""
-    frame = choose_frame(*at_time((model, ideal), times[0]))
-    stage_at = over_time(functools.partial(build_stage, frame=frame), model, ideal, options)
+    # Measured from a target, the state is small, and little is lost to rounding.
+    origin, _ = at_time(ideal, times[0]).targets()
+    stage_at = over_time(functools.partial(build_stage, origin=origin), model, ideal, options)
 
     def step(carry: Any, t: Array) -> Any:
-        (following, lost), stage = carry, stage_at(t)
+        frame, following, lost = carry
+        frame, following, same = frame.follow(following)
+        stage = stage_at(t).within(frame)
         result = backup(stage, following)
         # A backup leaves out the level, which discounting alone carries back.
         level = jnp.where(corner(following), following, 0)
         change, new = result.change - stage.leak * level, result.form + stage.gamma * level
-        form, lost = stepped(following, lost, change, new)
-        rule = rule_of(result, stage.weight, frame, options.pointer)
-        return (form, lost), (rule, Quadratic.of(form, frame))
+        form, lost = stepped(following, jnp.where(same | corner(lost), lost, 0), change, new)
+        rule = rule_of(result, stage.weight, frame, origin, options.pointer)
+        return (frame, form, lost), (rule, Quadratic.of(form, frame, origin))
 
-    zero = jnp.zeros_like(frame.into)
-    return jax.lax.scan(step, (zero, zero), times, reverse=True)[1]
+    zero = jnp.zeros((len(origin) + 1,) * 2, origin.dtype)
+    return jax.lax.scan(step, (Frame.plain(zero), zero, zero), times, reverse=True)[1]
+
+
+def settle_on(
+    model: Model, ideal: "Ideal", options: Options, start: Array
+) -> tuple[Rule, Quadratic, Array, Array]:
+    """The stationary design, found from the curvature `start`.
+
+    Returns:
+        The rule; the value, whose level is the cost that one step adds; whether they were found;
+        and whether the rule makes the model mean-square stable.
+    """
+    origin, _ = ideal.targets()
+    stage = build_stage(model, ideal, options, origin)
+    frame, result, solved, stable = fixed_point(stage, start, options.tolerance)
+    rule = rule_of(result, options.weight, frame, origin, options.pointer)
+    return rule, Quadratic.of(result.form, frame, origin), solved, stable

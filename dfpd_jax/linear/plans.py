@@ -15,11 +15,11 @@ from dfpd_jax.core.kernels import dot
 from dfpd_jax.core.records import Domain, as_numbers, leaf, record, static
 from dfpd_jax.core.sampling import as_key, derive, normal, uniform
 from dfpd_jax.core.timing import Varying, at_time
-from dfpd_jax.linear.algebra import product, symmetric
+from dfpd_jax.linear.algebra import product
 from dfpd_jax.linear.arrays import Size, check_array
 from dfpd_jax.linear.backup import Backup
+from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.rounding import square_root
-from dfpd_jax.linear.stages import Frame
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import free_of_nan
 
@@ -41,9 +41,9 @@ class Quadratic:
     origin: Array
 
     @classmethod
-    def of(cls, form: Array, frame: Frame) -> "Quadratic":
+    def of(cls, form: Array, frame: Frame, origin: Array) -> "Quadratic":
         """The function `z @ form @ z / 2` of the frame's coordinates z."""
-        form, origin = symmetric(product(frame.into.T, form, frame.into)), frame.origin
+        form = frame.unframed(form)
         return cls(curvature=form[1:, 1:], slope=form[1:, 0], level=form[0, 0] / 2, origin=origin)
 
     def __call__(self, state: Any) -> Array:
@@ -129,10 +129,9 @@ class Rule:
         )
 
 
-def rule_of(result: Backup, weight: Array, frame: Frame, pointer: str) -> Rule:
+def rule_of(result: Backup, weight: Array, frame: Frame, origin: Array, pointer: str) -> Rule:
     """The rule that a backup found."""
     soft, free = (product(x, frame.into) for x in (result.soft_rule, result.free_rule))
-    origin = frame.origin
     return Rule(
         feedback=soft[:, 1:],
         offset=soft[:, 0] - dot(soft[:, 1:], origin),
@@ -140,7 +139,7 @@ def rule_of(result: Backup, weight: Array, frame: Frame, pointer: str) -> Rule:
         free_feedback=free[:, 1:],
         free_offset=free[:, 0] - dot(free[:, 1:], origin),
         weight=weight,
-        excess=None if pointer == "fixed" else Quadratic.of(result.excess, frame),
+        excess=None if pointer == "fixed" else Quadratic.of(result.excess, frame, origin),
     )
 
 

@@ -11,13 +11,10 @@ from dfpd_jax.core.checks import Checks, check_index, spoil
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, float_dtype, is_traced, record
 from dfpd_jax.core.timing import at_time, common_duration
-from dfpd_jax.linear.algebra import product
 from dfpd_jax.linear.causes import why_unsolved
-from dfpd_jax.linear.designs import check_options, recurse
+from dfpd_jax.linear.designs import check_options, recurse, settle_on
 from dfpd_jax.linear.models import Model, require_model
-from dfpd_jax.linear.plans import Quadratic, as_state, in_time, rule_of
-from dfpd_jax.linear.stages import build_stage, choose_frame
-from dfpd_jax.linear.stationary import fixed_point
+from dfpd_jax.linear.plans import as_state, in_time
 from dfpd_jax.loop.protocols import Decision
 
 if TYPE_CHECKING:
@@ -71,14 +68,10 @@ def _replan(
     horizon, info = planner.options.horizon, {}
     if horizon is None:
         model, ideal, options = at_time((model, planner.ideal, planner.options), t)
-        frame = choose_frame(model, ideal)
-        back, stage = frame.back[1:, 1:], build_stage(model, ideal, options, frame)
         # With no weight every action ties exactly, which a value left from earlier would blur.
-        warm = product(back.T, start, back) * (options.weight > 0)
-        result, solved, info["stabilising"] = fixed_point(stage, warm, options.tolerance)
-        rule = rule_of(result, options.weight, frame, options.pointer)
-        curvature = Quadratic.of(result.form, frame).curvature
-        valid &= solved
+        warm = start * (options.weight > 0)
+        rule, value, solved, info["stabilising"] = settle_on(model, ideal, options, warm)
+        curvature, valid = value.curvature, valid & solved
     else:
         rules, _ = recurse(model, planner.ideal, planner.options, t + jnp.arange(horizon))
         rule, curvature = jax.tree.map(lambda x: x[0], rules), start

@@ -6,6 +6,7 @@ Each test compares a number with the terms that it was computed from, so none de
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.core.kernels import SMALL, add_compensated
@@ -54,32 +55,48 @@ def stepped(old: Array, lost: Array, change: Array, new: Array) -> tuple[Array, 
     return jnp.where(small, moved, new), lax.stop_gradient(jnp.where(small, lost, 0))
 
 
-def independent(matrix: Array, scales: Array | None = None) -> Array:
-    """`[N]`, true for a largest set of independent rows of a semi-definite matrix.
+def eliminate(matrix: Array, scales: Array) -> tuple[Array, Array, Array]:
+    """Gaussian elimination on a semi-definite matrix, until only rounding is left.
 
-    `scales` holds the size of the terms behind each diagonal entry, by default the entry itself.
+    Args:
+        matrix: `[N, N]`.
+        scales: `[N]`, the size of the terms behind each diagonal entry.
+
+    Returns:
+        The pivots' mask `[N]`; a T with which `matrix = T' D T` for a diagonal D; and T's inverse.
     """
+    rounding, identity = _rounding(scales), jnp.eye(len(matrix), dtype=matrix.dtype)
+    # Of rows that are equally good, the first is taken, whatever the rounding.
+    preference = np.linspace(1, 0.9, len(matrix), dtype=matrix.dtype)
+
+    def step(carry: Any, _: Array) -> Any:
+        rest, used, into, back = carry
+        clearance = jnp.where(used, 0, diagonal(rest) / rounding)
+        chosen = largest(clearance * preference) & (clearance > 1)
+        row = jnp.where(used, 0, row_at(rest, chosen))
+        ratios = row / jnp.where(chosen.any(), entry_at(row, chosen), 1)
+        others = jnp.where(chosen, 0, ratios)
+        into, back = into + outer(chosen, others), back - outer(row_at(back.T, chosen), others)
+        return rest - outer(ratios, row), used | chosen, into, back
+
+    first = matrix, jnp.zeros(len(matrix), bool), identity, identity
+    return by_columns(step, first, len(matrix))[1:]
+
+
+def independent(matrix: Array, scales: Array | None = None) -> Array:
+    """`[N]`, true for a largest set of independent rows. `scales` is the diagonal by default."""
     matrix, scales = lax.stop_gradient((matrix, diagonal(matrix) if scales is None else scales))
-    rounding = jnp.where(scales > 0, RANK_ULPS * jnp.finfo(matrix.dtype).eps * scales, 1)
     if len(matrix) == 1:
-        return matrix[0] > rounding
-
-    def eliminate(carry: Any, _: Array) -> Any:
-        rest, used = carry
-        clearance = diagonal(rest) / rounding
-        chosen = largest(clearance) & (clearance > 1)
-        row = row_at(rest, chosen)
-        pivot = jnp.where(chosen.any(), entry_at(row, chosen), 1)
-        return rest - outer(row / pivot, row), used | chosen
-
-    def search() -> Array:
-        return by_columns(eliminate, (matrix, jnp.zeros(len(matrix), bool)), len(matrix))[1]
-
+        return matrix[0] > _rounding(scales)
     if len(matrix) <= SMALL:
-        return search()
+        return eliminate(matrix, scales)[0]
     # Usually the rank is full, which one factorisation shows much sooner.
-    full = is_definite(matrix - jnp.diag(rounding))
-    return lax.cond(full, lambda: jnp.ones(len(matrix), bool), search)
+    full = is_definite(matrix - jnp.diag(_rounding(scales)))
+    return lax.cond(full, lambda: jnp.ones(len(matrix), bool), lambda: eliminate(matrix, scales)[0])
+
+
+def _rounding(scales: Array) -> Array:
+    return jnp.where(scales > 0, RANK_ULPS * jnp.finfo(scales.dtype).eps * scales, 1)
 
 
 def block_whitener(matrix: Array, used: Array) -> Array:

@@ -15,12 +15,10 @@ from dfpd_jax.core.timing import check_durations, durations
 from dfpd_jax.core.tracing import differentiated_as
 from dfpd_jax.linear.aims import Ideal, require_ideal
 from dfpd_jax.linear.causes import overflowed, why_unsolved, why_unstable
-from dfpd_jax.linear.designs import check_options, recurse
+from dfpd_jax.linear.designs import check_options, recurse, settle_on
 from dfpd_jax.linear.lyapunov import working_size
 from dfpd_jax.linear.models import Model, require_model
-from dfpd_jax.linear.plans import Plan, Quadratic, Rule, rule_of
-from dfpd_jax.linear.stages import build_stage, choose_frame
-from dfpd_jax.linear.stationary import fixed_point
+from dfpd_jax.linear.plans import Plan, Quadratic, Rule
 
 
 def solve(
@@ -119,15 +117,8 @@ def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: Any) ->
 def _stationary(
     model: Model, ideal: Ideal, options: Options
 ) -> tuple[Rule, Quadratic, Array, Array, Array]:
-    frame = choose_frame(model, ideal)
-    stage = build_stage(model, ideal, options, frame)
-    result, solved, stable = fixed_point(stage, jnp.zeros_like(model.A), options.tolerance)
-    value, discounted = Quadratic.of(result.form, frame), stage.leak > 0
-    level = jnp.where(discounted, value.level / jnp.where(discounted, stage.leak, 1), 0)
-    return (
-        rule_of(result, options.weight, frame, options.pointer),
-        dataclasses.replace(value, level=level),
-        jnp.where(discounted, 0, value.level),
-        solved,
-        stable,
-    )
+    rule, value, solved, stable = settle_on(model, ideal, options, jnp.zeros_like(model.A))
+    leak = 1 - options.gamma
+    level = jnp.where(leak > 0, value.level / jnp.where(leak > 0, leak, 1), 0)
+    gain = jnp.where(leak > 0, 0, value.level)
+    return rule, dataclasses.replace(value, level=level), gain, solved, stable

@@ -1,24 +1,17 @@
-"""What a backup needs to know of one step, in coordinates that lose little to rounding.
+"""What a backup needs to know of one step."""
 
-The state is measured from its target, and along axes of which the first that an input moves is the
-only one. A free action leaves the value nearly flat in the input's direction, and on a plant that
-is sampled fast its curvature there would otherwise be the difference of far larger numbers.
-"""
-
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record
-from dfpd_jax.linear.algebra import by_columns, diagonal, entry_at, largest, outer, product, row_at
-from dfpd_jax.linear.lyapunov import spread
+from dfpd_jax.linear.algebra import diagonal, product
+from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.models import Model
-from dfpd_jax.linear.rounding import clean_product, cleaned
-
-# The costs of this many steps show well enough how much each state matters.
-_STEPS_FOR_SCALE = 256
+from dfpd_jax.linear.rounding import clean_product
 
 
 @record
@@ -42,27 +35,13 @@ class Costs:
 
 
 @record
-class Frame:
-    """The coordinates `z = into @ [1, x - origin]`, whose first entry stays 1.
-
-    Attributes:
-        origin: `[X]`.
-        into: `[1 + X, 1 + X]`.
-        back: Its inverse.
-    """
-
-    origin: Array
-    into: Array
-    back: Array
-
-
-@record
 class Stage:
-    """One step, as a function of z and of v, the action's distance from `usual @ z`.
+    """One step, as a function of z = [1, x - origin] and of v = u - `usual @ z`.
 
     Attributes:
         drift: `[1 + X, 1 + X]`. The mean of the next z is `z + drift @ z + push @ v`.
         push: `[1 + X, U]`.
+        push_terms: The size of the terms behind each entry of `push`.
         noise: `[X, X]`.
         error: `[X + U, 1 + X]`. A counted step costs `constant + |error @ z + effort @ v|^2 / 2`,
             less the entropy of the inputs that are minded.
@@ -76,6 +55,7 @@ class Stage:
 
     drift: Array
     push: Array
+    push_terms: Array
     noise: Array
     error: Array
     effort: Array
@@ -90,50 +70,38 @@ class Stage:
         """`[U]`, true for the inputs whose ideal variance is finite."""
         return diagonal(self.effort[-len(self.usual) :]) != 0
 
+    def within(self, frame: Frame) -> "Stage":
+        """The same step, with the frame's coordinates as z."""
+        into, back = frame.into, frame.back
+        return dataclasses.replace(
+            self,
+            drift=clean_product(into, self.drift, back),
+            push=clean_product(into, self.push),
+            push_terms=product(abs(into), self.push_terms),
+            noise=product(into[1:, 1:], self.noise, into[1:, 1:].T),
+            error=clean_product(self.error, back),
+            usual=product(self.usual, back),
+        )
 
-def build_stage(model: Model, ideal: Any, options: Options, frame: Frame) -> Stage:
+
+def build_stage(model: Model, ideal: Any, options: Options, origin: Array) -> Stage:
     """The stage for a model, an ideal and options in which nothing varies."""
-    costs, size = ideal.costs(model, frame.origin), len(frame.into)
-    own = model.A - jnp.eye(size - 1, dtype=model.A.dtype)
-    changes = jnp.concatenate([model.drift(frame.origin)[:, None], own, model.B], 1)
+    costs, size = ideal.costs(model, origin), 1 + len(origin)
+    own = model.A - jnp.eye(len(origin), dtype=origin.dtype)
+    changes = jnp.concatenate([model.drift(origin)[:, None], own, model.B], 1)
     changes = jnp.pad(changes, ((1, 0), (0, 0)))
     errors = jnp.concatenate([costs.model_error * options.temperature**-0.5, costs.rule_error])
-    usual, into = product(costs.usual, frame.back), frame.into
-    lift = jnp.concatenate([frame.back, usual])
+    lift = jnp.concatenate([jnp.eye(size, dtype=origin.dtype), costs.usual])
     return Stage(
-        drift=clean_product(into, changes, lift),
-        push=clean_product(into, changes[:, size:]),
-        noise=product(into[1:, 1:], model.noise, into[1:, 1:].T),
+        drift=product(changes, lift),
+        push=changes[:, size:],
+        push_terms=abs(changes[:, size:]),
+        noise=model.noise,
         error=clean_product(errors, lift),
         effort=errors[:, size:],
         constant=costs.least / options.temperature + costs.rule_volume,
-        usual=usual,
+        usual=costs.usual,
         weight=options.weight,
         gamma=options.gamma,
         leak=1 - options.gamma,
     )
-
-
-def choose_frame(model: Model, ideal: Any) -> Frame:
-    """Eliminates the inputs from all the states but those where they matter most."""
-    origin, _ = ideal.targets()
-    A, B, error = lax.stop_gradient((model.A, model.B, ideal.costs(model, origin).model_error))
-    error = error[:, 1 : 1 + len(A)]
-    scales = jnp.sqrt(spread(A.T, product(error.T, error), _STEPS_FOR_SCALE)[0])
-
-    def eliminate(carry: Any, marked: Array) -> Any:
-        pushes, into, back = carry
-        push = row_at(pushes.T, marked)
-        chosen = largest(abs(push) * scales) & (abs(push) * scales > 0)
-        ratios = jnp.where(chosen | ~chosen.any(), 0, push / entry_at(push, chosen))
-        rest = cleaned(pushes - outer(ratios, row_at(pushes, chosen)), abs(pushes))
-        return (
-            jnp.where(chosen[:, None], 0, rest),
-            into - outer(ratios, row_at(into, chosen)),
-            back + outer(ratios, chosen),
-        )
-
-    identity = jnp.eye(len(A), dtype=A.dtype)
-    _, *bases = by_columns(eliminate, (B, identity, identity), B.shape[1])
-    into, back = (jnp.pad(x, (1, 0)).at[0, 0].set(1) for x in bases)
-    return Frame(origin=origin, into=into, back=back)

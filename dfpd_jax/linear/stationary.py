@@ -18,8 +18,9 @@ import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.core.tracing import jvp_of_moving
-from dfpd_jax.linear.algebra import diagonal, is_definite, outer, solve_square
+from dfpd_jax.linear.algebra import diagonal, is_definite, outer, product, solve_square
 from dfpd_jax.linear.backup import Backup, backup
+from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, settle_within, spread
 from dfpd_jax.linear.rounding import RANK_ULPS, cleaned, reach
 from dfpd_jax.linear.stages import Stage
@@ -36,6 +37,7 @@ class _Progress(NamedTuple):
     """Where Newton's method stands.
 
     Attributes:
+        frame: The coordinates of the next two fields.
         curvature: P.
         result: The backup of the P before it.
         change: The relative size of the last step.
@@ -45,6 +47,7 @@ class _Progress(NamedTuple):
         settled: Whether P is found.
     """
 
+    frame: Frame
     curvature: Array
     result: Backup
     change: Array
@@ -54,9 +57,9 @@ class _Progress(NamedTuple):
     settled: Array
 
 
-def _flat_backup(stage: Stage, curvature: Array) -> Backup:
-    """The backup of a value that has no slope at the origin."""
-    return backup(stage, jnp.pad(curvature, ((1, 0), (1, 0))))
+def _flat(curvature: Array) -> Array:
+    """The form of a value that has no slope at the origin."""
+    return jnp.pad(curvature, (1, 0))
 
 
 def _scales(curvature: Array, loop: Jumps) -> Array:
@@ -85,31 +88,36 @@ def _damped_step(loop: Jumps, residual: Array, scales: Array) -> Array:
     return settle_within(loop, residual, _ROUGH * jnp.linalg.norm(residual))
 
 
-def _newton(stage: Stage, start: Array, extra: Array, tolerance: Array) -> _Progress:
-    """Solves `P = T(P) + diag(extra)`."""
-    eps, extra = float(jnp.finfo(start.dtype).eps), jnp.diag(extra)
-    identity = jnp.eye(len(start), dtype=start.dtype)
-
-    def sweep(_: Any, carry: Any) -> Any:
-        result = _flat_backup(stage, carry[1])
-        return carry[1], result.form[1:, 1:] + extra, result
+def _newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: Array) -> _Progress:
+    """Solves `P = T(P) + extra` from `start`, which is given in `frame`."""
+    eps, identity = float(jnp.finfo(start.dtype).eps), jnp.eye(len(start), dtype=start.dtype)
+    # A curvature on its way to 0 is there once it is negligible beside where it began.
+    floor = eps**2 * abs(diagonal(frame.unframed(_flat(start)))[1:])
 
     def improve(last: _Progress) -> _Progress:
+        frame, form, _ = last.frame.follow(_flat(last.curvature))
+        now, first, back = stage.within(frame), form[1:, 1:], frame.back[1:, 1:]
+        added = product(back.T, extra, back)
+
+        def sweep(_: Any, carry: Any) -> Any:
+            result = backup(now, _flat(carry[1]))
+            return carry[1], result.form[1:, 1:] + added, result
+
         sweeps = jnp.where((last.rounds == 0) & ~start.any(), _FIRST_SWEEPS, 1)
-        before, after, result = lax.fori_loop(0, sweeps, sweep, (start, *last[:2]))
-        # A curvature on its way to 0 is there once it is negligible beside where it began.
-        scales = _scales(after, result.loop) + abs(diagonal(before)) + eps * abs(diagonal(start))
+        before, after, result = lax.fori_loop(0, sweeps, sweep, (first, first, last.result))
+        scales = _scales(after, result.loop) + abs(diagonal(before)) + floor
         loop = result.loop.discounted(_least_leak(stage)).discounted(last.damping)
-        step = _damped_step(loop, result.change[1:, 1:] + extra, scales)
+        step = _damped_step(loop, result.change[1:, 1:] + added, scales)
         squares = outer(_units(scales), _units(scales))
         usable = is_definite(before / squares + step + eps**0.5 * identity)
-        change = jnp.where(usable, abs(step).max(), np.inf)
+        change = jnp.where(usable, abs(step + (before - first) / squares).max(), np.inf)
         # Newton's method squares the error, until rounding keeps it from falling.
         stalled = (change <= eps**0.4) & (change >= last.change)
         small = change <= jnp.maximum(tolerance, eps**0.75)
         bolder = last.damping * jnp.minimum(change, 1 / 4)
         warier = jnp.clip(jnp.maximum(2 * last.damping, last.safe), eps, 1)
         return _Progress(
+            frame=frame,
             curvature=jnp.where(usable, cleaned(before + step * squares, abs(before)), after),
             result=result,
             change=jnp.where(usable, change, last.change),
@@ -122,63 +130,83 @@ def _newton(stage: Stage, start: Array, extra: Array, tolerance: Array) -> _Prog
     def going(last: _Progress) -> Array:
         return ~last.settled & (last.rounds < _MOST_ROUNDS) & jnp.isfinite(last.curvature).all()
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_flat_backup, stage, start))
-    numbers = (jnp.array(x, start.dtype) for x in (np.inf, 0, _FIRST_DAMPING))
-    first = _Progress(start, blank, *numbers, jnp.int32(0), jnp.array(False))  # type: ignore[call-arg]
+    first = _Progress(
+        frame=frame,
+        curvature=start,
+        result=jax.tree.map(jnp.zeros_like, jax.eval_shape(backup, stage, _flat(start))),
+        change=jnp.array(np.inf, start.dtype),
+        damping=jnp.array(0, start.dtype),
+        safe=jnp.array(_FIRST_DAMPING, start.dtype),
+        rounds=jnp.int32(0),
+        settled=jnp.array(False),
+    )
     return lax.while_loop(going, improve, first)
 
 
-def _nudge(stage: Stage, result: Backup) -> Array:
-    """`[X]`, costs that make it worth steering a mode that grows. They are 0 if none grows."""
-    mean, eps = result.loop.discounted(stage.leak).mean, jnp.finfo(stage.leak.dtype).eps
-    variances, steps, grown = spread(mean, result.authority, 1 / (16 * eps))
-    return jnp.where(grown & (variances > 0), stage.weight / (variances * steps), 0)
+def _nudge(stage: Stage, found: _Progress) -> Array:
+    """`[X, X]`, a cost that makes it worth steering a mode that grows. It is 0 if none grows."""
+    mean, eps = found.result.loop.discounted(stage.leak).mean, jnp.finfo(stage.leak.dtype).eps
+    variances, steps, grown = spread(mean, found.result.authority, 1 / (16 * eps))
+    costs = jnp.where(grown & (variances > 0), stage.weight / (variances * steps), 0)
+    return found.frame.unframed(_flat(jnp.diag(costs)))[1:, 1:]
+
+
+def _search(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Array, Array]:
+    """Solves the equation. If a mode then grows, solves it with a nudge that fades away.
+
+    Without any nudge, the free actions that hold such a mode may tie with those that do not. Then
+    a nudge of the size of rounding stays.
+    """
+    fading = jnp.array([0, 1, jnp.finfo(start.dtype).eps, 0], start.dtype)
+
+    def attempt(carry: Any) -> Any:
+        number, last, nudge, answer = carry
+        found = _newton(stage, *last, nudge * fading[number], tolerance)
+        needed = _nudge(stage, found)
+        better = (number == 0) | (number > 1) & found.settled & ~needed.any()
+        answer = jax.tree.map(
+            functools.partial(jnp.where, better), (*found[:2], found.settled), answer
+        )
+        return number + 1, found[:2], jnp.where(number == 0, needed, nudge), answer
+
+    def going(carry: Any) -> Array:
+        return (carry[0] == 0) | (carry[0] < len(fading)) & carry[2].any()
+
+    given = Frame.plain(_flat(start)), start
+    first = jnp.int32(0), given, jnp.zeros_like(start), (*given, jnp.array(False))
+    return lax.while_loop(going, attempt, first)[3]
 
 
 @jax.custom_jvp
-def _fixed_curvature(stage: Stage, start: Array, tolerance: Array) -> tuple[Array, Array]:
-    """Solves the equation. If a mode then grows, solves it with a nudge, and with almost none."""
-
-    def attempt(carry: Any) -> Any:
-        number, start, extra, answer = carry
-        found = _newton(stage, start, extra, tolerance)
-        better = (number == 0) | (number == 2) & found.settled
-        answer = jax.tree.map(
-            functools.partial(jnp.where, better), (found.curvature, found.settled), answer
-        )
-        faded = extra * found.settled * jnp.finfo(extra.dtype).eps ** 2
-        extra = jnp.where(number == 0, _nudge(stage, found.result), faded)
-        return jnp.where(extra.any(), number + 1, 3), found.curvature, extra, answer
-
-    first = jnp.int32(0), start, jnp.zeros_like(start[0]), (start, jnp.array(False))
-    return lax.while_loop(lambda carry: carry[0] < 3, attempt, first)[3]
+def _implicit(stage: Stage, curvature: Array) -> Array:
+    """A curvature that solves the stage's equation, with the derivative that this implies."""
+    return curvature
 
 
-@functools.partial(_fixed_curvature.defjvp, symbolic_zeros=True)
-def _fixed_curvature_jvp(primals: Any, tangents: Any) -> Any:
-    stage = primals[0]
-    curvature, settled = _fixed_curvature(*primals)
-    result, moved = jvp_of_moving(lambda x: _flat_backup(x, curvature), (stage,), tangents[:1])
+@functools.partial(_implicit.defjvp, symbolic_zeros=True)
+def _implicit_jvp(primals: Any, tangents: Any) -> Any:
+    stage, curvature = primals[0], _implicit(*primals)
+    result, moved = jvp_of_moving(lambda x: backup(x, _flat(curvature)), (stage,), tangents[:1])
     units = _units(_scales(curvature, result.loop))
     loop = result.loop.discounted(_least_leak(stage)).adjoint().in_units(units)
-    change = settle(loop, moved.change[1:, 1:] / outer(units, units)) * outer(units, units)
-    return (curvature, settled), (change, np.zeros((), jax.dtypes.float0))
+    return curvature, settle(loop, moved.change[1:, 1:] / outer(units, units)) * outer(units, units)
 
 
-def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Backup, Array, Array]:
+def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Backup, Array, Array]:
     """The backup at its fixed point, found from the curvature `start`.
 
     Returns:
-        The backup, in whose value the level is the cost that one step adds; whether it was found;
-        and whether its rule makes the model mean-square stable.
+        A frame, the backup in it, whether it was found, and whether its rule is stabilising.
     """
-    curvature, settled = _fixed_curvature(stage, start, tolerance)
+    frame, curvature, settled = _search(*lax.stop_gradient((stage, start, tolerance)))
+    stage = stage.within(frame)
+    curvature = _implicit(stage, curvature)
     # Given the curvature, a backup is affine in the value's slope, so one linear solve finds it.
-    flat = _flat_backup(stage, curvature)
+    flat = backup(stage, _flat(curvature))
     units = _units(_scales(curvature, flat.loop))
     loop, identity = flat.loop.adjoint().in_units(units), jnp.eye(len(start), dtype=start.dtype)
     system = _least_leak(stage) * identity - stage.gamma * loop.mean_change
     slope = solve_square(system, flat.change[1:, 0] / units) * units
     top = jnp.pad(slope, (1, 0))[None]
     result = backup(stage, jnp.concatenate([top, jnp.concatenate([slope[:, None], curvature], 1)]))
-    return result, settled & jnp.isfinite(result.form).all(), is_stable(loop)
+    return frame, result, settled & jnp.isfinite(result.form).all(), is_stable(loop)

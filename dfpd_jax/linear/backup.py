@@ -14,7 +14,14 @@ from jax import Array
 from dfpd_jax.core.records import record
 from dfpd_jax.linear.algebra import half_log_determinant, outer, product, symmetric, whitener
 from dfpd_jax.linear.lyapunov import Jumps, moment_change
-from dfpd_jax.linear.rounding import RANK_ULPS, block_whitener, cleaned, independent, reach
+from dfpd_jax.linear.rounding import (
+    block_whitener,
+    clean_product,
+    cleaned,
+    eliminate,
+    independent,
+    reach,
+)
 from dfpd_jax.linear.stages import Stage
 
 
@@ -57,9 +64,7 @@ def backup(stage: Stage, following: Array) -> Backup:
     motion = jnp.eye(len(future), dtype=future.dtype) + stage.drift
 
     pull = product(push.T, future)
-    # The rounding of `push` itself enters the curvature squared.
-    bend, share = product(pull, push), RANK_ULPS * jnp.finfo(push.dtype).eps
-    terms = reach(future, push) ** 2 + share * reach(future, stage.push_terms) ** 2
+    bend, terms = product(pull, push), _terms(future, push, stage.push_terms)
     precision = bend + product(effort.T, effort)
     inverse, white, covariance, used = _invert(precision, terms + (effort**2).sum(0), stage.minded)
     soft_rule = -product(inverse, product(pull, motion) + product(effort.T, stage.error))
@@ -67,10 +72,10 @@ def backup(stage: Stage, following: Array) -> Backup:
     soft_loop = cleaned(motion + steer, abs(steer))
     left = cleaned(stage.error + product(effort, soft_rule), abs(stage.error))
 
-    slope = product(pull, soft_loop)
     metric = jnp.where(outer(used, used), precision, jnp.diag(~used))
-    shift = -product(_nearest_inverse(bend, metric, independent(bend, terms)), slope)
-    swerve, saved = product(push, shift), -product(shift.T, slope)
+    # Inputs that are nearly alike are first replaced by their differences.
+    apart = eliminate(bend, terms).back
+    shift, swerve, saved = _free_step(stage, future, soft_loop, metric, apart)
     free_loop, carried = soft_loop + swerve, reach(future, soft_loop)
 
     # Sums of squares, unlike the usual Schur complements, stay semi-definite under rounding.
@@ -91,6 +96,26 @@ def backup(stage: Stage, following: Array) -> Backup:
         loop=Jumps(weight=weight, changes=(soft_change, soft_change + swerve[1:, 1:])),
         authority=product(push[1:], inverse, push[1:].T),
     )
+
+
+def _terms(future: Array, push: Array, push_terms: Array) -> Array:
+    """`[U]`, the size of the terms behind each input's curvature. A push's rounding is squared."""
+    return reach(future, push) ** 2 + jnp.finfo(push.dtype).eps * reach(future, push_terms) ** 2
+
+
+def _free_step(
+    stage: Stage, future: Array, soft_loop: Array, metric: Array, basis: Array
+) -> tuple[Array, Array, Array]:
+    """What the free action changes beside the soft one: the rule, the loop and minus the value."""
+    push = clean_product(stage.push, basis)
+    pull, terms = (
+        product(push.T, future),
+        _terms(future, push, product(stage.push_terms, abs(basis))),
+    )
+    bend, slope = product(pull, push), product(pull, soft_loop)
+    inverse = _nearest_inverse(bend, product(basis.T, metric, basis), independent(bend, terms))
+    shift = -product(inverse, slope)
+    return product(basis, shift), product(push, shift), -product(shift.T, slope)
 
 
 def _invert(precision: Array, terms: Array, minded: Array) -> tuple[Array, Array, Array, Array]:

@@ -39,19 +39,27 @@ class Frame:
         """A quadratic form in z, as one in `[1, x - origin]`."""
         return symmetric(product(self.into.T, form, self.into))
 
+    def noise(self, form: Array) -> Array:
+        """`[X]`, the curvatures below which `form` would be rounding in the given states."""
+        curvatures = diagonal(self.unframed(lax.stop_gradient(form)))[1:]
+        return RANK_ULPS * jnp.finfo(form.dtype).eps * abs(curvatures)
+
     def follow(self, form: Array) -> tuple["Frame", Array, Array]:
         """A frame that suits the value `form`, the value in it, and whether this one still does."""
-        own = lax.stop_gradient(form)
-        curvature, own = self.unframed(own)[1:, 1:], own[1:, 1:]
-        rounding = RANK_ULPS * jnp.finfo(form.dtype).eps * diagonal(curvature)
-        units = jnp.sqrt(abs(diagonal(own)) + abs(rounding))
+        own, noise = lax.stop_gradient(form)[1:, 1:], self.noise(form)
+        units = jnp.sqrt(abs(diagonal(own)) + noise)
         correlations = abs(own - jnp.diag(diagonal(own))) / outer(units, units)
-        suits = ~(jnp.where(own == 0, 0, correlations).sum(0) > _MOST_CORRELATION).any()
+        crossed = jnp.where(own == 0, 0, correlations).sum(0) > _MOST_CORRELATION
+        suits = ~(crossed | (diagonal(own) < 0)).any()
 
         def move() -> tuple[Frame, Array]:
-            _, *bases = eliminate(curvature, diagonal(curvature))
+            curvature = self.unframed(form)[1:, 1:]
+            _, _, *bases = eliminate(curvature, diagonal(curvature))
             into, back = (jnp.pad(x, (1, 0)).at[0, 0].set(1) for x in bases)
-            return Frame(into=into, back=back), clean_product(self.into, back)
+            between = clean_product(self.into, back)
+            moved = symmetric(product(between.T, form, between))
+            # A curvature that rounding has made negative would grow along an unstable mode.
+            rest = eliminate(moved[1:, 1:], abs(diagonal(moved)[1:]) + noise / RANK_ULPS).rest
+            return Frame(into=into, back=back), moved - jnp.pad(symmetric(rest), (1, 0))
 
-        frame, between = lax.cond(suits, lambda: (self, Frame.plain(form).into), move)
-        return frame, symmetric(product(between.T, form, between)), suits
+        return *lax.cond(suits, lambda: (self, form), move), suits

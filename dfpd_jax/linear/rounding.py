@@ -3,7 +3,7 @@
 Each test compares a number with the terms that it was computed from, so none depends on units.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,16 +55,30 @@ def stepped(old: Array, lost: Array, change: Array, new: Array) -> tuple[Array, 
     return jnp.where(small, moved, new), lax.stop_gradient(jnp.where(small, lost, 0))
 
 
-def eliminate(matrix: Array, scales: Array) -> tuple[Array, Array, Array]:
+class Elimination(NamedTuple):
+    """A semi-definite matrix as `into' D into + rest`, with a diagonal D.
+
+    Attributes:
+        rest: `[N, N]`, which is only rounding.
+        used: `[N]`, true for the pivots, which are a largest set of independent rows.
+        into: `[N, N]`, triangular in the order of the pivots, with ones on its diagonal.
+        back: Its inverse.
+    """
+
+    rest: Array
+    used: Array
+    into: Array
+    back: Array
+
+
+def eliminate(matrix: Array, scales: Array) -> Elimination:
     """Gaussian elimination on a semi-definite matrix, until only rounding is left.
 
     Args:
         matrix: `[N, N]`.
         scales: `[N]`, the size of the terms behind each diagonal entry.
-
-    Returns:
-        The pivots' mask `[N]`; a T with which `matrix = T' D T` for a diagonal D; and T's inverse.
     """
+    matrix, scales = lax.stop_gradient((matrix, scales))
     rounding, identity = _rounding(scales), jnp.eye(len(matrix), dtype=matrix.dtype)
     # Of rows that are equally good, the first is taken, whatever the rounding.
     preference = np.linspace(1, 0.9, len(matrix), dtype=matrix.dtype)
@@ -80,7 +94,7 @@ def eliminate(matrix: Array, scales: Array) -> tuple[Array, Array, Array]:
         return rest - outer(ratios, row), used | chosen, into, back
 
     first = matrix, jnp.zeros(len(matrix), bool), identity, identity
-    return by_columns(step, first, len(matrix))[1:]
+    return Elimination(*by_columns(step, first, len(matrix)))
 
 
 def independent(matrix: Array, scales: Array | None = None) -> Array:
@@ -89,10 +103,12 @@ def independent(matrix: Array, scales: Array | None = None) -> Array:
     if len(matrix) == 1:
         return matrix[0] > _rounding(scales)
     if len(matrix) <= SMALL:
-        return eliminate(matrix, scales)[0]
+        return eliminate(matrix, scales).used
     # Usually the rank is full, which one factorisation shows much sooner.
     full = is_definite(matrix - jnp.diag(_rounding(scales)))
-    return lax.cond(full, lambda: jnp.ones(len(matrix), bool), lambda: eliminate(matrix, scales)[0])
+    return lax.cond(
+        full, lambda: jnp.ones(len(matrix), bool), lambda: eliminate(matrix, scales).used
+    )
 
 
 def _rounding(scales: Array) -> Array:

@@ -105,7 +105,7 @@ def _newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: A
 
         sweeps = jnp.where((last.rounds == 0) & ~start.any(), _FIRST_SWEEPS, 1)
         before, after, result = lax.fori_loop(0, sweeps, sweep, (first, first, last.result))
-        scales = _scales(after, result.loop) + abs(diagonal(before)) + floor
+        scales = _scales(after, result.loop) + abs(diagonal(before)) + frame.noise(form) + floor
         loop = result.loop.discounted(_least_leak(stage)).discounted(last.damping)
         step = _damped_step(loop, result.change[1:, 1:] + added, scales)
         squares = outer(_units(scales), _units(scales))
@@ -115,7 +115,8 @@ def _newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: A
         stalled = (change <= eps**0.4) & (change >= last.change)
         small = change <= jnp.maximum(tolerance, eps**0.75)
         bolder = last.damping * jnp.minimum(change, 1 / 4)
-        warier = jnp.clip(jnp.maximum(2 * last.damping, last.safe), eps, 1)
+        between = jnp.maximum(jnp.sqrt(last.damping * last.safe), last.safe / 16)
+        warier = jnp.clip(jnp.maximum(2 * last.damping, between), eps, 1)
         return _Progress(
             frame=frame,
             curvature=jnp.where(usable, cleaned(before + step * squares, abs(before)), after),

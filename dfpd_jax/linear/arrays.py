@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.core.checks import Checks, check_shape
+from dfpd_jax.core.precision import require_held
 from dfpd_jax.core.records import as_numbers, float_dtype, is_traced
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
 from dfpd_jax.linear.algebra import is_definite
@@ -40,7 +41,7 @@ def as_array(name: str, x: Any, rank: int) -> Any:
     extra = (1,) * (rank - len(step_shape(x)))
 
     def extend(array: Any) -> Any:
-        _require_range(name, array)
+        require_held(name, array, jnp.result_type(float))
         if isinstance(array, float):  # It stays weakly typed, and so takes the others' precision.
             with jax.ensure_compile_time_eval():
                 return jnp.full(extra, array)
@@ -56,10 +57,11 @@ def as_covariance(name: str, x: Any) -> Any:
         return None
     x = as_numbers(name, x)
     matrix = as_array(name, x, 2)
-    if len(step_shape(x)) != 2:
-        _require_range(name, unwrap(x), variances=True)
-    elif not isinstance(unwrap(x), jax.Array):
-        _require_range(name, unwrap(x).diagonal(0, -2, -1), variances=True)
+    if not isinstance(unwrap(x), jax.Array):
+        given = np.asarray(unwrap(x))
+        variances = given.diagonal(0, -2, -1) if len(step_shape(x)) == 2 else given
+        least = np.min(variances.astype(float), initial=np.inf, where=variances > 0)
+        require_held(f"A variance in {name}", least, jnp.result_type(float))
     if len(step_shape(x)) != 1:
         return matrix
 
@@ -69,20 +71,6 @@ def as_covariance(name: str, x: Any) -> Any:
         return _library(column).where(identity, column, 0)
 
     return jax.tree.map(spread, matrix)
-
-
-def _require_range(name: str, x: Any, *, variances: bool = False) -> None:
-    """Refuses numbers that would become infinite in JAX, and variances that would become 0."""
-    if isinstance(x, jax.Array):
-        return
-    limits, sizes = np.finfo(jnp.result_type(float)), abs(np.asarray(x, float))
-    beyond = (sizes > float(limits.max)) & (sizes < np.inf)
-    beyond |= variances & (sizes > 0) & (sizes < float(limits.tiny))
-    if beyond.any():
-        raise ValueError(
-            f"{name} holds {np.asarray(x)[beyond][0]:g}, which is beyond the range of "
-            f"{limits.dtype}. Choose other units."
-        )
 
 
 def side(name: str, x: Any) -> int:

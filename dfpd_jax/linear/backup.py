@@ -107,11 +107,8 @@ def _free_step(
     stage: Stage, future: Array, soft_loop: Array, metric: Array, basis: Array
 ) -> tuple[Array, Array, Array]:
     """What the free action changes beside the soft one: the rule, the loop and minus the value."""
-    push = clean_product(stage.push, basis)
-    pull, terms = (
-        product(push.T, future),
-        _terms(future, push, product(stage.push_terms, abs(basis))),
-    )
+    push, push_terms = clean_product(stage.push, basis), product(stage.push_terms, abs(basis))
+    pull, terms = product(push.T, future), _terms(future, push, push_terms)
     bend, slope = product(pull, push), product(pull, soft_loop)
     inverse = _nearest_inverse(bend, product(basis.T, metric, basis), independent(bend, terms))
     shift = -product(inverse, slope)

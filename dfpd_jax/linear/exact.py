@@ -4,26 +4,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.checks import Checks, raise_unless, spoil
 from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.records import cast, float_dtype
+from dfpd_jax.core.records import cast, float_dtype, is_traced
 from dfpd_jax.core.timing import durations
 from dfpd_jax.core.tracing import differentiated_as
+from dfpd_jax.core.widening import in_float64
 from dfpd_jax.linear.algebra import outer, product, solve_square
-from dfpd_jax.linear.lyapunov import is_stable, settle, spectral_radius, spread, working_size
+from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, spectral_radius, spread, working_size
 from dfpd_jax.linear.models import Model, require_model
-from dfpd_jax.linear.plans import Plan
+from dfpd_jax.linear.plans import Plan, Rule
 from dfpd_jax.linear.problems import Blinkered, Problem, fitted
-from dfpd_jax.linear.worlds import close_loop
+from dfpd_jax.linear.worlds import Instant, Measures, full_feedbacks
 from dfpd_jax.loop.exact import exact_score
-from dfpd_jax.loop.scores import Score, build_score
+from dfpd_jax.loop.scores import Score, build_score, free_of_nan
 
-_INVALID = "The plan or the model holds NaN or invalid numbers"
 # The map of second moments, its factors, and the eigenvalue routine's copy.
 _MATRICES_HELD = 6
+_STEPS_FOR_SCALE = 2.0**20
 
 
 @exact_score.register
@@ -38,9 +40,20 @@ def _exact_score(problem: Problem, plan: Any, long_run: bool) -> Score:
     if long_run and (plan.horizon or durations(problem=(problem.true_model, problem.ideal))):
         raise ValueError("long_run needs a stationary rule, and a problem that does not vary.")
     score = _score(problem, plan, long_run)
-    other = "is not mean-square stable" if long_run else "is so unstable that its moments overflow"
-    raise_unless(score.converged, f"{_INVALID}, or the loop {other}.")
-    return score
+    if is_traced(score.converged) or score.converged:
+        return score
+    problem.check(Checks())
+    _require_plan(plan)
+    if long_run:
+        raise ValueError("The loop is not mean-square stable, so it has no long run.")
+    raise ValueError(
+        f"The loop is so unstable that within {problem.steps} steps its moments exceed the range "
+        f"of {score.cost.dtype}."
+    )
+
+
+def _require_plan(plan: Plan) -> None:
+    raise_unless(plan.converged & free_of_nan(plan), "The plan holds NaN, since its design failed.")
 
 
 @jax.jit(static_argnums=2)
@@ -52,23 +65,34 @@ def _score(problem: Problem, plan: Plan, long_run: bool) -> Score:
     return build_score(means, errors, plan.converged, problem.axes, None)
 
 
-def _long_run(problem: Problem, plan: Plan) -> dict[str, Array]:
-    """The measures under the stationary moments. A step is affine in each, given the mean."""
+def _long_run(problem: Problem, plan: Plan) -> Measures:
     world = problem.world()
     dtype = jnp.result_type(world.start, plan.feedback)
-    now, rule = cast((world.instant, plan.rule_at(0)), dtype)
-    loop, origin = close_loop(now.model, rule, rule.weight), now.state_target
-    certain = jnp.zeros_like(now.model.A)
-    _, (moved, _), _ = now.advance(rule, origin, certain)
-    # The variances that the loop builds up show the scale of each state.
-    shocks = now.model.noise + rule.weight * product(now.model.B, rule.covariance, now.model.B.T)
-    variances = spread(*jax.lax.stop_gradient((loop.mean, shocks)), 1 / jnp.finfo(dtype).eps)[0]
-    units = jnp.sqrt(jnp.where(variances > 0, variances, 1))
-    loop, scales = loop.in_units(units), outer(units, units)
-    mean = origin - solve_square(loop.mean_change, moved / units) * units
-    (_, source), _, _ = now.advance(rule, mean, certain)
-    *_, measures = now.advance(rule, mean, settle(loop, source / scales) * scales)
-    return spoil(measures, world.valid & is_stable(loop))
+    measures, stable = _stationary(cast((world.instant, plan.rule_at(0)), dtype))
+    return spoil(measures, world.valid & stable)
+
+
+@in_float64
+def _stationary(pair: tuple[Instant, Rule]) -> tuple[Measures, Array]:
+    """The measures under the stationary moments. A step is affine in each, given the mean."""
+    now, rule = pair
+    loop, units = _balanced_loop(now.model, rule, rule.weight)
+    origin, certain, scales = now.state_target, jnp.zeros_like(now.model.A), outer(units, units)
+    (moved, _), _ = now.advance(rule, origin, certain)
+    mean = origin + solve_square(loop.mean_change, (origin - moved) / units) * units
+    (_, source), _ = now.advance(rule, mean, certain)
+    _, measures = now.advance(rule, mean, settle(loop, source / scales) * scales)
+    return measures, is_stable(loop)
+
+
+def _balanced_loop(model: Model, rule: Rule, weight: Array) -> tuple[Jumps, Array]:
+    """The closed loop, in the units of the deviations that it builds up, and those units."""
+    steers = (product(model.B, x) for x in full_feedbacks(model, rule))
+    loop = Jumps.of(weight, *steers, model.A)
+    shocks = model.noise + product(model.B, rule.covariance, model.B.T)
+    variances, *_ = spread(*jax.lax.stop_gradient((loop.mean, shocks)), _STEPS_FOR_SCALE)
+    units = jnp.sqrt(jnp.where((variances > 0) & (variances < np.inf), variances, 1))
+    return loop.in_units(units), units
 
 
 def stability(model: Model, plan: Any) -> Array:
@@ -99,12 +123,15 @@ def stability(model: Model, plan: Any) -> Array:
             "stability needs a stationary plan or a feedback, and a model that does not vary."
         )
     require_memory(
-        _MATRICES_HELD * (model.order * (model.order + 1) // 2) ** 2 * float_dtype(model).itemsize,
+        _MATRICES_HELD * (model.order * (model.order + 1) // 2) ** 2 * np.dtype(float).itemsize,
         f"The test of stability for {model.order} states",
         "dfpd.evaluate_exact(..., long_run=True) fails for an unstable loop, and needs far less.",
     )
     radius = _radius(model, plan)
-    raise_unless(~jnp.isnan(radius), f"{_INVALID}.")
+    if not is_traced(radius) and jnp.isnan(radius):
+        model.check(Checks(), model.size)
+        _require_plan(plan)
+        raise ValueError(f"The loop grows by more than {radius.dtype} can hold in one step.")
     return radius
 
 
@@ -114,5 +141,5 @@ def _radius(model: Model, plan: Plan) -> Array:
     checks = Checks(traced=True)
     model.check(checks, model.size)
     weight = rule.weight if rule.excess is None else jnp.floor(rule.weight)
-    matrix = close_loop(model, rule, weight).matrix()
-    return spoil(spectral_radius(matrix), checks.passed & plan.converged)
+    radius = in_float64(lambda x: spectral_radius(_balanced_loop(*x)[0].matrix()))
+    return spoil(radius((model, rule, weight)), checks.passed & plan.converged)

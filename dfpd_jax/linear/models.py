@@ -58,14 +58,10 @@ class Model:
         moved = dot(self.A, state) + dot(self.B, action)
         return moved if self.offset is None else moved + self.offset
 
-    def change(self, state: Array, action: Array) -> Array:
-        """`[X]`, `mean - state`, which is exact even where the state hardly moves."""
-        moved = dot(self.A - jnp.eye(self.order, dtype=self.A.dtype), state) + dot(self.B, action)
-        return moved if self.offset is None else moved + self.offset
-
     def drift(self, state: Array) -> Array:
-        """`[X]`, the `change` without an action."""
-        return self.change(state, jnp.zeros(self.size.inputs, state.dtype))
+        """`[X]`, the mean change of `state` without an action, exact even if it hardly moves."""
+        moved = dot(self.A - jnp.eye(self.order, dtype=self.A.dtype), state)
+        return moved if self.offset is None else moved + self.offset
 
 
 def model(A: Any, B: Any = None, *, noise: Any, offset: Any = None, hidden: int = 0) -> Model:

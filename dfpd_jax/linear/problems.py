@@ -19,7 +19,7 @@ from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import Plan, plan_of_feedback
 from dfpd_jax.linear.worlds import World, build_instant
 from dfpd_jax.loop.protocols import Decision, require_methods
-from dfpd_jax.loop.scores import Axes
+from dfpd_jax.loop.spans import Axes
 
 
 @record
@@ -45,6 +45,9 @@ class Blinkered:
 @record
 class Problem:
     """A linear closed loop. Build it with `problem`, which describes the fields."""
+
+    # By episode, these stay means per step, and the costs are sums.
+    averaged = "state_mean", "state_square", "action_mean", "action_square"
 
     true_model: Model
     design_model: Model | None
@@ -144,10 +147,18 @@ class Problem:
 
     def expectation(self, agent: Any) -> dict[str, Array] | None:
         """The exact means of the measures for a plan with a fixed pointer, and otherwise None."""
+        return self.expectation_by(None, agent)
+
+    def expectation_by(self, axis: str | None, agent: Any) -> dict[str, Array] | None:
+        """The same at each "step", or for one "episode", which is a whole run."""
         plan = agent.agent if isinstance(agent, Blinkered) else agent
         if not isinstance(plan, Plan) or plan.excess is not None or type(self) is not Problem:
             return None
-        return self.world().expectation(plan)
+        means = self.world().expectation(plan, per_step=axis == "step")
+        if axis != "episode":
+            return means
+        sums = {name: x * self.steps for name, x in means.items() if name not in self.averaged}
+        return means | sums | {"length": jnp.full_like(means["cost"], self.steps)}
 
     def reset(self, key: Array) -> Array:
         """Draws a first state."""

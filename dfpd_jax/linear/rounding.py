@@ -106,9 +106,8 @@ def independent(matrix: Array, scales: Array | None = None) -> Array:
         return eliminate(matrix, scales).used
     # Usually the rank is full, which one factorisation shows much sooner.
     full = is_definite(matrix - jnp.diag(_rounding(scales)))
-    return lax.cond(
-        full, lambda: jnp.ones(len(matrix), bool), lambda: eliminate(matrix, scales).used
-    )
+    everything = jnp.ones(len(matrix), bool)
+    return lax.cond(full, lambda: everything, lambda: eliminate(matrix, scales).used)
 
 
 def _rounding(scales: Array) -> Array:

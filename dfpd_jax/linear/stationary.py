@@ -92,7 +92,7 @@ def _newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: A
     """Solves `P = T(P) + extra` from `start`, which is given in `frame`."""
     eps, identity = float(jnp.finfo(start.dtype).eps), jnp.eye(len(start), dtype=start.dtype)
     # A curvature on its way to 0 is there once it is negligible beside where it began.
-    floor = eps**2 * abs(diagonal(frame.unframed(_flat(start)))[1:])
+    floor = eps * jnp.sqrt(abs(diagonal(frame.unframed(_flat(start)))[1:]))
 
     def improve(last: _Progress) -> _Progress:
         frame, form, _ = last.frame.follow(_flat(last.curvature))
@@ -105,7 +105,7 @@ def _newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: A
 
         sweeps = jnp.where((last.rounds == 0) & ~start.any(), _FIRST_SWEEPS, 1)
         before, after, result = lax.fori_loop(0, sweeps, sweep, (first, first, last.result))
-        scales = _scales(after, result.loop) + abs(diagonal(before)) + frame.noise(form) + floor
+        scales = _scales(after, result.loop) + abs(diagonal(before)) + frame.noise(form) + floor**2
         loop = result.loop.discounted(_least_leak(stage)).discounted(last.damping)
         step = _damped_step(loop, result.change[1:, 1:] + added, scales)
         squares = outer(_units(scales), _units(scales))
@@ -117,9 +117,10 @@ def _newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: A
         bolder = last.damping * jnp.minimum(change, 1 / 4)
         between = jnp.maximum(jnp.sqrt(last.damping * last.safe), last.safe / 16)
         warier = jnp.clip(jnp.maximum(2 * last.damping, between), eps, 1)
+        moved = cleaned(before + step * squares, abs(before) + outer(floor, floor) / eps)
         return _Progress(
             frame=frame,
-            curvature=jnp.where(usable, cleaned(before + step * squares, abs(before)), after),
+            curvature=jnp.where(usable, moved, after),
             result=result,
             change=jnp.where(usable, change, last.change),
             damping=jnp.where(usable, bolder, warier),
@@ -158,7 +159,8 @@ def _search(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Array,
     Without any nudge, the free actions that hold such a mode may tie with those that do not. Then
     a nudge of the size of rounding stays.
     """
-    fading = jnp.array([0, 1, jnp.finfo(start.dtype).eps, 0], start.dtype)
+    eps = float(jnp.finfo(start.dtype).eps)
+    fading = jnp.array([0, 1, eps, eps**2, 0], start.dtype)
 
     def attempt(carry: Any) -> Any:
         number, last, nudge, answer = carry

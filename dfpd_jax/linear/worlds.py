@@ -10,15 +10,15 @@ from dfpd_jax.core.kernels import dot
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, normal
 from dfpd_jax.core.timing import at_time, tabulate
+from dfpd_jax.core.widening import in_float64
 from dfpd_jax.linear.aims import Ideal
 from dfpd_jax.linear.algebra import diagonal, outer, product, symmetric
-from dfpd_jax.linear.lyapunov import Jumps
 from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.plans import Plan, Rule, as_state, in_time
-from dfpd_jax.linear.rounding import square_root, stepped
+from dfpd_jax.linear.rounding import square_root
 from dfpd_jax.linear.stages import Costs
 from dfpd_jax.loop.protocols import Decision
-from dfpd_jax.loop.scores import time_average
+from dfpd_jax.loop.sums import each_step, time_average
 
 Measures = dict[str, Array]
 
@@ -26,11 +26,6 @@ Measures = dict[str, Array]
 def full_feedbacks(model: Model, rule: Rule) -> list[Array]:
     """The rule's two feedbacks, `[U, N]`, with zeros for the model's hidden states."""
     return [jnp.pad(x, ((0, 0), (0, model.hidden))) for x in (rule.feedback, rule.free_feedback)]
-
-
-def close_loop(model: Model, rule: Rule, weight: Array) -> Jumps:
-    """The loop of a model and a rule in which nothing varies."""
-    return Jumps.of(weight, *(product(model.B, x) for x in full_feedbacks(model, rule)), model.A)
 
 
 @record
@@ -66,8 +61,8 @@ class Instant:
             "action_square": (action - self.action_target) ** 2,
         }
 
-    def advance(self, rule: Rule, mean: Array, covariance: Array) -> tuple[Any, Any, Measures]:
-        """The next state's mean and covariance, their changes, and the step's expected measures."""
+    def advance(self, rule: Rule, mean: Array, covariance: Array) -> tuple[Any, Measures]:
+        """The next state's mean and covariance, and the step's expected measures."""
         model, weight = self.model, rule.weight
         law = rule.law(mean[: model.size.states])
         action, gap = weight * law.mean + (1 - weight) * law.free_action, law.mean - law.free_action
@@ -88,8 +83,6 @@ class Instant:
             )
 
         following = symmetric(varied(model.A, model.B) + model.noise)
-        shocks = product(model.B, own, model.B.T) + model.noise
-        change = symmetric(close_loop(model, rule, weight).change(covariance) + shocks)
         stage_cost, action_cost = raised(self.costs.model_error), raised(self.costs.rule_error)
         inputs = jnp.eye(len(action), dtype=mean.dtype)
         spread = {
@@ -102,7 +95,7 @@ class Instant:
         next_mean = model.mean(mean, action)
         central = self.measures(mean, action, next_mean)
         measures = {name: x + spread.get(name, 0) for name, x in central.items()}
-        return (next_mean, following), (model.change(mean, action), change), measures
+        return (next_mean, following), measures
 
 
 @record
@@ -147,20 +140,9 @@ class World:
         )
         return spoil(measures, self.valid)
 
-    def expectation(self, plan: Plan) -> dict[str, Array]:
-        """The exact means of the measures under a plan with a fixed pointer."""
-
-        def step(carry: Any, t: Array) -> Any:
-            moments, lost = zip(*carry, strict=True)
-            new, changes, measures = at_time(self.instant, t).advance(plan.rule_at(t), *moments)
-            return tuple(map(stepped, moments, lost, changes, new)), measures
-
-        mean = self.start.astype(jnp.result_type(self.start, plan.feedback))
-        covariance = jnp.zeros((len(mean),) * 2, mean.dtype)
-        if self.start_covariance is not None:
-            covariance += self.start_covariance
-        first = tuple((x, jnp.zeros_like(x)) for x in (mean, covariance))
-        return spoil(time_average(step, first, self.steps), self.valid)
+    def expectation(self, plan: Plan, *, per_step: bool) -> Measures:
+        """The exact measures under a plan with a fixed pointer, at each step or on average."""
+        return spoil(_expectation((self, plan), per_step=per_step), self.valid & plan.converged)
 
     def _pair(self, state: Any, action: Any) -> tuple[Array, Array]:
         inputs, dtype = self.instant.model.size.inputs, self.start.dtype
@@ -168,6 +150,24 @@ class World:
             as_state("state", state, len(self.start)).astype(dtype),
             as_state("action", action, inputs).astype(dtype),
         )
+
+
+def _expectation(pair: tuple[World, Plan], *, per_step: bool) -> Measures:
+    """A covariance squares the state's range, so float32 would lose its flat directions."""
+
+    def carry_forward(pair: tuple[World, Plan]) -> Measures:
+        world, plan = pair
+
+        def step(moments: Any, t: Array) -> Any:
+            return at_time(world.instant, t).advance(plan.rule_at(t), *moments)
+
+        mean = world.start.astype(jnp.result_type(world.start, plan.feedback))
+        covariance = jnp.zeros((len(mean),) * 2, mean.dtype)
+        if world.start_covariance is not None:
+            covariance += world.start_covariance
+        return (each_step if per_step else time_average)(step, (mean, covariance), world.steps)
+
+    return in_float64(carry_forward)(pair)
 
 
 def build_instant(model: Model, ideal: Ideal) -> Instant:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import scipy.linalg
+import scipy.signal
 
 from dfpd_jax import linear
 
@@ -34,6 +35,31 @@ def random_arrays(seed, states=3, inputs=2):
 
 def build(model, ideal):
     return linear.model(**model), linear.ideal(**ideal)
+
+
+def cart_pole(rate):
+    a = np.array([[0, 1, 0, 0], [0, -0.18, 2.67, 0], [0, 0, 0, 1], [0, -0.45, 31.18, 0]])
+    b = np.array([[0], [1.82], [0], [4.55]])
+    return scipy.signal.cont2discrete((a, b, np.eye(4), np.zeros((4, 1))), 1 / rate)[:2]
+
+
+def precision(covariance):
+    """The inverse, with zeros for an infinite variance."""
+    minded = np.ix_(*[np.isfinite(covariance.diagonal())] * 2)
+    result = np.zeros_like(covariance)
+    result[minded] = np.linalg.inv(covariance[minded])
+    return result
+
+
+def regulator(model, ideal, gamma=1.0):
+    """SciPy's solution and feedback, for the quadratic cost that the ideal sets."""
+    A, B, n = model["A"], model["B"], len(model["A"])
+    D, E = np.c_[A - ideal["A"], B - ideal["B"]], np.c_[-ideal["feedback"], np.eye(B.shape[1])]
+    cost = D.T @ precision(ideal["state_covariance"]) @ D
+    cost += E.T @ precision(ideal["action_covariance"]) @ E
+    cost, A, B = (cost + cost.T) / 2, gamma**0.5 * A, gamma**0.5 * B
+    P = scipy.linalg.solve_discrete_are(A, B, cost[:n, :n], cost[n:, n:], s=cost[:n, n:])
+    return P, -np.linalg.solve(cost[n:, n:] + B.T @ P @ B, B.T @ P @ A + cost[n:, :n])
 
 
 def backup(model, ideal, value, weight, gamma=1.0, temperature=1.0):

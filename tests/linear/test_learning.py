@@ -89,6 +89,22 @@ def test_100_000_steps_without_excitation_in_float32(forgetting):
     assert np.isfinite(learner.log_predictive(belief, *transition))
 
 
+@pytest.mark.heavy
+def test_float32_goes_on_learning_beyond_2_to_the_24_steps():
+    """A prior that is worth as many steps stands for them."""
+    prior = jax.tree.map(np.float32, linear.model([[0.5, 0.1], [0, 0.7]], [1, 2], noise=[1, 1]))
+    learner = linear.regression(prior, precision=1e8, noise_count=1e8)
+    rows = np.float32(np.random.default_rng(0).normal(size=(100_000, 5)))
+    rows[:, 3:] += 3 * rows[:, :2]
+    belief = learnt(learner, np.split(rows, [2, 3], axis=1))
+    regressors, model = np.c_[rows[:, :3], np.ones(100_000)], learner.model(belief)
+    surprises = rows[:, 3:] - regressors[:, :3] @ np.c_[prior.A, prior.B].T
+    change = np.linalg.solve(1e8 * np.eye(4) + regressors.T @ regressors, regressors.T @ surprises)
+    scatter = 1e8 * np.eye(2) + surprises.T @ (surprises - regressors @ change)
+    assert_allclose(model.A, prior.A + change[:2].T, atol=2e-7)
+    assert_allclose(model.noise, scatter / (1e8 + 1e5), atol=5e-7)
+
+
 TABULAR = dfpd.ideal(loss=np.zeros((3, 2)))
 IDEAL = linear.ideal(state_covariance=np.eye(3), action_covariance=np.eye(2))
 

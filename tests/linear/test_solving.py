@@ -18,17 +18,6 @@ SCALAR = linear.model(1.2, 1.0, noise=1.0)
 SCALAR_IDEAL = linear.ideal(state_covariance=1.0, action_covariance=0.1)
 
 
-def regulator(model, ideal):
-    """SciPy's solution and feedback, for the quadratic cost that the ideal sets."""
-    A, B, n = model["A"], model["B"], len(model["A"])
-    D, E = np.c_[A - ideal["A"], B - ideal["B"]], np.c_[-ideal["feedback"], np.eye(B.shape[1])]
-    cost = D.T @ np.linalg.solve(ideal["state_covariance"], D)
-    cost += E.T @ np.linalg.solve(ideal["action_covariance"], E)
-    cost = (cost + cost.T) / 2
-    P = scipy.linalg.solve_discrete_are(A, B, cost[:n, :n], cost[n:, n:], s=cost[:n, n:])
-    return P, -np.linalg.solve(cost[n:, n:] + B.T @ P @ B, B.T @ P @ A + cost[n:, :n])
-
-
 def assert_rules(rule, soft, free, covariance):
     assert_allclose(np.c_[rule.feedback, rule.offset], soft, atol=1e-9)
     assert_allclose(np.c_[rule.free_feedback, rule.free_offset], free, atol=1e-9)
@@ -43,7 +32,7 @@ def test_weight_1_is_the_regulator_on_100_random_systems_and_a_batch_reports_its
     arrays[103][0]["offset"][0] = np.nan
     stacked = jax.tree.map(lambda *x: np.stack(x), *arrays)
     plans = jax.vmap(lambda *x: linear.solve(*systems.build(*x)))(*stacked)
-    curvatures, feedbacks = zip(*(regulator(*x) for x in arrays[:100]), strict=True)
+    curvatures, feedbacks = zip(*(systems.regulator(*x) for x in arrays[:100]), strict=True)
     assert_allclose(plans.feedback[:100], feedbacks, rtol=0, atol=1e-10)
     assert_allclose(plans.value.curvature[:100], curvatures, rtol=1e-9, atol=1e-10)
     assert plans.converged.tolist() == [True] * 100 + [False] * 4
@@ -139,11 +128,11 @@ def test_the_ranges_of_stability(weight, low, high):
 
 
 @pytest.mark.parametrize(
-    ("A", "options"), [(0.0, {"gamma": 0.4}), (0.0, {"weight": 0.0}), (1.2, {})]
+    ("options", "cause"), [({"gamma": 0.4}, "with gamma=0.4"), ({"weight": 0.0}, "with weight 0")]
 )
-def test_a_rule_that_does_not_stabilise_is_reported(A, options):
-    ideal = linear.ideal(state_covariance=1.0, action_covariance=0.1, A=A)
-    with pytest.raises(ValueError, match="does not stabilise the design model"):
+def test_a_rule_that_does_not_stabilise_is_reported(options, cause):
+    ideal = SCALAR_IDEAL
+    with pytest.raises(ValueError, match=f"does not stabilise the design model: {cause}"):
         linear.solve(SCALAR, ideal, **options)
     assert linear.stability(SCALAR, linear.solve(SCALAR, ideal, allow_unstable=True, **options)) > 1
 
@@ -152,7 +141,7 @@ def test_a_rule_that_leaves_an_integrator_alone_is_unstable_and_not_unsolved():
     """The ideal asks for just what the system does by itself, so the rule does nothing."""
     model = linear.model(1.0, 1.0, noise=1.0)
     ideal = linear.ideal(state_covariance=1.0, action_covariance=0.1, A=1.0)
-    with pytest.raises(ValueError, match="does not stabilise the design model"):
+    with pytest.raises(ValueError, match="does not mind the mode of state 0 with the eigenvalue 1"):
         linear.solve(model, ideal)
     plan = linear.solve(model, ideal, allow_unstable=True)
     assert (plan.feedback, plan.offset, plan.value.slope) == (0, 0, 0)
@@ -182,7 +171,7 @@ def test_slow_modes_and_very_different_units():
     model, ideal = systems.random_arrays(2)
     model.update(A=np.eye(3) + 1e-3 * np.eye(3, k=1), B=1e-3 * np.eye(3)[:, 1:])
     ideal.update(B=np.zeros((3, 2)))
-    _, expected = regulator(model, ideal)
+    _, expected = systems.regulator(model, ideal)
     assert_allclose(linear.solve(*systems.build(model, ideal)).feedback, expected, rtol=1e-8)
     units = np.array([1e5, 1.0, 1e-4])
     model.update(B=model["B"] * units[:, None], noise=model["noise"] * np.outer(units, units))
@@ -234,8 +223,11 @@ def solve(model=SCALAR, ideal=SCALAR_IDEAL, **options):
         (lambda: linear.model(np.ones((2, 3)), EYE, noise=EYE), "A must be a square"),
         (lambda: linear.model(EYE, np.ones((1, 2)), noise=EYE), r"B has shape \(1, 2\)"),
         (lambda: linear.model(EYE, EYE, noise=1.0), r"noise has shape \(1, 1\)"),
-        (lambda: linear.model(EYE, EYE, noise=np.ones((2, 2))), "noise is not positive definite"),
-        (lambda: linear.model(EYE, EYE, noise=[1, 0]), "noise is not positive definite"),
+        (lambda: linear.model(EYE, EYE, noise=[[1, 2], [2, 1]]), "not positive semi-definite"),
+        (lambda: linear.model(EYE, EYE, noise=[[0, 1e-3], [1e-3, 1]]), "semi-definite"),
+        (lambda: linear.model(EYE, EYE, noise=[1, np.inf]), r"noise\[1, 1\] is inf"),
+        (lambda: linear.ideal(state_covariance=[1, 0], action_covariance=1), "some variance"),
+        (lambda: linear.ideal(state_covariance=-np.inf, action_covariance=1), "is -inf"),
         (lambda: linear.model(EYE, EYE, noise=[[2, 1], [0, 2]]), "noise is not symmetric"),
         (lambda: linear.model(1.0, 1.0, noise=dfpd.varying([1, -1])), "definite at step 1"),
         (lambda: linear.model(1.0, np.inf, noise=1.0), r"B\[0, 0\] is inf"),

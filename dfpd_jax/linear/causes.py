@@ -36,7 +36,7 @@ def why_unstable(model: Model, options: Options, plan: Plan) -> str:
     """Why a stationary plan does not stabilise its model."""
     dtype = plan.feedback.dtype
     if cause := _out_of_reach(model, dtype, 1.0):
-        return cause + _ALLOW
+        return cause + _ALLOW * (float(options.gamma) < 1)
     A, B, curvature = (np.asarray(x, float) for x in (model.A, model.B, plan.value.curvature))
     weight, gamma = float(options.weight), float(options.gamma)
     feedback = weight * np.asarray(plan.feedback) + (1 - weight) * np.asarray(plan.free_feedback)

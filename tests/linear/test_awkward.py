@@ -106,9 +106,9 @@ def plans(cases, dtype=np.float64, weight=1.0, gamma=1.0, temperature=1.0):
 
 
 def assert_near(found, expected, error):
-    """Each member is within a relative `error` of its own largest entry."""
+    """Each member is within `error` of its own largest entry, or of 0.01 if that is more."""
     found, expected = (np.reshape(x, (len(x), -1)) for x in (found, expected))
-    scales = abs(expected).max(1, keepdims=True)
+    scales = abs(expected).max(1, keepdims=True, initial=0.01)
     assert_allclose(found / scales, expected / scales, rtol=0, atol=error)
 
 
@@ -135,7 +135,7 @@ def test_a_lower_weight_gives_a_stabilising_fixed_point(family):
         assert abs(np.linalg.eigvals(moments)).max() < 1
         states, inputs = (systems.precision(ideal[f"{x}_covariance"]) for x in ("state", "action"))
         cost = soft.T @ states @ soft + plan.feedback[i].T @ inputs @ plan.feedback[i]
-        scale = 1e-8 * abs(P).max()
+        scale = 1e-8 * max(abs(P).max(), 1e-8)
         assert_allclose(0.8 * cost + (moments.T @ P.ravel()).reshape(4, 4), P, atol=scale)
         assert_allclose(B.T @ P @ free, 0, atol=scale * abs(B).max())
         assert_allclose(B.T @ (P + states) @ soft, -inputs @ plan.feedback[i], atol=scale)

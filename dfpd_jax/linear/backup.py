@@ -24,6 +24,8 @@ from dfpd_jax.linear.rounding import (
 )
 from dfpd_jax.linear.stages import Stage
 
+_INVERSION_ROUNDINGS = 4
+
 
 @record
 class Backup:
@@ -69,8 +71,11 @@ def backup(stage: Stage, following: Array) -> Backup:
     inverse, white, covariance, used = _invert(precision, terms + (effort**2).sum(0), stage.minded)
     soft_rule = -product(inverse, product(pull, motion) + product(effort.T, stage.error))
     steer = product(push, soft_rule)
-    soft_loop = cleaned(motion + steer, abs(steer))
-    left = cleaned(stage.error + product(effort, soft_rule), abs(stage.error))
+    # Where the action cancels everything, it leaves the rounding of a whole inversion.
+    soft_loop = cleaned(motion + steer, _INVERSION_ROUNDINGS * abs(steer))
+    left = cleaned(
+        stage.error + product(effort, soft_rule), _INVERSION_ROUNDINGS * abs(stage.error)
+    )
 
     metric = jnp.where(outer(used, used), precision, jnp.diag(~used))
     # Inputs that are nearly alike are first replaced by their differences.

@@ -103,5 +103,5 @@ def build_stage(model: Model, ideal: Any, options: Options, origin: Array) -> St
         usual=costs.usual,
         weight=options.weight,
         gamma=options.gamma,
-        leak=1 - options.gamma,
+        leak=options.complement("gamma"),
     )

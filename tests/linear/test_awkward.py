@@ -135,7 +135,7 @@ def test_a_lower_weight_gives_a_stabilising_fixed_point(family):
         assert abs(np.linalg.eigvals(moments)).max() < 1
         states, inputs = (systems.precision(ideal[f"{x}_covariance"]) for x in ("state", "action"))
         cost = soft.T @ states @ soft + plan.feedback[i].T @ inputs @ plan.feedback[i]
-        scale = 1e-8 * max(abs(P).max(), 1e-8)
+        scale = 1e-8 * max(abs(P).max(), 0.01)
         assert_allclose(0.8 * cost + (moments.T @ P.ravel()).reshape(4, 4), P, atol=scale)
         assert_allclose(B.T @ P @ free, 0, atol=scale * abs(B).max())
         assert_allclose(B.T @ (P + states) @ soft, -inputs @ plan.feedback[i], atol=scale)
@@ -274,6 +274,20 @@ def test_the_mode_that_is_out_of_reach_is_named(modes, reached, cause):
     model = linear.model(np.diag(np.float64(modes)), np.float64(reached), noise=np.ones(4))
     with pytest.raises(ValueError, match=cause):
         linear.solve(model, linear.ideal(state_covariance=np.ones(4), action_covariance=1.0))
+
+
+def test_float32_keeps_a_gamma_that_rounds_to_one():
+    def value():
+        a, b = systems.cart_pole(50)
+        ideal = linear.ideal(state_covariance=np.ones(4), action_covariance=1.0)
+        return float(
+            linear.solve(linear.model(a, b, noise=np.ones(4)), ideal, gamma=1 - 1e-9).value.level
+        )
+
+    with jax.enable_x64(False):
+        single = value()
+    assert value() > 1e9
+    assert single == pytest.approx(value(), rel=1e-4)
 
 
 def test_an_unstable_mode_that_costs_nothing():

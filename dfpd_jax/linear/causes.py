@@ -6,7 +6,6 @@ import numpy as np
 
 from dfpd_jax.core.options import Options
 from dfpd_jax.linear.models import Model
-from dfpd_jax.linear.plans import Plan
 
 # A repeated eigenvalue is known to about this, even in float64.
 _FINEST = 1e-7
@@ -32,7 +31,7 @@ def overflowed(dtype: Any) -> str:
     return f"The values exceed the range of {np.dtype(dtype)}."
 
 
-def why_unstable(model: Model, options: Options, plan: Plan) -> str:
+def why_unstable(model: Model, options: Options, plan: Any) -> str:
     """Why a stationary plan does not stabilise its model."""
     dtype = plan.feedback.dtype
     if cause := _out_of_reach(model, dtype, 1.0):
@@ -49,12 +48,14 @@ def why_unstable(model: Model, options: Options, plan: Plan) -> str:
     )
     if weight == 0:
         cause = "with weight 0 no step counts, so nothing is gained by steering"
-    elif unminded and (gamma == 1 or abs(mode) <= 1 + rounding):
+    elif unminded and abs(abs(mode) - 1) <= rounding:
         cause = f"the ideal does not mind {_name(mode, vector)}, so the best rule lets it drift"
     elif gamma < 1:
         cause = f"with gamma={gamma:g} the future counts too little to pay for that"
+    elif unminded:
+        cause = f"actions that hold {_name(mode, vector)} tie with some that let it grow"
     else:
-        cause = f"{_name(mode, vector)} decays too slowly for {dtype} to tell it from a drift"
+        cause = f"its loop is so near to unstable that rounding in {dtype} may tip it over"
     return f"The stationary rule does not stabilise the design model: {cause}.{_ALLOW}"
 
 

@@ -87,8 +87,8 @@ def _stationary(pair: tuple[Instant, Rule]) -> tuple[Measures, Array]:
 
 def _balanced_loop(model: Model, rule: Rule, weight: Array) -> tuple[Jumps, Array]:
     """The closed loop, in the units of the deviations that it builds up, and those units."""
-    steers = (product(model.B, x) for x in full_feedbacks(model, rule))
-    loop = Jumps.of(weight, *steers, model.A)
+    soft, free = (product(model.B, x) for x in full_feedbacks(model, rule))
+    loop = Jumps.of(weight, soft, free, model.A)
     shocks = model.noise + product(model.B, rule.covariance, model.B.T)
     variances, *_ = spread(*jax.lax.stop_gradient((loop.mean, shocks)), _STEPS_FOR_SCALE)
     units = jnp.sqrt(jnp.where((variances > 0) & (variances < np.inf), variances, 1))

@@ -62,4 +62,5 @@ class Frame:
             rest = eliminate(moved[1:, 1:], abs(diagonal(moved)[1:]) + noise / RANK_ULPS).rest
             return Frame(into=into, back=back), moved - jnp.pad(symmetric(rest), (1, 0))
 
-        return *lax.cond(suits, lambda: (self, form), move), suits
+        frame, moved = lax.cond(suits, lambda: (self, form), move)
+        return frame, moved, suits

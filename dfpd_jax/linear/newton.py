@@ -58,10 +58,11 @@ def form_of(curvature: Array) -> Array:
     return jnp.pad(curvature, (1, 0))
 
 
-def scales(curvature: Array, loop: Jumps) -> Array:
+def scales(frame: Frame, curvature: Array, loop: Jumps) -> Array:
     """`[X]`, the size of the terms behind each state's curvature. 0 if nothing is at stake."""
     moves = jnp.eye(len(curvature), dtype=curvature.dtype) + loop.changes[0]
-    return abs(diagonal(lax.stop_gradient(curvature))) + reach(curvature, moves) ** 2
+    own = abs(diagonal(lax.stop_gradient(curvature))) + frame.noise(form_of(curvature))
+    return own + reach(curvature, moves) ** 2
 
 
 def units(sizes: Array) -> Array:
@@ -98,7 +99,7 @@ def newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: Ar
 
         sweeps = jnp.where((last.rounds == 0) & ~start.any(), _FIRST_SWEEPS, 1)
         before, after, result = lax.fori_loop(0, sweeps, sweep, (first, first, last.result))
-        sizes = scales(after, result.loop) + abs(diagonal(before)) + frame.noise(form) + floor**2
+        sizes = scales(frame, after, result.loop) + abs(diagonal(before)) + floor**2
         loop = _at_stake(result.loop, sizes).discounted(least_leak(stage)).discounted(last.damping)
         squares = outer(units(sizes), units(sizes))
         residual = (result.change[1:, 1:] + added) / squares

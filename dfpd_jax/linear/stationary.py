@@ -39,10 +39,10 @@ def _search(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Array,
     fading = jnp.array([0, 1, eps, eps**2, 0], start.dtype)
 
     def attempt(carry: Any) -> Any:
-        number, last, nudge, answer, best = carry
-        found = newton(stage, *last, nudge * fading[number], tolerance)
+        number, (frame, start), nudge, answer, best = carry
+        found = newton(stage, frame, start, nudge * fading[number], tolerance)
         needed = _nudge(stage, found)
-        stable = lax.cond(number > 1, _stabilises, lambda *_: False, *found[1:3])
+        stable = lax.cond(number > 1, _stabilises, lambda *_: False, *found[:3])
         better = (number == 0) | (number > 1) & found.settled & ~needed.any() & (stable | ~best)
         answer, best = jax.tree.map(
             functools.partial(jnp.where, better),
@@ -59,22 +59,22 @@ def _search(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Array,
     return lax.while_loop(going, attempt, first)[3]
 
 
-def _stabilises(curvature: Array, result: Backup, margin: Any = 0.0) -> Array:
-    loop = result.loop.adjoint().in_units(units(scales(curvature, result.loop)))
+def _stabilises(frame: Frame, curvature: Array, result: Backup, margin: Any = 0.0) -> Array:
+    loop = result.loop.adjoint().in_units(units(scales(frame, curvature, result.loop)))
     return is_stable(loop.discounted(-margin))
 
 
 @jax.custom_jvp
-def _implicit(stage: Stage, curvature: Array) -> Array:
+def _implicit(stage: Stage, frame: Frame, curvature: Array) -> Array:
     """A curvature that solves the stage's equation, with the derivative that this implies."""
     return curvature
 
 
 @functools.partial(_implicit.defjvp, symbolic_zeros=True)
 def _implicit_jvp(primals: Any, tangents: Any) -> Any:
-    stage, curvature = primals[0], _implicit(*primals)
+    stage, frame, curvature = *primals[:2], _implicit(*primals)
     result, moved = jvp_of_moving(lambda x: backup(x, form_of(curvature)), (stage,), tangents[:1])
-    unit = units(scales(curvature, result.loop))
+    unit = units(scales(frame, curvature, result.loop))
     loop = result.loop.discounted(least_leak(stage)).adjoint().in_units(unit)
     return curvature, settle(loop, moved.change[1:, 1:] / outer(unit, unit)) * outer(unit, unit)
 
@@ -87,10 +87,10 @@ def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Ba
     """
     frame, curvature, settled = _search(*lax.stop_gradient((stage, start, tolerance)))
     given, stage = stage, stage.within(frame)
-    curvature = _implicit(stage, curvature)
+    curvature = _implicit(stage, frame, curvature)
     # Given the curvature, a backup is affine in the value's slope, so one linear solve finds it.
     flat = backup(stage, form_of(curvature))
-    unit = units(scales(curvature, flat.loop))
+    unit = units(scales(frame, curvature, flat.loop))
     loop, identity = flat.loop.adjoint().in_units(unit), jnp.eye(len(start), dtype=start.dtype)
     system = least_leak(stage) * identity - stage.gamma * loop.mean_change
     slope = solve_square(system, flat.change[1:, 0] / unit) * unit
@@ -102,4 +102,4 @@ def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Ba
     terms = abs(diagonal(given.drift)).max() + abs(given.push * feedback.T).sum()
     blur = RANK_ULPS * jnp.finfo(start.dtype).eps * terms
     solved = settled & jnp.isfinite(result.form).all() & (blur < 1)
-    return frame, result, solved, _stabilises(curvature, flat, blur)
+    return frame, result, solved, _stabilises(frame, curvature, flat, blur)

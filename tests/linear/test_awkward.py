@@ -197,7 +197,7 @@ def test_gradients_on_a_fast_plant_in_both_precisions():
     point = np.array([1.0, 2.0, 0.6])
     slopes = [(summary(point + h)[0] - summary(point - h)[0]) / 2e-5 for h in 1e-5 * np.eye(3)]
     assert_allclose(summary(point)[1], slopes, rtol=1e-6)
-    assert_allclose(summary(np.float32(point))[1], slopes, rtol=1e-3)
+    assert_allclose(summary(np.float32(point))[1], slopes, rtol=1e-4, atol=1e-5)
 
 
 def test_float32_gives_the_same_long_horizon_scores_and_stability():

@@ -52,7 +52,7 @@ def why_unstable(model: Model, options: Options, plan: Any) -> str:
         cause = f"the ideal does not mind {_name(mode, vector)}, so the best rule lets it drift"
     elif gamma < 1:
         cause = f"with gamma={gamma:g} the future counts too little to pay for that"
-    elif unminded:
+    elif unminded and abs(mode) > 1:
         cause = f"actions that hold {_name(mode, vector)} tie with some that let it grow"
     else:
         cause = f"its loop is so near to unstable that rounding in {dtype} may tip it over"

@@ -141,7 +141,7 @@ def is_stable(loop: Jumps) -> Array:
     return is_definite(settle_within(loop, identity, 0.5))
 
 
-def spread(matrix: Array, source: Array, most_steps: float) -> tuple[Array, Array, Array]:
+def spread(matrix: Array, source: Array, most_steps: float | Array) -> tuple[Array, Array, Array]:
     """The variances that shocks of covariance `source` build up, until a mode has clearly grown.
 
     Returns:

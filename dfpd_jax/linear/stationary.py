@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.core.tracing import jvp_of_moving
@@ -59,8 +60,16 @@ def _search(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Array,
     return lax.while_loop(going, attempt, first)[3]
 
 
+def _units(frame: Frame, curvature: Array, result: Backup) -> Array:
+    """`[X]`. A state with nothing at stake is measured by what it would cost to move it."""
+    sizes, result = scales(frame, curvature, result.loop), lax.stop_gradient(result)
+    variances, *_ = spread(result.loop.mean, result.authority, len(sizes) * (sizes == 0).any())
+    reached = (sizes == 0) & (variances > 0) & (variances < np.inf)
+    return units(jnp.where(reached, 1 / variances, sizes))
+
+
 def _stabilises(frame: Frame, curvature: Array, result: Backup, margin: Any = 0.0) -> Array:
-    loop = result.loop.adjoint().in_units(units(scales(frame, curvature, result.loop)))
+    loop = result.loop.adjoint().in_units(_units(frame, curvature, result))
     return is_stable(loop.discounted(-margin))
 
 
@@ -74,7 +83,7 @@ def _implicit(stage: Stage, frame: Frame, curvature: Array) -> Array:
 def _implicit_jvp(primals: Any, tangents: Any) -> Any:
     stage, frame, curvature = *primals[:2], _implicit(*primals)
     result, moved = jvp_of_moving(lambda x: backup(x, form_of(curvature)), (stage,), tangents[:1])
-    unit = units(scales(frame, curvature, result.loop))
+    unit = _units(frame, curvature, result)
     loop = result.loop.discounted(least_leak(stage)).adjoint().in_units(unit)
     return curvature, settle(loop, moved.change[1:, 1:] / outer(unit, unit)) * outer(unit, unit)
 
@@ -90,7 +99,7 @@ def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Ba
     curvature = _implicit(stage, frame, curvature)
     # Given the curvature, a backup is affine in the value's slope, so one linear solve finds it.
     flat = backup(stage, form_of(curvature))
-    unit = units(scales(frame, curvature, flat.loop))
+    unit = _units(frame, curvature, flat)
     loop, identity = flat.loop.adjoint().in_units(unit), jnp.eye(len(start), dtype=start.dtype)
     system = least_leak(stage) * identity - stage.gamma * loop.mean_change
     slope = solve_square(system, flat.change[1:, 0] / unit) * unit

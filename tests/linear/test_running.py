@@ -180,6 +180,7 @@ TABULAR = dfpd.adaptive_agent(dfpd.ideal(loss=[[0.0]]), dfpd.dirichlet())
             "horizon is 3",
         ),
         (lambda: linear.stability(SCALAR, linear.solve(SCALAR, IDEAL, horizon=3)), "stationary"),
+        (lambda: dfpd.evaluate_exact(PROBLEM, [[1e100]]), "within 6 steps its moments exceed"),
     ],
 )
 def test_bad_input(call, message):

@@ -184,6 +184,18 @@ def test_slow_modes_and_very_different_units():
     )
 
 
+def test_a_large_system_whose_costless_states_have_other_units():
+    model, ideal = systems.random_arrays(1, 14, 2)
+    model["A"][:7, 7:], units = 0, np.geomspace(1e-6, 1e6, 14)
+    ideal.update(A=np.zeros((14, 14)), feedback=np.zeros((2, 14)), B=np.zeros((14, 2)))
+    ideal["state_covariance"] = np.diag(np.r_[np.ones(7), np.full(7, np.inf)])
+    _, expected = systems.regulator(model, ideal)
+    model.update(A=model["A"] * units[:, None] / units, B=model["B"] * units[:, None])
+    ideal["state_covariance"] *= np.outer(units, units)
+    plan = linear.solve(*systems.build(model, ideal))
+    assert_allclose(plan.feedback * units[None], expected, atol=1e-8)
+
+
 def test_new_numbers_are_not_compiled_again():
     def solve(seed):
         arrays = systems.random_arrays(seed)

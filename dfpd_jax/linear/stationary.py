@@ -81,7 +81,7 @@ def _implicit(stage: Stage, frame: Frame, curvature: Array) -> Array:
 
 @functools.partial(_implicit.defjvp, symbolic_zeros=True)
 def _implicit_jvp(primals: Any, tangents: Any) -> Any:
-    stage, frame, curvature = *primals[:2], _implicit(*primals)
+    (stage, frame, _), curvature = primals, _implicit(*primals)
     result, moved = jvp_of_moving(lambda x: backup(x, form_of(curvature)), (stage,), tangents[:1])
     unit = _units(frame, curvature, result)
     loop = result.loop.discounted(least_leak(stage)).adjoint().in_units(unit)

@@ -13,7 +13,6 @@ from dfpd_jax.core import display
 from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.records import record, static
 from dfpd_jax.loop.spans import Axes
-from dfpd_jax.loop.sums import time_average  # noqa: F401
 
 _KINDS = {None: "means per step", "step": "means at each step", "episode": "means per episode"}
 

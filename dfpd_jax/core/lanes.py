@@ -44,6 +44,8 @@ _STORABLE = {*_KINDS, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (
 # The longest axis to unroll in a reduction of cheap terms, and in one of costly terms.
 _UNROLLED_LENGTH = 8, 32
 _WORTH_SHARING = 4
+# With so many uses XLA would keep even a cheap result, and in a slower kernel than `stored` makes.
+_MANY_USES = 4
 
 
 class _Value(NamedTuple):
@@ -85,14 +87,19 @@ def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
     def read(var: Any) -> _Value:
         return _Value(var.val, False) if isinstance(var, Literal) else known[var]
 
-    def write(variables: Sequence[Any], values: Sequence[_Value]) -> None:
+    def write(variables: Sequence[Any], values: Sequence[_Value], name: str = "") -> None:
         for var, x in zip(variables, values, strict=True):
-            known[var] = _stored(x) if uses[var] > 1 and x.work >= _WORTH_SHARING else x
+            shared = uses[var] > 1 and x.work >= _WORTH_SHARING
+            if shared and name in _COSTLY:  # XLA keeps such a result by itself.
+                known[var] = x._replace(work=0)
+            else:
+                known[var] = _stored(x) if shared or (x.work and uses[var] >= _MANY_USES) else x
 
     write(jaxpr.invars, inputs)
     for equation in jaxpr.eqns:
         with jax.threefry_partitionable(is_partitionable(equation.ctx)):
-            write(equation.outvars, _apply(equation, list(map(read, equation.invars)), size))
+            results = _apply(equation, list(map(read, equation.invars)), size)
+            write(equation.outvars, results, equation.primitive.name)
     return [read(var) for var in jaxpr.outvars]
 
 

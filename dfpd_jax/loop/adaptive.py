@@ -75,7 +75,7 @@ class AdaptiveAgent(Options):
         """Plans on the learner's model, and draws the action for step `t`."""
         model = self.learner.model(memory.belief)
         planner = self.ideal.planner(self.options(memory.belief))
-        departure = departure_of(self.learner, memory.belief)
+        departure = departure_of(self.learner, memory.belief, state)
         extras = {} if departure is None else {"departure": departure}
         decision, value = planner.decide(as_key(key), memory.value, model, t, state, **extras)
         clock = None if memory.t is None else jnp.asarray(t, jnp.int32)

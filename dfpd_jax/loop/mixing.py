@@ -114,9 +114,10 @@ class Mixture:
         models = [x.model(own) for x, own in zip(self.learners, belief.beliefs, strict=True)]
         return _average(belief.probabilities, models)
 
-    def departure(self, belief: MixedBelief) -> Any:
+    def departure(self, belief: MixedBelief, state: Any) -> Any:
         """The learners' departures from their priors, averaged, or None unless each has one."""
-        changes = list(map(departure_of, self.learners, belief.beliefs))
+        pairs = zip(self.learners, belief.beliefs, strict=True)
+        changes = [departure_of(learner, own, state) for learner, own in pairs]
         return None if any(x is None for x in changes) else _average(belief.probabilities, changes)
 
     def sample(self, key: Array, belief: MixedBelief) -> Any:
@@ -146,9 +147,9 @@ class Mixture:
         ), shift
 
 
-def departure_of(learner: Any, belief: Any) -> Any:
-    """What a learner's evidence has added to its prior's model, or None if it does not say."""
-    return learner.departure(belief) if hasattr(learner, "departure") else None
+def departure_of(learner: Any, belief: Any, state: Any) -> Any:
+    """What a learner's evidence has added to its prior's model in `state`, if it says."""
+    return learner.departure(belief, state) if hasattr(learner, "departure") else None
 
 
 def _shared_names(learners: tuple[Any, ...], kind: str) -> Any:

@@ -60,7 +60,7 @@ class Batched:
             traced = jax.jit(batched).trace(constants, *jax.tree.map(batch, self._example))
             lowered = traced.lower()
             text = lowered.as_text()
-            build = functools.partial(_build, lowered, text)
+            build = functools.partial(_build, lowered, text, _compiler_options(size, mesh))
             if "callback" in text:  # The text does not show which Python function is called.
                 return build()
             # Nor does it show which arguments are read, since the others are left out of it.
@@ -74,9 +74,21 @@ class Batched:
         return functools.partial(executable, constants), needed
 
 
-def _build(lowered: Any, text: str) -> tuple[Callable[..., Any], int]:
+def _compiler_options(size: int, mesh: Mesh | None) -> dict[str, Any]:
+    """Asks a CPU for its widest vectors, and for no second thread where the batches fill the cores.
+
+    Handing half of a small kernel to a core that is busy takes many times as long as the kernel.
+    """
+    if jax.default_backend() != "cpu":
+        return {}
+    busy = size > (mesh.size if mesh else 1) and runs_mesh.value is None
+    single = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if busy else {}
+    return {"xla_cpu_prefer_vector_width": 512} | single
+
+
+def _build(lowered: Any, text: str, options: dict[str, Any]) -> tuple[Callable[..., Any], int]:
     """The executable, and the bytes that a call needs on a device."""
-    executable = lowered.compile()
+    executable = lowered.compile(options)
     memory = executable.memory_analysis()
     if _BATCHED_LAPACK.search(text):
         executable = _in_turn(executable)

@@ -27,8 +27,6 @@ from dfpd_jax.search.storing import Writer, as_folder
 if TYPE_CHECKING:
     import xarray
 
-_MOST_SEEDS = 2**31
-
 
 def sweep(
     key: Array,
@@ -79,8 +77,6 @@ def sweep(
     """
     key, seeds = as_key(key), check_count("seeds", seeds)
     check_choice("keep", keep, tuple(KEEPERS))
-    if seeds > _MOST_SEEDS:
-        raise ValueError(f"seeds is {seeds:,}, but only {_MOST_SEEDS:,} seeds are distinct.")
     if is_traced((key, grid)):
         raise ValueError("sweep cannot run inside jit, vmap or grad. Use jax.vmap there.")
 

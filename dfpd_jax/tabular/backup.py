@@ -25,7 +25,7 @@ from jax import Array
 
 from dfpd_jax.core.kernels import evenly
 from dfpd_jax.core.records import record
-from dfpd_jax.core.reductions import row_min
+from dfpd_jax.core.reductions import computed_once, row_min
 from dfpd_jax.tabular.softening import mixture, soft_minimum
 from dfpd_jax.tabular.stages import Stage
 
@@ -68,7 +68,7 @@ class Backup:
 
 def backup(stage: Stage, future: Array) -> Backup:
     """Goes one step back, given the cost of the future, `[S, A]`."""
-    soft_costs, free_costs = stage.cost + future, stage.barrier + future
+    soft_costs, free_costs = computed_once(stage.cost + future), stage.barrier + future
     free_value = row_min(free_costs)
     if stage.ideal_rule is None:
         soft_value, soft_rule = row_min(soft_costs), greedy(soft_costs)

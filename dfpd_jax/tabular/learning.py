@@ -184,9 +184,9 @@ class Dirichlet:
         """The posterior mean: `[S, A, S]`, or sparse if the possible transitions are listed."""
         return _table(belief.successors, _mean(belief))
 
-    def departure(self, belief: Belief) -> Any:
-        """The model less the prior's, with the digits that subtracting the two would lose."""
-        return _table(belief.successors, _departure(belief))
+    def departure(self, belief: Belief, state: Any) -> Array:
+        """`[A, K]`, one state's model less the prior's, with the digits that subtracting loses."""
+        return _departure(belief, state)
 
     def sample(self, key: Array, belief: Belief) -> Any:
         """A model drawn from the posterior."""
@@ -211,12 +211,12 @@ def _mean(belief: Belief) -> Array:
 
 
 @jax.jit
-def _departure(belief: Belief) -> Array:
-    prior = row_sum(belief.prior)[..., None]
-    evidence = jnp.where(abs(belief.evidence) < _FORGOTTEN * prior, 0, belief.evidence)
-    gathered = row_sum(evidence)[..., None]
-    change = evidence - normalise(belief.prior) * gathered
-    return jnp.where(prior > 0, change * (1 / jnp.where(prior > 0, prior + gathered, 1)), 0)
+def _departure(belief: Belief, state: Array) -> Array:
+    prior, evidence = pick(belief.prior, state), pick(belief.evidence, state)
+    mass = row_sum(prior)[..., None]
+    evidence = jnp.where((abs(evidence) < _FORGOTTEN * mass) | (mass == 0), 0, evidence)
+    gathered, mass = row_sum(evidence)[..., None], mass + (mass == 0)
+    return (evidence - prior * (gathered / mass)) * (1 / (mass + gathered))
 
 
 def _table(successors: Array | None, numbers: Array) -> Any:

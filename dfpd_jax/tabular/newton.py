@@ -72,7 +72,8 @@ def _sweep(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, A
         common = now.common(stage)
         rest = jnp.where(stage.pinned, 0, now.residual - common)
         size, settled = abs(rest).sum() + abs(common), now.excuses(stage, now.residual, tolerance)
-        return values.moved(stage, rest, common), size, size < _GOOD_CONTRACTION * before, settled
+        values = values.moved(stage, rest, common, settled)
+        return values, size, size < _GOOD_CONTRACTION * before, settled
 
     first = start, jnp.array(np.inf, start.high.dtype), jnp.array(True), jnp.array(False)
     values, _, _, settled = jax.lax.while_loop(lambda s: s[2] & ~s[3], step, first)
@@ -95,17 +96,21 @@ def find(stage: Stage, values: Values, tolerance: Tolerance) -> tuple[Values, Ar
         singular = ~(pivot > least_pivot) & (shift == 0)
         change, common = jnp.where(singular, 0, change), jnp.where(singular, 0, common)
 
-        left = _linearisation_error(stage, now.result, change)
-        left += (shift + ROUNDING_ULPS * eps) * abs(change).max()
-        settled = now.excuses(stage, jnp.where(singular, residual, left), tolerance)
+        moved = abs(change).max()
+        left = _linearisation_error(stage, now.result, change) + (shift + ROUNDING_ULPS * eps) * moved
+        settled = now.excuses(stage, jnp.where(singular, residual, left), tolerance, moved)
         shift = jnp.where(singular, damping, shift / 2 * drifts(shift, change, residual))
         hopeless = ~jnp.isfinite(now.residual.sum()) | ((shift > 0) & (shift < least))
         count = jnp.where(hopeless, limit, count) + 1
-        return values.moved(stage, change, common), count, shift, settled & ~hopeless
+        return values.moved(stage, change, common, settled), count, shift, settled & ~hopeless
 
     settled = jnp.array(False)
     if states > _NEWTON_STATES:
         values, settled = _sweep(stage, values, tolerance)
+    else:  # The first step is seldom the last, and judging a step costs a third of it.
+        now = survey(stage, values)
+        *move, pivot = _solve(stage, now.rule, now.residual)
+        values = values.moved(stage, *(jnp.where(pivot > least_pivot, x, 0) for x in move))
     first = values, jnp.int32(0), jnp.zeros((), dtype), settled
     values, _, _, settled = jax.lax.while_loop(lambda s: ~s[3] & (s[1] <= limit), step, first)
     return values, settled

@@ -104,9 +104,13 @@ def _replan(
 
     faint = None
     if departure is not None:
-        change = entries(departure) * _LIFT
-        pricing = lambda x: ideal.stage_cost(with_entries(model, x))[0] / options.temperature  # noqa: E731
-        faint = _faint(here, steps, *row((change, jax.jvp(pricing, [entries(model)], [change])[1])))
+        change = departure * _LIFT
+        faint = Faint(
+            cost=row(_cost_change(ideal, model, change)) / options.temperature,
+            future=here.scale * weighted(with_entries(here.model, change), steps),
+            size=abs(change).sum(-1),
+            lift=_LIFT,
+        )
     # Both precisions tie as float32 does, so that they act alike.
     soft_rule, free_rule = rules(here, result, options.ties, size, SINGLE_UNIT, faint)
     valid &= checks.passed & jnp.isfinite((value + start).sum())
@@ -114,6 +118,8 @@ def _replan(
     return decide(key, result.optimal_weight, soft_rule, free_rule, valid), spoil(value, valid)
 
 
-def _faint(here: Stage, steps: Array, change: Array, cost: Array) -> Faint:
-    future = here.scale * weighted(with_entries(here.model, change), steps)
-    return Faint(cost=cost, future=future, size=abs(change).sum(-1), lift=_LIFT)
+def _cost_change(ideal: "Ideal", model: Any, change: Array) -> Array:
+    """`[S, A]`, what a small `change`, `[A, K]`, to each state's rows would do to its stage cost."""
+    chances = entries(model)
+    direction = jnp.broadcast_to(change, chances.shape)
+    return jax.jvp(lambda x: ideal.stage_cost(with_entries(model, x))[0], [chances], [direction])[1]

@@ -35,7 +35,7 @@ class Values(NamedTuple):
     low: Array
     gain: Array
 
-    def moved(self, stage: Stage, change: Array, common: Any) -> "Values":
+    def moved(self, stage: Stage, change: Array, common: Any, last: Any = False) -> "Values":
         """The values after a `change`, and after taking `common` off every residual."""
         high, low = _added(self.high, self.low, computed_once(jnp.where(stage.pinned, 0, change)))
         gain = self.gain
@@ -43,7 +43,8 @@ class Values(NamedTuple):
             shift, gained = self.shares(stage, common)
             (high, low), gain = _added(high, low, shift), gain + gained
         # A value that all but cancels is most likely 0, which no number of steps would reach.
-        kept = abs(high) > jnp.finfo(high.dtype).eps ** 0.5 * abs(self.high)
+        # If it is not, the next step mends it, so the `last` must leave it.
+        kept = last | (abs(high) > jnp.finfo(high.dtype).eps ** 0.5 * abs(self.high))
         return Values(high * kept, low * kept, gain)
 
     @staticmethod
@@ -94,10 +95,13 @@ class Survey(NamedTuple):
         high = jnp.where(stage.pinned, -np.inf, self.residual - self.noise / 4).max()
         return jnp.where(stage.pinned.all(), 0, nearest_zero(low, high))
 
-    def excuses(self, stage: Stage, error: Array, tolerance: Tolerance) -> Array:
-        """Whether a residual of `error` is small enough to stop at."""
-        wanted = jnp.maximum(tolerance.absolute, tolerance.relative * (self.size + stage.step_size))
-        return (stage.pinned | (abs(error) <= jnp.maximum(wanted, self.noise))).all()
+    def excuses(self, stage: Stage, error: Array, tolerance: Tolerance, moved: Any = 0) -> Array:
+        """Whether a residual of `error` is small enough to stop at, once the values have `moved`."""
+        shrunk = jnp.minimum(2 * moved, self.size)
+        wanted = tolerance.relative * (self.size - shrunk + stage.step_size)
+        noise = self.noise - ROUNDING_ULPS * jnp.finfo(error.dtype).eps * shrunk
+        allowed = jnp.maximum(jnp.maximum(wanted, tolerance.absolute), noise)
+        return (stage.pinned | (abs(error) <= allowed)).all()
 
 
 def _added(high: Array, low: Array, term: Array) -> tuple[Array, Array]:

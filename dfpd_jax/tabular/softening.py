@@ -14,7 +14,7 @@ from jax import Array
 
 from dfpd_jax.core import kernels
 from dfpd_jax.core.records import record
-from dfpd_jax.core.reductions import row_min, row_sum
+from dfpd_jax.core.reductions import computed_once, row_min, row_sum
 
 _SERIES_REACH = 0.25
 
@@ -45,8 +45,9 @@ def soft_minimum(shares: Array, costs: Array) -> tuple[Array, Array]:
     """-ln sum shares * exp(-costs) along the last axis, and each term's part of that sum."""
     low = jax.lax.stop_gradient(row_min(costs))
     powers, changes = _exp_and_expm1(low[..., None] - costs)
-    total = row_sum(shares * powers)
-    return low - _log(total, row_sum(shares * changes)), shares * powers / total[..., None]
+    terms = computed_once(shares * powers)
+    total = row_sum(terms)
+    return low - _log(total, row_sum(shares * changes)), terms * (1 / total)[..., None]
 
 
 def mixture(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:
@@ -64,7 +65,8 @@ def mixture(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odd
     major, minor = likelier(odds.on, odds.off), likelier(odds.off, odds.on)
     total = major + minor * power
     value = likelier(on, off) - _log(total, minor * change)
-    major, minor = major / total, minor * power / total
+    minor *= power * (1 / total)
+    major = 1 - minor
     return value, Odds(on=likelier(major, minor), off=likelier(minor, major), logit=logit)
 
 

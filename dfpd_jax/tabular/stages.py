@@ -161,13 +161,13 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         certain = Odds(on=nothing, off=nothing + 1, logit=nothing - np.inf)
         weight = jax.tree.map(lambda x, y: jnp.where(stuck, x, y), certain, weight)
 
-    cost = computed_once(prices.cost + prices.surcharge + barrier(soft))
+    closed = barrier(soft)
     step_size = _step_size(prices, jax.lax.stop_gradient(counted), pinned, pointer)
     return Stage(
         model=prices.model,
         scale=prices.scale,
-        cost=cost,
-        barrier=barrier(free),
+        cost=computed_once(prices.cost + prices.surcharge + closed),
+        barrier=closed if ideal.forbid else barrier(free),
         ideal_rule=prices.ideal_rule,
         weight=each(weight),
         apart=apart,
@@ -223,7 +223,9 @@ def _step_size(prices: Prices, counted: Array, pinned: Array, pointer: str) -> A
     """`[S]`, given the probability that the stage cost counts."""
     size = prices.size
     if pointer == "optimal":
-        # The pointer turns off where the cost is high, and then hardly feels it.
+        # The pointer turns off where a cost is far above the least, and then hardly feels it.
         excess = jax.lax.stop_gradient(row_min(jnp.where(prices.allowed, prices.cost, np.inf)))
-        size = jnp.where(counted < 1, size / (1 + (1 - counted) * jnp.maximum(excess, 0)), size)
+        excess = jnp.where(excess == np.inf, 0, excess)
+        felt = 1 / (1 + (1 - counted) * jnp.maximum(excess, 0))
+        size = jnp.where((excess == 0) & (counted < 1), 0, felt * (abs(excess) + felt * size))
     return jnp.where(pinned, 0, counted * size)

@@ -2,7 +2,7 @@
 
 Costs tie if rounding could have put them in either order. The choice under pointer 0 changes
 behaviour a great deal and the value hardly at all, so it must not hang on the precision. There the
-costs that the values came from count as good to float32's digits, in float64 too.
+costs that the values came from count as good to five digits, in float64 too.
 """
 
 from typing import NamedTuple
@@ -20,6 +20,8 @@ from dfpd_jax.tabular.stages import Stage
 
 SINGLE_UNIT = float(np.finfo(np.float32).eps)
 
+# With `_ULPS`, this makes five digits. Float32's own error is then a small part of a tie's width.
+_COST_ERROR = 4 * SINGLE_UNIT
 # Each of two costs may be off by this many rounding units.
 _ULPS = 8
 # From this many entries on, it pays to skip the tie rule if nothing ties.
@@ -62,7 +64,7 @@ def rules(
             own = size + stage.cost_size + abs(row_min(costs))
             slack = _ULPS * unit * (own[..., None] + stage.future_size)
         else:
-            slack = _ULPS * (unit * size[..., None] + max(unit, SINGLE_UNIT) * stage.future_size)
+            slack = _ULPS * (unit * size[..., None] + max(unit, _COST_ERROR) * stage.future_size)
         tied = _overlapping(costs, slack)
         if faint is None:
             return tied
@@ -94,7 +96,8 @@ def rules(
         costs = jnp.where(tied, jnp.where(allowed, result.soft_costs, 0), np.inf)
         if stage.ideal_rule is None:
             return settle(near_lowest(costs, with_cost=True))
-        return soft_minimum(jnp.where(allowed, stage.ideal_rule, 1), costs)[1]
+        _, rule = soft_minimum(jnp.where(allowed, stage.ideal_rule, 1), costs)
+        return jnp.where(tied.sum(-1, dtype, keepdims=True) == 1, tied, rule)
 
     soft_rule = result.soft_rule
     if stage.ideal_rule is None:

@@ -109,7 +109,7 @@ def test_arrays_of_different_shapes_are_looped_over():
     [
         ({"y": 1.0}, {"keep": "mean"}, "keep must be one of"),
         ({"y": 1.0, "y_error": 1.0}, {"keep": "means"}, "the name 'y_error'"),
-        ({"y": 1.0}, {"keep": "means", "seeds": 2**32}, "seeds are distinct"),
+        ({"y": 1.0}, {"keep": "means", "seeds": 2**32}, "can be at most 2,147,483,647"),
     ],
 )
 def test_bad_input(result, options, message):

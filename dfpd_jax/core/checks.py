@@ -104,7 +104,7 @@ def check_count(name: str, x: Any) -> int:
     number = x.item() if getattr(x, "shape", None) == () else x
     if isinstance(number, bool) or not isinstance(number, numbers.Integral) or number < 1:
         raise ValueError(f"{name} must be a positive whole number, but got {x!r}.")
-    if number >= 2**31:
+    if int(number) >= 2**31:
         raise ValueError(f"{name} is {number:,}, but can be at most {2**31 - 1:,}.")
     return int(number)
 

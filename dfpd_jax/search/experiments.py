@@ -140,7 +140,7 @@ def _compile_to_fit(trace: Batched, runs: int, mesh: Mesh | None) -> tuple[Calla
     if jax.default_backend() == "cpu":
         budget = min(budget // (workers * devices), _CPU_CHUNK_BYTES)
         # Few sizes are used, so that sweeps of different lengths share their compiled code.
-        most = 768 if runs < 1 << 17 else 3072
+        most = 768 if runs < 1 << 14 else 1408 if runs < 1 << 17 else 2816
     each = min(-(-runs // (workers * devices)), most)
     executable, needed = trace.compile(each * devices, mesh)
     while needed > budget and each > 1:

@@ -98,8 +98,8 @@ class Ideal:
         if own.states:
             marks = reordered("the ideal", self.terminal(len(own.states)), own, wanted)
             terminal = tuple(np.flatnonzero(marks).tolist())
-        names = {"state_names": wanted.states, "action_names": wanted.actions}
-        return dataclasses.replace(self, **moved, **names, terminal_states=terminal)
+        moved |= {"state_names": wanted.states, "action_names": wanted.actions}
+        return dataclasses.replace(self, **moved, terminal_states=terminal)
 
     def matched(self, other: Any, options: dict[str, Any]) -> tuple["Ideal", dict[str, Any]]:
         """This ideal in the order of a model or a learner, and `options` in that order too."""

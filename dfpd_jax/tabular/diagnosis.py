@@ -94,7 +94,7 @@ def _named(ideal: "Ideal", marks: np.ndarray) -> str:
 def _forbidden(model: Any, ideal: "Ideal", options: Options) -> str:
     """Finds a state that has no action left, and the entry that rules out its first one."""
     opening, size = "The value is infinite in every state.", model_size("model", model)
-    allowed = unwrap(tabulate(lambda *x: price(*x, 1.0, 1.0).allowed, model, ideal))
+    allowed = unwrap(tabulate(lambda x, y: price(x, y, 1.0, 1.0).allowed, model, ideal))
     stuck = ~np.asarray(allowed).reshape(-1, *size).any(-1) & ~ideal.terminal(size[0])[None]
     if not stuck.any() and options.horizon is None:
         return (

@@ -109,8 +109,8 @@ def recurse(
             return result.value, stage.level[0], stage.dead, kept
 
         value, level, dead, kept = staged(back_up, t, dead)
-        levels = add_compensated(*levels, level - leak * levels[0])
-        offset = add_compensated(*offset, -leak * offset[0])
+        levels = add_compensated(levels[0], levels[1], level - leak * levels[0])
+        offset = add_compensated(offset[0], offset[1], -leak * offset[0])
         value, shift = _centre(value, offset[0], dead, dead | terminal)
         offset = add_compensated(*offset, shift)
         value = jnp.where(terminal, -offset[0], value)

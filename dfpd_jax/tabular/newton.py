@@ -97,7 +97,9 @@ def find(stage: Stage, values: Values, tolerance: Tolerance) -> tuple[Values, Ar
         change, common = jnp.where(singular, 0, change), jnp.where(singular, 0, common)
 
         moved = abs(change).max()
-        left = _linearisation_error(stage, now.result, change) + (shift + ROUNDING_ULPS * eps) * moved
+        left = (
+            _linearisation_error(stage, now.result, change) + (shift + ROUNDING_ULPS * eps) * moved
+        )
         settled = now.excuses(stage, jnp.where(singular, residual, left), tolerance, moved)
         shift = jnp.where(singular, damping, shift / 2 * drifts(shift, change, residual))
         hopeless = ~jnp.isfinite(now.residual.sum()) | ((shift > 0) & (shift < least))

@@ -18,7 +18,7 @@ from dfpd_jax.tabular.diagnosis import explain
 from dfpd_jax.tabular.plans import check_instant, decide, in_range
 from dfpd_jax.tabular.prices import price
 from dfpd_jax.tabular.residuals import Tolerance, rises, survey
-from dfpd_jax.tabular.stages import Stage, build_stage
+from dfpd_jax.tabular.stages import build_stage
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.ties import SINGLE_UNIT, Faint, rules
 from dfpd_jax.tabular.transitions import at_slots, entries, weighted, with_entries
@@ -119,7 +119,7 @@ def _replan(
 
 
 def _cost_change(ideal: "Ideal", model: Any, change: Array) -> Array:
-    """`[S, A]`, what a small `change`, `[A, K]`, to each state's rows would do to its stage cost."""
+    """`[S, A]`, what a small `change`, `[A, K]`, to each state's rows does to its stage cost."""
     chances = entries(model)
     direction = jnp.broadcast_to(change, chances.shape)
     return jax.jvp(lambda x: ideal.stage_cost(with_entries(model, x))[0], [chances], [direction])[1]

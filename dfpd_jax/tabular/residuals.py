@@ -96,7 +96,7 @@ class Survey(NamedTuple):
         return jnp.where(stage.pinned.all(), 0, nearest_zero(low, high))
 
     def excuses(self, stage: Stage, error: Array, tolerance: Tolerance, moved: Any = 0) -> Array:
-        """Whether a residual of `error` is small enough to stop at, once the values have `moved`."""
+        """Whether a residual of `error` is small enough to stop at, after the values `moved`."""
         shrunk = jnp.minimum(2 * moved, self.size)
         wanted = tolerance.relative * (self.size - shrunk + stage.step_size)
         noise = self.noise - ROUNDING_ULPS * jnp.finfo(error.dtype).eps * shrunk

@@ -4,7 +4,6 @@ Written with a plain exponential and logarithm, such a sum has an error of one r
 small it is. A small weight or a high temperature makes whole values smaller than that.
 """
 
-import functools
 import math
 
 import jax
@@ -74,8 +73,9 @@ def _exp_and_expm1(x: Array) -> tuple[Array, Array]:
     """XLA's own expm1 costs several exponentials, and does not vectorise in float64."""
     power, near = jnp.exp(x), abs(x) < _SERIES_REACH
     small, terms = jnp.where(near, x, 0), 12 if x.dtype == jnp.float64 else 6
-    coefficients = (1 / math.factorial(n) for n in range(terms, 0, -1))
-    series = functools.reduce(lambda tail, c: (tail + c) * small, coefficients, 0.0)
+    series = small * (1 / math.factorial(terms))
+    for n in range(terms - 1, 0, -1):
+        series = (series + 1 / math.factorial(n)) * small
     return power, jnp.where(near, series, power - 1)
 
 

@@ -90,14 +90,13 @@ def solve(
     if isinstance(model, np.ndarray) and jnp.result_type(model) != model.dtype:
         model = floored(model, jnp.result_type(float))
     # Names would be compiled for, and the solver has no use for them.
-    names = {"state_names": ideal.state_names, "action_names": ideal.action_names}
-    plan = _solve(model, dataclasses.replace(ideal, **dict.fromkeys(names)), options)
+    plan = _solve(model, dataclasses.replace(ideal, state_names=None, action_names=None), options)
     if is_traced(plan.converged) or not plan.converged:
         # The compiled code makes the same checks much faster, but cannot say what is wrong.
         _check(Checks(), model, ideal, options)
         if not is_traced(plan.converged):
             plan = _rescued(model, ideal, options, plan.value.dtype)
-    plan = dataclasses.replace(plan, **names)
+    plan = dataclasses.replace(plan, state_names=ideal.state_names, action_names=ideal.action_names)
     if isinstance(plan.source, Rules):
         return plan
     # The inputs are attached here, since compiled code would copy them.

@@ -25,6 +25,7 @@ app = typer.Typer(
 _FLAGS = {
     "newest_first=True": "--newest-first",
     "is right, pass False": "is right, pass --oldest-first",
+    "newest_first=False": "--oldest-first",
     "untried=True": "--untried",
 }
 

@@ -1,4 +1,4 @@
-"""Noticing that a log's rows run backwards in time.
+"""Noticing that a log's rows run backwards in time, or are shuffled.
 
 Each witness compares pairs of rows, and counts those that run forwards and backwards. The first
 witness with a clear verdict decides.
@@ -30,13 +30,13 @@ def is_clock(name: Any) -> bool:
     return bool(_CLOCK.fullmatch(plain(name)))
 
 
-def sign_of_reversal(
+def require_order(
     chain: np.ndarray,
     actions: np.ndarray,
     episodes: np.ndarray,
     clocks: Mapping[str, "pandas.Series"],
-) -> str | None:
-    """What shows that the newest rows come first, if anything does.
+) -> None:
+    """Refuses rows that do not seem to run from the oldest to the newest.
 
     Args:
         chain: `[N, 1]`, the number of each row's state, or `[N, 2]` with that of its next state.
@@ -44,6 +44,51 @@ def sign_of_reversal(
         episodes: `[N]`, the label of each row's episode.
         clocks: The columns that hold the time, by name.
     """
+    within, between = _signs_of_reversal(chain, actions, episodes, clocks)
+    for name, clock in clocks.items():
+        if not within and _is_shuffled(chain, episodes, clock):
+            raise ValueError(
+                f"The log's rows are not in the order of the column {name!r}. Sort each episode by "
+                "it. If the order is right, pass newest_first=False."
+            )
+    if sign := within or between:
+        raise ValueError(
+            f"The log seems to have its newest rows first, since {sign}. Sort it with the oldest "
+            "first, or pass newest_first=True to reverse it. If the order is right, pass False."
+        )
+
+
+def _is_shuffled(chain: np.ndarray, episodes: np.ndarray, clock: "pandas.Series") -> bool:
+    """Whether the rows belong in the clock's order. It may only be a duration, or an hour."""
+    import pandas
+
+    times = pandas.to_numeric(clock, errors="coerce")
+    if dated := clock.dtype.kind == "M" or times.isna().any():
+        dates = pandas.to_datetime(clock.astype(str), errors="coerce", format="ISO8601", utc=True)
+        times = dates.rank(method="dense")
+    if times.isna().any():
+        return False
+    codes, times = pandas.factorize(episodes)[0], times.to_numpy(float)
+    given, timed = np.argsort(codes, kind="stable"), np.lexsort((times, codes))
+    same = np.diff(codes[given]) == 0
+    if chain.shape[1] == 2:
+        before, after = ((chain[x[:-1], 1] == chain[x[1:], 0])[same] for x in (given, timed))
+        return _verdict(1 * after - before, _FEWEST_LINKS) > 0
+    # A clock that never repeats itself can have wrapped around only once.
+    falls = np.bincount(codes[given][1:][same & (np.diff(times[given]) < 0)], minlength=1)
+    gaps = np.diff(times[timed])[same]
+    if falls.max() < 2 or not gaps.all():
+        return False
+    return dated or (len(gaps) >= _FEWEST_LINKS and np.isclose(np.median(gaps), gaps.min(), atol=0))
+
+
+def _signs_of_reversal(
+    chain: np.ndarray,
+    actions: np.ndarray,
+    episodes: np.ndarray,
+    clocks: Mapping[str, "pandas.Series"],
+) -> tuple[str, ...]:
+    """What shows it within episodes, and what between them. Each is empty if nothing does."""
     import pandas
 
     codes, labels = pandas.factorize(episodes)
@@ -72,11 +117,10 @@ def sign_of_reversal(
         ticks = _ticks(numbers, numbers.index[:-1], numbers.index[1:])
         yield "the episodes' numbers fall", _verdict(ticks, 2)
 
-    for witnesses in (within(), between()):
-        sign, verdict = next(((sign, x) for sign, x in witnesses if x), ("", 0))
-        if verdict < 0:
-            return sign
-    return None
+    return tuple(
+        next((sign * (verdict < 0) for sign, verdict in witnesses if verdict), "")
+        for witnesses in (within(), between())
+    )
 
 
 def _verdict(votes: np.ndarray, fewest: int) -> int:

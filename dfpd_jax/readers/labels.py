@@ -18,6 +18,8 @@ _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>", "None", "NULL"
 
 # An exponent needs its sign, as programs write it, so that "2E3" stays the name of a room.
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]\d{1,3})?", re.ASCII)
+# No program pads a number with zeros, so "01" is a code.
+_CODE = re.compile(r"0\d+")
 _TRUTHS = {"false": 0, "true": 1}
 # Invisible characters, a closing stop, and the zeros after a whole number.
 _STRAY_MARKS = re.compile(r"[\x00\u200b\ufeff]|(?<=\w)[.,;]$|(?<=\d)[.,]0+$")
@@ -45,7 +47,8 @@ def looks_missing(cells: np.ndarray) -> np.ndarray:
 def is_gap(cells: np.ndarray) -> np.ndarray:
     """`[N]`, true where a cell is empty, or looks missing in a column of numbers."""
     missing = looks_missing(cells)
-    numeric = missing.any() and not missing.all() and all(map(_NUMBER.fullmatch, cells[~missing]))
+    others = set(cells[~missing]) if missing.any() else set()
+    numeric = others and all(_NUMBER.fullmatch(x) and not _CODE.fullmatch(x) for x in others)
     return missing if numeric else cells == ""
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dfpd_jax.readers.chronology import is_clock, sign_of_reversal
+from dfpd_jax.readers.chronology import is_clock, require_order
 from dfpd_jax.readers.delimited import locate, other_columns, read_columns
 from dfpd_jax.readers.labels import as_texts, is_gap, looks_missing, number_cells
 from dfpd_jax.tabular.aims import Ideal, require_ideal
@@ -118,7 +118,7 @@ def read_log(
             or else numbers by size and words by first appearance.
         actions: Likewise for the actions.
         newest_first: Whether to read the rows from the last to the first. By default they are
-            read from the first, and refused if they seem to run backwards.
+            read from the first, and refused if they seem to be out of order.
         encoding: The file's encoding. The default is UTF-8, with or without a byte-order mark.
 
     Returns:
@@ -149,23 +149,18 @@ def read_log(
     text = {role: as_texts(table[role]) for role in wanted if role in table}
     listed = {"state": states, "next_state": states, "action": actions}
     filled = {x: ~is_gap(text[x]) if listed.get(x) is None else text[x] != "" for x in text}
+    if states is None and next_state is not None:
+        filled["next_state"] &= ~_leads_nowhere(text)
     for role in filled:
         if role != "action":
-            _require(filled[role], place, f"has no {role}.")
-    if states is None and next_state is not None:
-        _refuse_missing_next_states(text, place)
+            _require_cells(filled[role], text[role], role, place)
     visited = table[[role for role in ("state", "next_state") if role in table]]
     states, numbers = number_cells("state", states, visited, np.ones(visited.shape, bool), place)
 
     episodes = text.get("episode", np.zeros(len(table)))
     clocks = {name: table[name] for name in table if name not in wanted}
-    if newest_first is None and (
-        sign := sign_of_reversal(numbers, text["action"], episodes, clocks)
-    ):
-        raise ValueError(
-            f"The log seems to have its newest rows first, since {sign}. Sort it with the oldest "
-            "first, or pass newest_first=True to reverse it. If the order is right, pass False."
-        )
+    if newest_first is None:
+        require_order(numbers, text["action"], episodes, clocks)
     continues = episodes[1:] == episodes[:-1]
     opens = ~table.assign(episode=episodes).duplicated("episode").to_numpy()
     if next_state is None:
@@ -176,7 +171,7 @@ def read_log(
         kept, reached = np.r_[continues, False], np.roll(numbers[:, 0], -1)
     else:
         kept, reached = np.ones(len(table), bool), numbers[:, 1]
-    _require(filled["action"] | ~kept, place, "has no action.")
+    _require_cells(filled["action"] | ~kept, text["action"], "action", place)
     if not kept.any():
         raise ValueError("The log holds no transition.")
     actions, taken = number_cells("action", actions, table[["action"]], kept[:, None], place)
@@ -224,15 +219,21 @@ def _closing_rows(table: "pandas.DataFrame") -> np.ndarray:
     return closing
 
 
-def _refuse_missing_next_states(text: dict[str, np.ndarray], place: Callable[[int], str]) -> None:
-    """A word such as NA is a state's name only if some row starts from it."""
-    cells = text["next_state"]
-    for word in sorted(set(cells[looks_missing(cells)]) - set(text["state"])):
-        complaint = (
-            f"has no next_state, only {word!r}. Leave such rows out. If that is the name of a "
-            "state, list all the states in states=."
-        )
-        _require(cells != word, place, complaint)
+def _leads_nowhere(text: dict[str, np.ndarray]) -> np.ndarray:
+    """`[N]`, true where the next state is a word such as NA, from which no row starts."""
+    import pandas
+
+    cells = pandas.Index(text["next_state"])
+    return looks_missing(cells) & ~cells.isin(text["state"])
+
+
+def _require_cells(
+    filled: np.ndarray, cells: np.ndarray, role: str, place: Callable[[int], str]
+) -> None:
+    word, names = cells[filled.argmin()], "actions" if role == "action" else "states"
+    remedy = f" If that is a name, list all the {names} in {names}=." * (role != "episode")
+    found = f", only {word!r}. Leave such rows out.{remedy}" if word else "."
+    _require(filled, place, f"has no {role}{found}")
 
 
 def _require(good: np.ndarray, place: Callable[[int], str], complaint: str) -> None:

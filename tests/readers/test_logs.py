@@ -299,3 +299,34 @@ def test_the_packaged_log_is_the_repositorys_and_is_found_from_anywhere(tmp_path
     monkeypatch.setenv("HOME", str(PUMP.parent))
     assert PUMP.read_bytes() == dfpd.examples.logged.PUMP.read_bytes()
     assert (dfpd.examples.pump_log().transitions == dfpd.read_log("~/pump.csv").transitions).all()
+
+
+@pytest.mark.parametrize("columns", ["next_state timestamp", "episode Step", "timestamp"])
+def test_a_log_that_is_shuffled_or_sorted_by_state_is_refused(read, columns):
+    options = {} if "next_state" in columns else {"next_state": None}
+    for seed in range(5):
+        frame = walks(seed, episodes=3)[["state", "action", *columns.split()]]
+        first = ["episode"] * ("episode" in columns)
+        for rows in (frame.sample(frac=1, random_state=seed), frame.sort_values("state")):
+            rows = rows.sort_values(first, kind="stable")
+            for reader in (dfpd.read_log, lambda x, **given: read(x.to_csv(index=False), **given)):
+                with pytest.raises(ValueError, match=f"order of the column '{columns.split()[-1]}"):
+                    reader(rows, **options)
+            assert dfpd.read_log(rows, newest_first=False, **options).size == (4, 2)
+
+
+@pytest.mark.parametrize("next_state", ["next_state", None])
+def test_a_duration_or_a_clock_that_wraps_is_no_sign_of_shuffling(next_state):
+    for seed in range(20):
+        frame = walks(seed, episodes=3)
+        waits = np.random.default_rng(seed).exponential(size=len(frame))
+        frame = frame.assign(time=waits, hour=(frame.Step + 20) % 24, day=frame.Step % 7)
+        assert dfpd.read_log(frame, next_state=next_state).opens.sum() == 3
+
+
+def test_na_is_a_name_among_codes_and_among_numbers_only_if_it_is_listed(read):
+    text = "state,action,next_state\n{0},go,NA\nNA,go,{0}"
+    assert read(text.format("01")).states == ("01", "NA")
+    with pytest.raises(ValueError, match=r"Line 3 .* only 'NA'.* list all the states in states="):
+        read(text.format("1"))
+    assert read(text.format("1"), states=[1, "NA"]).transitions.tolist() == [[0, 0, 1], [1, 0, 0]]

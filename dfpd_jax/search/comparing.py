@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import pandas
     import xarray
 
+_ROUNDINGS = 8
+
 
 def compare(
     key: Array,
@@ -51,8 +53,8 @@ def compare(
     Returns:
         A table with a row for each agent. It has the "mean" and its standard "error", the
         "difference" from the baseline and its "difference_error", the "low" and "high" ends of the
-        difference's interval, and whether that leaves out 0, "significant". A measure with a value
-        for each step or episode has a row for each agent and each of those.
+        difference's interval, and whether it is more than noise and rounding, "significant". A
+        measure with a value for each step or episode has a row for each agent and each of those.
 
     Raises:
         ValueError: If an argument is malformed, or a run fails or has an infinite score.
@@ -174,6 +176,8 @@ def best_cell(
         )
         if not found.any():
             raise ValueError(f"The baseline has {axis}={value!r}, which is not among {labels}.")
+        if labels.dtype.kind == "f":  # 1 - 1e-7 is close to 1, but is another setting.
+            found = labels == min(labels[found].tolist(), key=lambda x: abs(x - value))
         means = means.isel({axis: found})
     place = np.unravel_index(np.argmin(-means.values if maximise else means.values), means.shape)
     return {
@@ -193,12 +197,16 @@ def paired_table(samples: Mapping[str, np.ndarray], confidence: float) -> "panda
         if not np.isfinite(row).all():
             fault = "a score of NaN" if np.isnan(row).any() else "an infinite score"
             raise ValueError(f"Some runs of {name!r} have {fault}, so it has no mean.")
-    scores = np.array(list(samples.values()), float)
+    given = np.array(list(samples.values()))
+    scores = given.astype(float)
     seeds, changes = scores.shape[1], scores - scores[0]
     if seeds < 2:
         raise ValueError("A comparison needs 2 or more runs, to measure the noise.")
     change, noise = changes.mean(1), changes.std(1, ddof=1) / np.sqrt(seeds)
     reach = scipy.stats.t.ppf((1 + confidence) / 2, seeds - 1) * noise
+    # Rounding can lean the same way on every seed, and then leaves no noise to hide in.
+    precision = np.finfo(given.dtype if given.dtype.kind == "f" else float)
+    rounding = _ROUNDINGS * float(precision.eps) * abs(scores[0]).mean(0)
     columns = {
         "mean": scores.mean(1),
         "error": scores.std(1, ddof=1) / np.sqrt(seeds),
@@ -206,7 +214,7 @@ def paired_table(samples: Mapping[str, np.ndarray], confidence: float) -> "panda
         "difference_error": noise,
         "low": change - reach,
         "high": change + reach,
-        "significant": abs(change) > reach,
+        "significant": abs(change) > np.maximum(reach, rounding),
     }
     index: Any = list(samples)
     if scores.ndim > 2:

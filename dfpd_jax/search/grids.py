@@ -70,6 +70,8 @@ def _length(name: str, values: Any) -> int:
     check_name("An axis", name)
     if name == "seed":
         raise ValueError("The grid cannot have an axis called 'seed'. Pass seeds=N instead.")
+    if isinstance(values, range) and values:
+        return values.index(values[-1]) + 1  # `len` would overflow.
     listed = isinstance(values, list | tuple | range)
     if not (listed or getattr(values, "shape", None)) or len(values) == 0:
         raise ValueError(f"grid[{name!r}] must list one or more values, but got {values!r}.")

@@ -85,3 +85,19 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_baseline_is_not_confused_with_a_setting_that_is_close_to_it():
+    gammas = {"gamma": [1 - 1e-7, 1.0], "seed": range(4)}
+    table = dfpd.compare_best(xarray.DataArray([[0.0] * 4, [1.0] * 4], gammas), {"gamma": 1})
+    assert table.gamma.tolist() == [1, 1 - 1e-7]
+    assert table.difference.tolist() == [0, -1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_is_not_significant(dtype):
+    plain = np.random.default_rng(0).uniform(1, 2, 200).astype(dtype)
+    for steps, significant in (2, False), (100, True):
+        rows = np.stack([plain, plain - steps * np.spacing(plain)])
+        data = xarray.DataArray(rows, {"weight": [1, 0.5], "seed": range(200)})
+        assert dfpd.compare_best(data, {"weight": 1}).significant["best"] == significant

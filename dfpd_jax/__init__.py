@@ -5,11 +5,17 @@ are imported when they are first used, so that `dfpd --help` does not wait for J
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0"
 
 _MODULES = "examples", "linear", "plot"
+
+if "jax" in sys.modules:
+    # This module adds to the keys of JAX's caches, so whatever was compiled before it was imported
+    # would be compiled again.
+    importlib.import_module(f"{__name__}.core.tracing")
 
 if TYPE_CHECKING:
     from dfpd_jax import examples as examples

@@ -84,3 +84,12 @@ print("jax" in sys.modules)
 """)
     assert "--forgettings" in output
     assert output.split()[-1] == "False"
+
+
+def test_a_jitted_function_that_is_the_first_to_use_the_package_is_traced_once():
+    output = run("""
+import jax, dfpd_jax as dfpd
+function = jax.jit(lambda x: print(dfpd.solve.__name__))
+function(1.0), function(1.0)
+""")
+    assert output.split() == ["solve"]

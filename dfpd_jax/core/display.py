@@ -47,7 +47,9 @@ def summary(describe: Callable[[Any], Iterable[str]]) -> Callable[[Any], str]:
                 return "\n".join(_batch(result, flags))
             lines = iter(describe(result))
             if not flags:
-                return f"{next(lines)}\nNOT CONVERGED: the input was invalid, or a solver failed."
+                return (
+                    f"{next(lines)}\nNOT CONVERGED: make the call outside jit and vmap to see why."
+                )
             return "\n".join(lines)
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             return outline(result)

@@ -13,8 +13,9 @@ __version__ = "0.3.0"
 _MODULES = "examples", "linear", "plot"
 
 if "jax" in sys.modules:
-    # This module adds to the keys of JAX's caches, so whatever was compiled before it was imported
+    # These modules add to the keys of JAX's caches, so whatever was compiled before their import
     # would be compiled again.
+    importlib.import_module(f"{__name__}.core.devices")
     importlib.import_module(f"{__name__}.core.tracing")
 
 if TYPE_CHECKING:

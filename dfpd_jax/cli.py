@@ -88,7 +88,7 @@ def study(
         _option(
             "'cost' or 'stage_cost' to minimise that, or a state's name to maximise its share of "
             "the steps, or of the endings if it is terminal. Costs are per episode if there are "
-            "terminal states, and otherwise per step.",
+            "terminal states or a final loss, and otherwise per step.",
             "s3 for thesis and switching, stage_cost for Gymnasium, otherwise cost",
         ),
     ] = None,

@@ -210,8 +210,29 @@ def test_a_setting_with_a_failed_run_is_passed_over():
     assert factors._choice(chosen, settings, losses) == [2, 1]
     with pytest.warns(UserWarning, match=r"2 of the 4 cells .*: \(0.1, 1.0\), \(1.0, 0.5\)"):
         assert factors._best_cell(chosen, settings, losses, None).tolist() == [0.5, 1]
-    with pytest.raises(ValueError, match="not finite for any setting with weight 1"):
-        factors._choice(chosen, settings[[0, 1, 3]], losses[[0, 1, 3]])
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [(np.inf, "the agent does what the ideal forbids"), (np.nan, "the runs fail. temperature")],
+)
+def test_a_study_without_a_finite_baseline_names_the_one_cause(loss, cause):
+    settings, losses = np.array([[0.5, 1], [1, -1]]), np.array([[0.0], [loss]])
+    with pytest.raises(ValueError, match=f"any setting with weight 1, since {cause}"):
+        factors._choice(subject(request("paper")), settings, losses)
+
+
+def test_a_final_loss_counts_so_that_ignoring_it_is_no_gain(tmp_path):
+    """Paying 1 to leave the first state saves 10 at the end, which a low weight undervalues."""
+    model, loss = np.eye(2)[[[0, 1, 1], [1, 1, 1]]], [[0, 1, 2], [0.1, 0.1, 0.1]]
+    np.savez(tmp_path / "p.npz", model=model, loss=loss, final_loss=[10, 0], start=[1.0, 0])
+    options = "--agent plan --steps 4 --weights 0.01 --out"
+    result = study(tmp_path / "p.npz", *options.split(), tmp_path / "out")
+    assert result.exit_code == 0, result.output
+    assert "Discounting was not found to help" in result.stdout
+    assert row(result, "no discounting").split()[-1] == "1"
+    assert row(result, "best on the true model").split()[-2:] == ["1", "0"]
+    assert row(result, "best grid cell").endswith("yes, worse")
 
 
 @pytest.mark.parametrize(("gain", "chosen"), [(1e-15, 0), (1e-8, 0), (1e-4, 1)])

@@ -20,6 +20,8 @@ class Advice:
         weight: The weight that scored best on half of the draws, if it also beat weight 1 by more
             than noise on the other half. Otherwise 1.
         temperature: The temperature that scored best at that weight.
+        edge: "lowest" or "highest" if that temperature is so among several that were tried, and
+            did better than the next. One beyond it may then do better still.
         rule: The probability of each action, in columns, in each state that is neither terminal
             nor `unadvised`.
         unadvised: The states in which the log shows no action that the ideal allows.
@@ -36,6 +38,7 @@ class Advice:
 
     weight: float
     temperature: float
+    edge: str | None = None
     rule: "pandas.DataFrame"
     unadvised: tuple[str, ...]
     comparison: "pandas.DataFrame"
@@ -51,7 +54,8 @@ class Advice:
         verdict = "no other beat it" if self.weight == 1 else "it beat weight 1"
         yield f"Advice: weight {self.weight:g}, since {verdict} by more than noise"
         facts = {
-            "temperature": display.number(self.temperature),
+            "temperature": display.number(self.temperature)
+            + f", the {self.edge} tried" * bool(self.edge),
             "scores": f"{self.scores.name} per {'episode' if self.by_episode else 'step'}",
             "at weight 1": display.number(plain["mean"], plain.error),
         }

@@ -63,7 +63,7 @@ def advise(
         ideal: The aims, over the log's states and actions, such as one from `preferences`.
         weights: The weights to try. 1 is always added, as the baseline.
         temperature: The temperature, or a list from which each weight gets its best. By default,
-            six from 0.0001 to 3, in units of a typical stage cost unless the measure is "cost".
+            six from 0.0001 to 3, in units of a typical stage cost unless the rule's cost counts.
         untried: Whether to consider actions in states where the log never tried them. Only the
             prior says what they do.
         measure: What to minimise, "cost" or "stage_cost".
@@ -103,8 +103,8 @@ def advise(
         learner, mean = fit.learner(aims), fit.model(aims)
         belief = learner.init(aims)
         if temperature is None:
-            # The cost is defined at temperature 1. The other measures fix no unit.
-            unit = 1.0 if name == "cost" else _typical_cost(aims, mean)
+            # The rule's own cost is defined at temperature 1. Nothing else fixes a unit.
+            unit = 1.0 if name == "cost" and ideal.rule is not None else _typical_cost(aims, mean)
             temperature = [unit * x for x in _TEMPERATURES]
         tried, warmths = np.union1d(weights, 1.0).tolist(), np.ravel(temperature).tolist()
         rules = np.array(
@@ -131,6 +131,7 @@ def advise(
     return Advice(
         weight=weight,
         temperature=warmth,
+        edge=_edge(results.planned.values[..., tried.index(weight)].mean(0), warmths, warmth),
         rule=log.labelled(rule).loc[~(terminal | unknown | dead)],
         unadvised=tuple(log.states[i] for i in np.flatnonzero(unknown | dead)),
         comparison=comparison,
@@ -209,6 +210,15 @@ def _at_best_temperatures(
         "temperature": ("weight", np.array(temperatures, float)[best]),
     }
     return xarray.DataArray(grid[:, best, range(len(weights))].T, coords, ("weight", "seed"))
+
+
+def _edge(means: np.ndarray, temperatures: list[float], chosen: float) -> str | None:
+    """The end of the `temperatures` that is `chosen`, unless their `means` are level there."""
+    ordered, places = np.unique(temperatures, return_index=True)
+    for name, end, inward in ("lowest", 0, 1), ("highest", -1, -2):
+        if len(ordered) > 1 and chosen == ordered[end]:
+            return None if np.isclose(*means[places[[end, inward]]], _ROUNDING, 0) else name
+    return None
 
 
 def _comparison(

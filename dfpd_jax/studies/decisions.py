@@ -168,6 +168,10 @@ def _rule(advice: dfpd.Advice) -> str:
         f"{part} at weight {advice.weight:g} and temperature {advice.temperature:.4g}:",
         shown.to_string(float_format="{:.3f}".format),
     ]
+    if advice.edge:
+        lines.append(
+            f"That temperature is the {advice.edge} of those tried. Try --temperature beyond it."
+        )
     if advice.unadvised:
         lines.append(f"No advice where the log shows no allowed action: {_some(advice.unadvised)}.")
     return "\n".join(lines)

@@ -5,8 +5,9 @@ import functools
 import itertools
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NoReturn
 
+import jax
 import numpy as np
 import pandas
 import xarray
@@ -96,15 +97,25 @@ def _choice(subject: Subject, settings: np.ndarray, losses: np.ndarray) -> list[
     means = searching.mean_losses(losses)
     plain = int(np.where(settings[:, 0] == 1, means, np.inf).argmin())
     if settings[plain, 0] < 1 or np.isinf(means[plain]):
-        subject.usual_agent()  # If it cannot be built, its own error gives the cause.
-        raise ValueError(
-            f"The {subject.target.title} is not finite for any setting with weight 1. Either the "
-            "runs fail, or the agent does what the ideal forbids: give that a finite loss, or "
-            "choose a state's share with --score."
-        )
+        _refuse(subject, settings[settings[:, 0] == 1], losses[settings[:, 0] == 1])
     best = int(means.argmin())
     table = _paired(subject, {report.BASELINE: losses[plain], report.TUNED: losses[best]})
     return [plain, best if table.significant[report.TUNED] else plain]
+
+
+def _refuse(subject: Subject, settings: np.ndarray, losses: np.ndarray) -> NoReturn:
+    """Says why none of the `settings`, which have weight 1, has a finite score."""
+    opening = f"The {subject.target.title} is not finite for any setting with weight 1, since"
+    if not np.isnan(losses).any(1).all():
+        raise ValueError(
+            f"{opening} the agent does what the ideal forbids. Give that a finite loss, or choose "
+            "a state's share with --score."
+        )
+    try:  # Outside a sweep, a failure names its cause.
+        subject.run(jax.random.key(0), settings[0], runs=subject.fresh_seeds)
+    except ValueError as error:
+        raise ValueError(f"{opening} the runs fail. {error}") from None
+    raise ValueError(f"{opening} a few of the runs fail.")
 
 
 def _best_cell(

@@ -30,7 +30,7 @@ def study_problem(request: Request) -> report.Report:
     chosen = subject(request)
     study, files = factors.carry_out(request, chosen, report.PROBLEM_FILES)
     files["histograms.png"] = figures.histograms(study.comparison)
-    if chosen.episodes:
+    if chosen.target.terminal_states:
         files[report.SUMMARY] += f"\n\n{report.endings(study.comparison, chosen.target)}"
     return report.Report(files=files, settings=chosen.settings)
 
@@ -42,6 +42,7 @@ def subject(request: Request) -> Subject:
     states, actions = problem.size
     labels = problem.state_names or tuple(map(str, range(states)))
     target = request.target(score, labels, problem.ideal.terminal_states)
+    target = dataclasses.replace(target, has_final_loss=problem.ideal.final_loss is not None)
     known = _alike(problem.design_model, problem.true_model)
     small = known and states <= _MOST_STATES_TO_LEARN
     options = {"ties": _LEARNING_EXAMPLES.get(name, "soft")} | request.only("gamma")
@@ -142,6 +143,7 @@ def _best_plan(problem: dfpd.Problem, target: Target, costs: np.ndarray) -> dfpd
     aims = dfpd.ideal(
         loss=dfpd.varying(loss) if loss.ndim == 3 else loss,
         arrival_loss=arrival_loss,
+        final_loss=None if target.maximise else ideal.final_loss,
         rule=ideal.rule if not target.maximise and target.name == "cost" else None,
         terminal_states=ideal.terminal_states,
     )

@@ -101,12 +101,19 @@ class Target:
     Attributes:
         name: The name of the measure or of the state.
         state: The state's number, or None for a cost.
-        terminal_states: Those of the problem. If it has any, scores are by episode.
+        terminal_states: Those of the problem.
+        has_final_loss: Whether the problem has one, which then counts toward either cost.
     """
 
     name: str
     state: int | None
     terminal_states: tuple[int, ...]
+    has_final_loss: bool = False
+
+    @property
+    def by_episode(self) -> bool:
+        """Whether the way in which a run ends matters, so that a mean per step would mislead."""
+        return bool(self.terminal_states) or self.has_final_loss
 
     @property
     def maximise(self) -> bool:
@@ -120,10 +127,12 @@ class Target:
             return f"share ending in {self.name}"
         if self.maximise:
             return f"share of {self.name}"
-        return self.name.replace("_", " ") + " per episode" * bool(self.terminal_states)
+        return self.name.replace("_", " ") + " per episode" * self.by_episode
 
     def of(self, results: "xarray.Dataset") -> "xarray.DataArray":
         """The target in a sweep's results, averaged over any episodes."""
         shares = "ending_share" if self.state in self.terminal_states else "state_share"
         scores = results[self.name] if self.state is None else results[shares][..., self.state]
-        return scores.mean("episode", skipna=False) if self.terminal_states else scores
+        if self.has_final_loss and not self.maximise:
+            scores = scores + results.final_cost
+        return scores.mean("episode", skipna=False) if self.by_episode else scores

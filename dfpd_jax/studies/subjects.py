@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 import dfpd_jax as dfpd
@@ -31,7 +32,7 @@ class Subject:
         grid: The values of the factors to sweep.
         seeds: The runs in each cell of the grid, or None for a plan, whose score is exact.
         fresh_seeds: The runs for each row of the table.
-        episodes: The episodes in a run, or None if the problem has no terminal state.
+        episodes: The episodes in a run, or None if the score is per step.
         unit: A typical size of the target.
         best_plan: Builds the best rule on the true model, if that is defined.
         description: A sentence on the problem and the agent.
@@ -51,12 +52,12 @@ class Subject:
     description: str
     settings: dict[str, Any]
 
-    def run(self, key: Array, settings: Array) -> dfpd.Score:
-        """The score of one run with the `settings`, `[P]`, or a plan's exact score."""
+    def run(self, key: Array, settings: Array | np.ndarray, runs: int = 1) -> dfpd.Score:
+        """The score of `runs` runs with the `settings`, `[P]`, or a plan's exact score."""
         agent = self.agent(**dict(zip(self.ranges, settings, strict=True)))
         if self.seeds is None:
             return self.exact_score(agent)
-        return dfpd.evaluate(key, self.problem, agent, runs=1, episodes=self.episodes)
+        return dfpd.evaluate(key, self.problem, agent, runs=runs, episodes=self.episodes)
 
     def exact_score(self, plan: Any) -> dfpd.Score:
         """A plan's expected score, which is the same in every episode."""
@@ -106,10 +107,12 @@ def choose_agent(
 ) -> Subject:
     """The subject with the agent that was asked for. `opening` begins its description."""
     kind = request.given.get("agent", agents.default)
-    learns, episodic = kind == "adaptive", bool(target.terminal_states)
+    learns, episodic = kind == "adaptive", target.by_episode
     grid = {"weight": sorted({*request.grid("weights", agents.grids[0]), 1.0})}
     if not episodic:
-        request.refuse(["episodes"], "applies only to a problem with terminal states")
+        request.refuse(
+            ["episodes"], "applies only to a problem with terminal states or a final loss"
+        )
     if learns:
         grid["forgetting"] = request.grid("forgettings", agents.grids[1])
         effort = _EPISODIC_SEEDS | {"episodes": _EPISODES} if episodic else _SEEDS

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
+from dfpd_jax.studies import decisions
 
 KEY = jax.random.key(0)
 AS_GIVEN = {"temperature": 1, "untried": True}
@@ -245,3 +246,16 @@ def test_with_terminal_states_a_rule_is_scored_by_its_episodes():
     assert safe.scores.name == "ending_share"
     row = safe.comparison.loc["logged"]
     assert abs(row["mean"] - 40 / 45) < 4 * row.error
+
+
+@pytest.mark.parametrize(
+    ("temperatures", "edge"),
+    [([3, 10], "lowest"), ([0.01, 0.1], "highest"), ([1, 0.01, 100], None), (1, None)],
+)
+def test_a_best_temperature_at_the_edge_of_those_tried_is_named(fit, temperatures, edge):
+    """The cost is least near temperature 1."""
+    options = {"weights": [1], "temperature": temperatures, "draws": 8}
+    advice = dfpd.advise(KEY, fit, pump_ideal(fit.log), **options)
+    assert advice.edge == edge
+    assert (f"the {edge} tried" in repr(advice)) == bool(edge)
+    assert (f"the {edge} of those tried" in decisions._rule(advice)) == bool(edge)

@@ -193,6 +193,7 @@ def test_looped_values_arrive_as_they_were_given():
         (lambda key, n: jnp.ones(n), {"n": [1, 2]}, 1, "change their names or shapes"),
         (lambda key, x: jnp.ones(1000), {"x": [0.5]}, 10**9, "GiB, and the limit is"),
         (lambda key, a, b: a, {"a": range(10**5), "b": np.arange(10**5)}, 1, "GiB, and the limit"),
+        (lambda key, a: a, {"a": range(10**20)}, 1, "GiB, and the limit"),
         (lambda key, a: a, {"a": range(10**12)}, 1, "1,000,000,000,000 cells"),
         (lambda key, a, b: a, {"a": range(10**4), "b": range(10**4)}, 1, "compiled 100,000,000"),
     ],

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from dfpd_jax.readers import DEFAULT_STEPS
 from dfpd_jax.readers.spaces import numberings
 
 # Any other wrapper may change what `step` returns, unknown to the table.
@@ -24,7 +25,7 @@ _PASSIVE_WRAPPERS = {
     "RenderCollection",
     "TimeLimit",
 }
-_STEPS, _LONGEST_EPISODE = 4000, 100
+_STEPS, _LONGEST_EPISODE = 4000, DEFAULT_STEPS
 # Over a whole walk, a true table fails by chance less than once in 10,000 times.
 _LEAST_CHANCE, _MOST_DEVIATIONS = 1e-9, 6
 _REMEDY = (
@@ -70,8 +71,13 @@ def check_classes(wrappers: list[Any], core: Any, *, own_start: bool) -> None:
         )
 
 
-def check_behaviour(core: Any, outcomes: Outcomes, start: np.ndarray | None) -> None:
-    """Refuses an environment whose steps belie the table, or whose resets belie `start`, `[S]`."""
+def check_behaviour(
+    core: Any, outcomes: Outcomes, start: np.ndarray | None, limit: int | None
+) -> None:
+    """Refuses an environment whose steps belie the table, or whose resets belie `start`, `[S]`.
+
+    Nor may it cut an episode off before the time `limit`. None leaves either unchecked.
+    """
     if not (_definers(core, "step") and _definers(core, "reset")):
         return
     try:
@@ -87,6 +93,11 @@ def check_behaviour(core: Any, outcomes: Outcomes, start: np.ndarray | None) -> 
         raise ValueError(
             f"{name}'s reset does not draw the state of the first step from "
             "initial_state_distrib. Give start=."
+        )
+    if (shortest := min(seen.pop("truncated", [np.inf]))) < (limit or 0):
+        raise ValueError(
+            f"{name}'s step cut an episode off after {shortest} steps, which its table P does not "
+            "show. Give its time limit as steps=."
         )
 
     surprises: list[float] = []
@@ -123,7 +134,8 @@ def _definers(env: Any, method: str) -> list[type]:
 def _walk(env: Any) -> Iterator[tuple[Any, Any]]:
     """Yields (None, state) at a reset, and ((state, action), (arrival, reward)) at a step.
 
-    An arrival is twice the next state, plus 1 if the episode terminated.
+    An arrival is twice the next state, plus 1 if the episode terminated. An episode that is cut off
+    yields ("truncated", its length).
     """
     observations, moves = numberings(env)
     age, state = _LONGEST_EPISODE, 0
@@ -134,6 +146,8 @@ def _walk(env: Any) -> Iterator[tuple[Any, Any]]:
         observation, reward, terminated, truncated, _ = env.step(moves.element(int(action)))
         next_state = observations.number(observation)
         yield (state, int(action)), (2 * next_state + bool(terminated), float(reward))
+        if truncated and not terminated:
+            yield "truncated", age + 1
         age, state = _LONGEST_EPISODE if terminated or truncated else age + 1, next_state
 
 

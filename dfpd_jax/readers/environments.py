@@ -80,7 +80,9 @@ def from_gymnasium(
         limit = min((vars(x)["_max_episode_steps"] for x in timers), default=DEFAULT_STEPS)
         result = _assemble(core, outcomes, first, limit if steps is None else steps, sparse)
         if not trust_table:
-            check_behaviour(core, outcomes, first if start is None else None)
+            check_behaviour(
+                core, outcomes, first if start is None else None, None if steps else limit
+            )
     return result
 
 

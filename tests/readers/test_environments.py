@@ -187,3 +187,21 @@ def test_a_table_over_tuples_is_flattened_in_c_order():
     assert board.action_names == ("(0, 0)", "(0, 1)", "(1, 0)", "(1, 1)")
     assert board.true_model.argmax(-1)[::5].tolist() == [[0, 1, 3, 4], [5, 3, 2, 0]]
     assert board.start.argmax() == 1
+
+
+def test_a_time_limit_inside_step_must_be_given():
+    class Hurried(gymnasium.Env):
+        __init__, move = Corridor.__init__, Corridor.step
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.state, self.age = 10, 0
+            return self.state, {}
+
+        def step(self, action):
+            self.age += 1
+            return *self.move(action)[:3], self.age == 3, {}
+
+    with pytest.raises(ValueError, match=r"after 3 steps.* steps="):
+        dfpd.from_gymnasium(Hurried())
+    assert dfpd.from_gymnasium(Hurried(), steps=3).steps == 3

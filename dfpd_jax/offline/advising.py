@@ -217,7 +217,8 @@ def _edge(means: np.ndarray, temperatures: list[float], chosen: float) -> str | 
     ordered, places = np.unique(temperatures, return_index=True)
     for name, end, inward in ("lowest", 0, 1), ("highest", -1, -2):
         if len(ordered) > 1 and chosen == ordered[end]:
-            return None if np.isclose(*means[places[[end, inward]]], _ROUNDING, 0) else name
+            level = np.isclose(means[places[end]], means[places[inward]], rtol=_ROUNDING, atol=0)
+            return None if level else name
     return None
 
 

@@ -28,7 +28,7 @@ from dfpd_jax.loop.visits import as_tables
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 from dfpd_jax.tabular.expectations import expected
-from dfpd_jax.tabular.ordering import Names, by_labels, names_of
+from dfpd_jax.tabular.ordering import Names, by_labels, names_of, require_order
 from dfpd_jax.tabular.plans import Plan, as_agent
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.transitions import is_sparse
@@ -107,6 +107,7 @@ class Problem:
         """Checks everything that a run depends on."""
         check_durations(self.steps, "number of steps", true_model=self.true_model, ideal=self.ideal)
         self.ideal.check(checks, self.size)
+        require_order("the ideal", names_of(self.ideal), names_of(self), "Use ideal.in_order().")
         self.ideal.check_model(checks, "true_model", self.true_model)
         check_constant("start", self.start)
         check_shape(

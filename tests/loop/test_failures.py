@@ -124,3 +124,15 @@ def test_a_traced_failure_at_any_time_spoils_the_whole_sampled_score(form):
     for x in (slopes, *scores.measures.values(), *scores.error.measures.values()):
         assert np.isnan(x[failed]).all()
         assert np.isfinite(x[~failed]).all()
+
+
+def test_an_ideal_that_replaces_a_problems_own_must_be_in_its_order():
+    def ideal(*states):
+        return dfpd.preferences(states, 3, prefer="a")
+
+    problem = dfpd.problem(true_model=np.full((2, 3, 2), 0.5), ideal=ideal("a", "b"), steps=2)
+    other, rule = dataclasses.replace(problem, ideal=ideal("b", "a")), np.full((2, 3), 1 / 3)
+    with pytest.raises(ValueError, match="in_order"):
+        dfpd.evaluate_exact(other, rule)
+    with pytest.raises(ValueError, match="in_order"):
+        dfpd.evaluate(jax.random.key(0), other, rule)

@@ -184,9 +184,9 @@ class Dirichlet:
         """The posterior mean: `[S, A, S]`, or sparse if the possible transitions are listed."""
         return _table(belief.successors, _mean(belief))
 
-    def departure(self, belief: Belief, state: Any) -> Array:
+    def departure(self, belief: Belief, state: Any) -> Array | None:
         """`[A, K]`, one state's model less the prior's, with the digits that subtracting loses."""
-        return _departure(belief, state)
+        return _departure(belief, state) if type(self).model is Dirichlet.model else None
 
     def sample(self, key: Array, belief: Belief) -> Any:
         """A model drawn from the posterior."""

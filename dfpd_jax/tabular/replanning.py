@@ -77,7 +77,8 @@ def _replan(
     planner, model, departure = cast((planner, model, departure), start.dtype)
     ideal, options = at_time((planner.ideal, planner.options), t)
     checks = Checks(traced=True)
-    ideal.check_model(checks, "the learner's model", model, learnt=True)
+    if departure is None:  # A posterior mean is a model if its prior is, and that has been checked.
+        ideal.check_model(checks, "the learner's model", model, learnt=True)
     prices = price(model, ideal, options.temperature, options.gamma)
 
     def row(tree: Any) -> Any:
@@ -86,14 +87,15 @@ def _replan(
     result: Backup
     if options.horizon is None:
         stage = build_stage(prices, ideal, options)
-        # With no weight on the costs all actions tie exactly, which earlier values would blur.
-        warm = start * (next(iter(options.weights.values())) > 0).any()
-        values, valid = stationary.fixed_point(stage, warm, Tolerance(relative=options.tolerance))
+        # Values scale with the weight on the costs, which can change by many orders in a step.
+        unit, tolerance = stage.counted.max(), Tolerance(relative=options.tolerance)
+        values, valid = stationary.fixed_point(stage, start * unit, tolerance)
         here, lowest = row(stage), stationary.lowest_value(stage, values)
         own = values._replace(high=row(values.high), low=row(values.low))
         seen, steps = survey(here, values, own), rises(here, values, own)
         result, size = seen.result, stationary.rounded_size(seen, own, lowest)
         value = values.high - jnp.where(stage.episodic | (here.leak > 0), 0, lowest)
+        value *= 1 / jnp.where(unit > 0, unit, 1)
     else:
         ahead = t + jnp.arange(1, options.horizon)
         value, dead, _ = finite.recurse(model, planner.ideal, planner.options, ahead)

@@ -73,14 +73,19 @@ class Survey(NamedTuple):
         rule: `[S, A]`, its rule, whose chain is T's Jacobian.
         residual: `[S]`, T(v) - v - g.
         size: `[S]`, the size of the terms in that.
-        noise: `[S]`, the residual that rounding may leave.
+        floor: `[S]`, the residual that rounding may leave however small those are.
     """
 
     result: Backup
     rule: Array
     residual: Array
     size: Array
-    noise: Array
+    floor: Array
+
+    @property
+    def noise(self) -> Array:
+        """`[S]`, the residual that rounding may leave."""
+        return ROUNDING_ULPS * jnp.finfo(self.size.dtype).eps * self.size + self.floor
 
     def beyond_noise(self, common: Any = 0) -> Array:
         """The residual less `common`. A slow chain would magnify mere rounding, so that is 0."""
@@ -97,10 +102,9 @@ class Survey(NamedTuple):
 
     def excuses(self, stage: Stage, error: Array, tolerance: Tolerance, moved: Any = 0) -> Array:
         """Whether a residual of `error` is small enough to stop at, after the values `moved`."""
-        shrunk = jnp.minimum(2 * moved, self.size)
-        wanted = tolerance.relative * (self.size - shrunk + stage.step_size)
-        noise = self.noise - ROUNDING_ULPS * jnp.finfo(error.dtype).eps * shrunk
-        allowed = jnp.maximum(jnp.maximum(wanted, tolerance.absolute), noise)
+        after = self._replace(size=jnp.maximum(self.size - 2 * moved, 0))
+        wanted = tolerance.relative * (after.size + stage.step_size)
+        allowed = jnp.maximum(jnp.maximum(wanted, tolerance.absolute), after.noise)
         return (stage.pinned | (abs(error) <= allowed)).all()
 
 
@@ -141,15 +145,14 @@ def survey(stage: Stage, values: Values, own: Values | None = None) -> Survey:
     if stage.toll is not None:
         size += abs(stage.toll)
     limits = jnp.finfo(size.dtype)
-    noise = limits.eps * (ROUNDING_ULPS * size + 2 * limits.eps * abs(own.high))
     # A value whose truth is 0 has no size to be judged by, and could shrink for ever. A small one
     # that grows is news from afar, and counts down to the end of the floats' range.
     shrinking = (jnp.sign(residual) == -jnp.sign(own.high)) & is_matrix_free(stage.model)
     shrinking |= (stage.leak < limits.eps) & (not stage.episodic)
     least = jnp.where(stage.step_size > 0, stage.step_size, np.inf).min()
     floor = jnp.where(shrinking & (least < np.inf), limits.eps**2 * least, 0)
-    noise += floor + ROUNDING_ULPS * limits.tiny / limits.eps**0.5
-    return Survey(result, rule, residual, *jax.lax.stop_gradient((size, noise)))
+    floor += 2 * limits.eps**2 * abs(own.high) + ROUNDING_ULPS * limits.tiny / limits.eps**0.5
+    return Survey(result, rule, residual, *jax.lax.stop_gradient((size, floor)))
 
 
 def is_relative(stage: Stage) -> Array:

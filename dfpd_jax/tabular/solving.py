@@ -183,6 +183,9 @@ def _stationary(model: Any, ideal: Ideal, options: Options) -> tuple[Array, Arra
         high += jnp.where(discounted, gain / jnp.where(discounted, leak, 1), -high[first])
         low -= jnp.where(discounted, 0, low[first])
         gain = jnp.where(discounted, 0, gain)
+        # A state that is as good as the first shows 0, and not the rounding of a difference.
+        level = ~discounted & (abs(high + low) <= seen.noise / 4)
+        low -= jax.lax.stop_gradient(jnp.where(level, high + low, 0))
     value = reported((high + low) * temperature, stage.dead)
     return (
         value,

@@ -17,7 +17,7 @@ from jax import Array
 from dfpd_jax.core.kernels import log_or_zero
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
-from dfpd_jax.core.reductions import computed_once, row_min
+from dfpd_jax.core.reductions import computed_once, row_min, row_sum
 from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.dead_ends import Counting, choices, lasting_choices
 from dfpd_jax.tabular.prices import Prices, nearest_zero
@@ -94,6 +94,11 @@ class Stage:
         """Whether there is an ideal rule."""
         return self.ideal_rule is not None
 
+    @property
+    def counted(self) -> Array:
+        """`[S]`, the ideal probability that the stage cost counts."""
+        return _counted(self.weight, self.apart)
+
     def future(self, value: Array) -> Array:
         """`[S, A]`, gamma times the expected `value` of the next state."""
         return expect(self.model, value, self.scale)
@@ -138,7 +143,6 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         given = [_levelled(x, prices.common, nothing, pointer) for x in _conditional(model, rule)]
         (soft_level, given_soft), (free_level, given_free) = given
         level, weight = _levelled(rule, soft_level, free_level, pointer)
-        counted = weight.on * given_soft.on + weight.off * given_free.on
         apart = Apart(
             stage_cost=prices.cost,
             ideal_rule=prices.ideal_rule,
@@ -148,7 +152,6 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         )
     else:
         level, weight = _levelled(model, prices.common, nothing, pointer)
-        counted = weight.on
 
     toll = None
     if level.ndim:
@@ -162,7 +165,7 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         weight = jax.tree.map(lambda x, y: jnp.where(stuck, x, y), certain, weight)
 
     closed = barrier(soft)
-    step_size = _step_size(prices, jax.lax.stop_gradient(counted), pinned, pointer)
+    step_size = _step_size(prices, jax.lax.stop_gradient(_counted(weight, apart)), pinned, pointer)
     return Stage(
         model=prices.model,
         scale=prices.scale,
@@ -182,6 +185,12 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         episodic=bool(ideal.terminal_states),
         pointer=pointer,
     )
+
+
+def _counted(weight: Odds, apart: Apart | None) -> Array:
+    if apart is None:
+        return weight.on
+    return weight.on * apart.given_soft.on + weight.off * apart.given_free.on
 
 
 def _levelled(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:
@@ -221,11 +230,16 @@ def _conditional(model: Odds, rule: Odds) -> tuple[Odds, Odds]:
 
 def _step_size(prices: Prices, counted: Array, pinned: Array, pointer: str) -> Array:
     """`[S]`, given the probability that the stage cost counts."""
-    size = prices.size
+    costs = jax.lax.stop_gradient(jnp.where(prices.allowed, prices.cost, np.inf))
+    excess, size = row_min(costs), prices.size
+    choice: Any = 0.0
+    excess = jnp.where(excess == np.inf, 0, excess)
+    if prices.ideal_rule is not None:  # Turning away from the dearer actions has a cost of its own.
+        rule = jax.lax.stop_gradient(prices.ideal_rule)
+        choice = row_sum(rule * jnp.minimum(costs - excess[:, None], 1))
+    felt: Any = 1.0
     if pointer == "optimal":
         # The pointer turns off where a cost is far above the least, and then hardly feels it.
-        excess = jax.lax.stop_gradient(row_min(jnp.where(prices.allowed, prices.cost, np.inf)))
-        excess = jnp.where(excess == np.inf, 0, excess)
         felt = 1 / (1 + (1 - counted) * jnp.maximum(excess, 0))
-        size = jnp.where((excess == 0) & (counted < 1), 0, felt * (abs(excess) + felt * size))
-    return jnp.where(pinned, 0, counted * size)
+        size = jnp.where((excess == 0) & (counted < 1), 0, abs(excess) + felt * size)
+    return jnp.where(pinned, 0, counted * felt * (size + choice))

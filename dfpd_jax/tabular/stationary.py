@@ -67,7 +67,8 @@ def lowest_value(stage: Stage, values: Values) -> Array:
 def rounded_size(seen: Survey, own: Values, lowest: Array) -> Array:
     """The size of the values whose rounding is in the future of each state's `own` value."""
     distance = jnp.minimum(abs(own.high - lowest), _LONGEST_BUILD_UP * seen.size)
-    return seen.size + jnp.minimum(distance, abs(own.high))
+    least = _LONGEST_BUILD_UP * seen.floor / jnp.finfo(lowest.dtype).eps
+    return seen.size + jnp.minimum(distance, abs(own.high)) + least
 
 
 def earning_rules(

@@ -111,7 +111,7 @@ def check_undiscounted(checks: Checks, name: str, model: Any, unused: Any = Fals
             # The finest last decimal place that could lose so much over a row's entries.
             count = (rows > 0).sum(-1, keepdims=True).clip(1)
             place = 10 ** xp.ceil(xp.log10(xp.maximum(short, _LEAST_SHORTFALL) * 1.01 / count))
-            return ((abs(rows / place - xp.round(rows / place)) < 0.1) | ~used[..., None]).all()
+            return ((abs(rows / place - xp.round(rows / place)) < 0.05) | ~used[..., None]).all()
 
         if xp is np:
             return not alike or explained()

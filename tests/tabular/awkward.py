@@ -51,3 +51,17 @@ def iterate(successors, chances, loss, *, gamma, weight, soft, steps, terminal=(
             value = -np.logaddexp(np.log(weight) - value, np.log1p(-weight) - future.min(-1))
         value[:, list(terminal)] = 0
     return value
+
+
+def iterate_policies(successors, chances, loss, *, gamma):
+    """Howard's method for the plain MDP, where sweeps would take too long."""
+    count, states, _ = loss.shape
+    dead = np.isinf(iterate(successors, chances, loss, gamma=1, weight=1, soft=False, steps=states))
+    model, rows = dense(successors, chances), np.indices((count, states))
+    loss = np.where((model * dead[:, None, None]).sum(-1) > 0, np.inf, loss)
+    loss, value = np.where(dead[..., None], 0, loss), np.zeros((count, states))
+    for _ in range(30):
+        actions = (loss + gamma * np.einsum("nsat,nt->nsa", model, value)).argmin(-1)
+        matrix = np.eye(states)[None] - gamma * model[*rows, actions]
+        value = np.linalg.solve(matrix, loss[*rows, actions][..., None])[..., 0]
+    return np.where(dead, np.inf, value)

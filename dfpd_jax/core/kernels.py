@@ -89,6 +89,15 @@ def log(x: Array) -> Array:
 log.defjvps(lambda tangent, _, x: tangent / x)
 
 
+@jax.custom_jvp
+def inverse(x: Array) -> Array:
+    """1 / x. JAX's own derivative squares x, which overflows half way through the floats' range."""
+    return 1 / x
+
+
+inverse.defjvps(lambda tangent, result, _: -(tangent * result) * result)
+
+
 def log_or_zero(x: Array) -> Array:
     """The logarithm, with value and derivative 0 where `x` is 0."""
     return log(jnp.where(x == 0, 1, x))

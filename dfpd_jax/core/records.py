@@ -89,6 +89,13 @@ def as_numbers(name: str, x: Any) -> Any:
     return array
 
 
+def axis_labels(table: Any) -> tuple[tuple[Any, ...], ...]:
+    """The labels along each axis of a table from pandas or xarray. Anything else has no axes."""
+    if hasattr(table, "get_index"):
+        return tuple(tuple(table.get_index(dimension)) for dimension in table.dims)
+    return tuple(map(tuple, table.axes)) if hasattr(table, "iloc") else ()
+
+
 def float_dtype(tree: Any) -> Any:
     """The floating-point type in which to work on `tree`: that of its arrays, or the default."""
     floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.floating)]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dfpd_jax.core.records import as_numbers, detached, record
+from dfpd_jax.core.records import as_numbers, axis_labels, detached, record, static
 
 T = TypeVar("T")
 
@@ -19,9 +19,11 @@ class Varying:
 
     Attributes:
         values: `[T, ...]`, with time running forward along the first axis.
+        labels: Those of the other axes, if the table came from pandas or xarray.
     """
 
     values: Any
+    labels: tuple[tuple[Any, ...], ...] = static(default=(), repr=False)
 
 
 def varying(values: Any) -> Varying:
@@ -37,12 +39,13 @@ def varying(values: Any) -> Varying:
     """
     if is_varying(values):
         return values
+    labels = axis_labels(values)[1:]
     values = as_numbers("the argument of varying()", values)
     if dataclasses.is_dataclass(values):
         raise ValueError(f"varying() takes an array, such as one of a {type(values).__name__}'s.")
     if np.shape(values)[:1] in ((), (0,)):
         raise ValueError(f"varying() needs a first axis for time, but got {values!r}.")
-    return Varying(values=detached(values))
+    return Varying(values=detached(values), labels=labels)
 
 
 def is_varying(x: Any) -> bool:

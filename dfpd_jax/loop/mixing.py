@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
+from dfpd_jax.core.precision import least_probability
 from dfpd_jax.core.records import (
     Domain,
     as_numbers,
@@ -34,11 +35,14 @@ class MixedBelief:
         beliefs: Each learner's belief.
         probabilities: `[J]`, the probability of each learner.
         factors: `[J]`, their forgetting factors, or None unless each has one constant scalar.
+        excess: `[J]`, by how many nats a probability is too small to be held. Without exchange, a
+            learner that has fallen so far behind can then still come back.
     """
 
     beliefs: tuple[Any, ...]
     probabilities: Array
     factors: Array | None
+    excess: Array
 
     @property
     def forgetting(self) -> Array:
@@ -93,19 +97,24 @@ class Mixture:
             beliefs=beliefs,
             probabilities=spoil(jnp.full(count, 1 / count, dtype), checks.passed),
             factors=jnp.array(factors, dtype) if scalars else None,
+            excess=jnp.zeros(count, dtype),
         )
 
     def update(self, belief: MixedBelief, state: Any, action: Any, next_state: Any) -> MixedBelief:
         """Weighs each learner by its prediction of the transition, and then lets each learn it."""
         transition = state, action, next_state
-        joint, _ = self._weigh(belief, transition)
+        joint, logs, _ = self._weigh(belief, transition)
         # A transition that every learner rules out says nothing about which is best.
         joint = jnp.where(joint.sum() == 0, belief.probabilities, joint)
         probabilities = (1 - self.exchange) * joint / joint.sum() + self.exchange / len(joint)
+        least = least_probability(joint.dtype)
+        below = jnp.log(least / belief.probabilities) + jnp.log(joint.sum()) - logs
+        faint = (probabilities < least) & jnp.isfinite(below)
         pairs = zip(self.learners, belief.beliefs, strict=True)
         return MixedBelief(
             beliefs=tuple(learner.update(own, *transition) for learner, own in pairs),
-            probabilities=probabilities.astype(joint.dtype),
+            probabilities=jnp.where(faint, least, probabilities).astype(joint.dtype),
+            excess=jax.lax.stop_gradient(jnp.where(faint, below, 0)),
             factors=belief.factors,
         )
 
@@ -134,17 +143,16 @@ class Mixture:
         self, belief: MixedBelief, state: Any, action: Any, next_state: Any
     ) -> Array:
         """The log probability that the mixture gives to a transition, before it is learnt."""
-        joint, shift = self._weigh(belief, (state, action, next_state))
+        joint, _, shift = self._weigh(belief, (state, action, next_state))
         return jnp.log(joint.sum()) + shift
 
-    def _weigh(self, belief: MixedBelief, transition: Any) -> tuple[Array, Array]:
-        """Each learner's probability times its prediction, scaled down by the exp of a shift."""
+    def _weigh(self, belief: MixedBelief, transition: Any) -> tuple[Array, Array, Array]:
+        """Each probability times its prediction, the log of that factor, and a shift of both."""
         pairs = zip(self.learners, belief.beliefs, strict=True)
         logs = jnp.stack([learner.log_predictive(own, *transition) for learner, own in pairs])
+        logs = logs.astype(belief.excess.dtype) - belief.excess
         shift = jax.lax.stop_gradient(jnp.where(logs.max() > -np.inf, logs.max(), 0))
-        return belief.probabilities * jnp.exp(logs - shift).astype(
-            belief.probabilities.dtype
-        ), shift
+        return belief.probabilities * jnp.exp(logs - shift), logs - shift, shift
 
 
 def departure_of(learner: Any, belief: Any, state: Any) -> Any:

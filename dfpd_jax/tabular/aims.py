@@ -316,7 +316,7 @@ def _terminal_numbers(states: Any, names: tuple[str, ...] | None) -> tuple[int, 
     if is_traced(states):
         raise ValueError("terminal_states cannot be traced: give them as Python integers.")
     numbers = np.ravel(list(states) if isinstance(states, set) else states)
-    if names and numbers.dtype.kind == "U":
+    if names and numbers.dtype.kind in "UO":
         numbers = np.array(Labels("state", names).find("terminal_states", states))
     if numbers.size and numbers.dtype.kind not in "iu":
         raise ValueError(f"terminal_states must be indices of states, but got {states!r}.")

@@ -43,6 +43,11 @@ def explain(model: Any, ideal: "Ideal", options: Options, dtype: Any, first_step
         return _forbidden(model, ideal, options)
     if not np.isfinite(values).all() or (settled and earned.all()):
         return _OVERFLOW.format(dtype)
+    if settled and options.ties == "soft":
+        return (
+            f"From {_named(ideal, ~earned)} the best rule never ends an episode, and its total "
+            "cost has no limit. Set gamma below 1, or give a horizon."
+        )
     if settled:
         return (
             f"From {_named(ideal, ~earned)}, ties={options.ties!r} picks a rule that never ends an "

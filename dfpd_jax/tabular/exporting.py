@@ -7,6 +7,7 @@ With c = (expected loss - its minimum) / temperature, and one more state X that 
 is a table of probabilities whose KL divergence from the model is c.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -74,6 +75,9 @@ def normalised_ideal(model: Any, ideal: aims.Ideal, *, temperature: Any = 1.0) -
     _refuse_underflow(checks, entries(model), cost, temperature)
     model, ideal_model, offset = spoil((model, _shrunk(model, cost), offset), checks.passed)
     target = aims.ideal(model=ideal_model, rule=rule, final_loss=final_loss, forbid=ideal.forbid)
+    if ideal.rule_excess is not None:
+        excess = jnp.concatenate([ideal.rule_excess, ideal.rule_excess[:1]])
+        target = dataclasses.replace(target, rule_excess=excess)
     return Export(model=model, ideal=target, offset=offset)
 
 

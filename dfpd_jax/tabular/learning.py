@@ -18,7 +18,7 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
 from dfpd_jax.core.kernels import add_compensated, one_hot, pick
 from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.precision import require_held
+from dfpd_jax.core.precision import floored, require_held
 from dfpd_jax.core.records import (
     Domain,
     as_numbers,
@@ -309,6 +309,8 @@ def dirichlet(
     numbers = {name: as_numbers(name, by_labels(name, x, names)) for name, x in given.items()}
     for name, x in numbers.items():
         require_held(name, x, float_dtype(numbers))
+    if np.ndim(numbers["prior"]):  # A zero would make a transition impossible for good.
+        numbers["prior"] = floored(numbers["prior"], float_dtype(numbers))
     learner = Dirichlet(
         **{"counts": None} | detached(numbers),
         successors=None if successors is None else as_successors(successors),

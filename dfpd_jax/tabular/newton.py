@@ -1,6 +1,6 @@
 """Newton's method for a stationary design, with each step solved as a matrix."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,24 +24,50 @@ from dfpd_jax.tabular.stages import Stage
 # Beyond this many states a Newton step costs as much as several backups, so these go first.
 _NEWTON_STATES = 8
 _GOOD_CONTRACTION = 0.7
+# After so many steps at the least shift, the values are taken to drift apart for ever.
+_MOST_DRIFTS = 64
+
+
+class _Search(NamedTuple):
+    """Where Newton's method stands."""
+
+    values: Values
+    steps: Array
+    relative: Array
+    shift: Array
+    settled: Array
 
 
 def _solve(
-    stage: Stage, rule: Array, residual: Array, shift: Any = 0
+    stage: Stage, rule: Array, residual: Array, relative: Array, shift: Any = 0
 ) -> tuple[Array, Array, Array]:
-    """Solves (I - P) change + common = residual. Also gives the least pivot."""
+    """Solves (I - P) change + common = residual, where `common` is 0 unless `relative`.
+
+    Also says whether the system was regular. Its rows are scaled by how often the states are left,
+    so a slow chain is as regular as a quick one.
+    """
     dtype, states = residual.dtype, len(residual)
-    live, unit = (~stage.pinned).astype(dtype), np.eye(states, dtype=dtype)
+    eps, live, unit = (
+        jnp.finfo(dtype).eps,
+        (~stage.pinned).astype(dtype),
+        np.eye(states, dtype=dtype),
+    )
     moves = stage.chain(rule).matrix * (1 - unit)
     # As a sum, the diagonal keeps a rare move that 1 - P would round away.
-    leaving = stage.leak + moves.sum(-1)
-    matrix = unit * jnp.where(stage.pinned, 1, leaving + shift)[:, None] - moves * live[None]
+    leaving = jnp.where(stage.pinned, 1, stage.leak + moves.sum(-1) + shift)
+    rate = jax.lax.stop_gradient(jnp.where(relative, (leaving * live).max(), leaving))
+    # A step any longer would leave the values too few digits to show that they drift for ever.
+    slow = ((rate < eps**1.25) & (rate > 0)).any()
+    rate = jnp.where(stage.pinned | (rate == 0), 1, rate)
+    matrix = (unit * leaving[:, None] - moves * live[None]) * (1 / rate)[:, None]
     # The same number in each live column makes the sum of the change stand for the common part.
-    tie = is_relative(stage).astype(dtype) * (1 / states)
+    tie = relative.astype(dtype) * (1 / states)
     if not stage.episodic:
         matrix += tie * live[:, None] * live[None]
-    change, pivot = solve_linear(matrix, residual)
-    return change, tie * change.sum(), pivot
+    change, pivot = solve_linear(matrix, residual * (1 / rate))
+    # With a discount it is regular in truth, and a rough solution is refined by the next step.
+    regular = pivot > eps * jnp.where(stage.leak[0] > 0, ROUNDING_ULPS, SINGULAR_ULPS)
+    return change, tie * (rate * live).max() * change.sum(), regular & ~slow
 
 
 def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
@@ -85,39 +111,48 @@ def find(stage: Stage, values: Values, tolerance: Tolerance) -> tuple[Values, Ar
     dtype, states = values.high.dtype, len(values.high)
     eps, (damping, least) = float(jnp.finfo(dtype).eps), shifts(dtype)
     limit = 200 + 2 * states
-    # A discounted system is regular, and a rough solution of it is refined by the next step.
-    least_pivot = eps * jnp.where(stage.leak[0] > 0, ROUNDING_ULPS, SINGULAR_ULPS)
 
-    def step(state: Any) -> Any:
-        values, count, shift, _ = state
-        now = survey(stage, values)
-        residual = now.beyond_noise()
-        change, common, pivot = _solve(stage, now.rule, residual, shift)
-        singular = ~(pivot > least_pivot) & (shift == 0)
+    def step(now: _Search) -> _Search:
+        seen = survey(stage, now.values)
+        residual, shift = seen.beyond_noise(), now.shift
+        change, common, regular = _solve(stage, seen.rule, residual, now.relative, shift)
+        singular = ~regular & (shift == 0)
         change, common = jnp.where(singular, 0, change), jnp.where(singular, 0, common)
 
         moved = abs(change).max()
-        left = (
-            _linearisation_error(stage, now.result, change) + (shift + ROUNDING_ULPS * eps) * moved
-        )
-        settled = now.excuses(stage, jnp.where(singular, residual, left), tolerance, moved)
-        shift = jnp.where(singular, damping, shift / 2 * drifts(shift, change, residual))
-        hopeless = ~jnp.isfinite(now.residual.sum()) | ((shift > 0) & (shift < least))
-        count = jnp.where(hopeless, limit, count) + 1
-        return values.moved(stage, change, common, settled), count, shift, settled & ~hopeless
+        left = _linearisation_error(stage, seen.result, change)
+        left += (shift + ROUNDING_ULPS * eps) * moved
+        settled = seen.excuses(stage, jnp.where(singular, residual, left), tolerance, moved)
+        failed = ~jnp.isfinite(seen.residual.sum())
 
-    settled = jnp.array(False)
+        # Discounted parts that never meet have no common part. Undiscounted ones need a shift.
+        apart = singular & now.relative & (stage.leak[0] > 0)
+        lower = jnp.maximum(shift / 2, least) * drifts(shift, change, residual)
+        toll = (shift == least) * (limit // _MOST_DRIFTS)
+        return _Search(
+            values=now.values.moved(stage, change, common, settled),
+            steps=now.steps + jnp.where(failed, limit, 1 + toll).astype(jnp.int32),
+            relative=now.relative & ~apart,
+            shift=jnp.where(singular & ~apart, damping, lower),
+            settled=settled & ~failed,
+        )
+
+    settled, relative = jnp.array(False), is_relative(stage)
     if states > _NEWTON_STATES:
         values, settled = _sweep(stage, values, tolerance)
     else:  # The first step is seldom the last, and judging a step costs a third of it.
-        now = survey(stage, values)
-        *move, pivot = _solve(stage, now.rule, now.residual)
-        values = values.moved(stage, *(jnp.where(pivot > least_pivot, x, 0) for x in move))
-    first = values, jnp.int32(0), jnp.zeros((), dtype), settled
-    values, _, _, settled = jax.lax.while_loop(lambda s: ~s[3] & (s[1] <= limit), step, first)
-    return values, settled
+        seen = survey(stage, values)
+        change, common, regular = _solve(stage, seen.rule, seen.residual, relative)
+        values = values.moved(stage, jnp.where(regular, change, 0), jnp.where(regular, common, 0))
+    first = _Search(values, jnp.int32(0), relative, jnp.zeros((), dtype), settled)
+    last = jax.lax.while_loop(lambda now: ~now.settled & (now.steps < limit), step, first)
+    return last.values, last.settled
 
 
 def solve_linearised(stage: Stage, rule: Array, residual: Array) -> tuple[Array, Array]:
     """The change of the values, and the common part, that remove `residual` to first order."""
-    return _solve(stage, rule, residual)[:2]
+    relative = is_relative(stage)
+    if not stage.episodic:
+        *_, regular = jax.lax.stop_gradient(_solve(stage, rule, stage.leak, relative))
+        relative &= regular | (stage.leak[0] == 0)
+    return _solve(stage, rule, residual, relative)[:2]

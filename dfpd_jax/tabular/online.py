@@ -129,7 +129,7 @@ def _slope(
             world = build_world(truth, ideal, start, steps, True)
             return world.expectation(lambda _: rule, varies=False)["cost"]
 
-        return jax.vmap(score)(draws).mean()
+        return jax.vmap(score)(draws).mean() / options.temperature  # Adam's epsilon has no units.
 
     return (jax.jacfwd if logit.ndim == 0 else jax.grad)(cost)(logit)
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.core import display
-from dfpd_jax.core.timing import step_shape
+from dfpd_jax.core.records import axis_labels
+from dfpd_jax.core.timing import Varying, is_varying, step_shape
 from dfpd_jax.tabular.transitions import is_sparse
 
 _KINDS = "state", "action", "state"
@@ -37,18 +38,17 @@ def as_names(states: Sequence[Any] | None, actions: Sequence[Any] | None) -> Nam
 def names_of(x: Any) -> Names:
     """The names that a record holds, or that label a table from pandas or xarray."""
     if labels := _labels(x):
-        return Names(*labels[:2])
+        return as_names(*(None if _counts(axis) else axis for axis in (*labels, ())[:2]))
     return as_names(getattr(x, "state_names", None), getattr(x, "action_names", None))
 
 
-def _labels(table: Any) -> list[tuple[str, ...] | None]:
-    """The labels of each axis of a table. An axis that only counts from 0 has none."""
-    indexes = []
-    if hasattr(table, "get_index"):
-        indexes = [table.get_index(dimension) for dimension in table.dims]
-    elif hasattr(table, "iloc"):
-        indexes = table.axes
-    return [None if list(x) == list(range(len(x))) else tuple(map(str, x)) for x in indexes]
+def _labels(table: Any) -> tuple[tuple[Any, ...], ...]:
+    return table.labels if is_varying(table) else axis_labels(table)
+
+
+def _counts(labels: tuple[Any, ...]) -> bool:
+    """Whether labels are the numbers from 0, in any order. Those are places, and not names."""
+    return {*labels} == {*range(len(labels))}
 
 
 def places(what: str, kind: str, own: Any, wanted: Any) -> np.ndarray | None:
@@ -99,9 +99,15 @@ def by_labels(what: str, table: Any, wanted: Names) -> Any:
     labels = _labels(table)
     if not labels or len(labels) > len(_KINDS):
         return table
-    wanted = wanted.filled(Names(*labels[:2]))
-    triples = zip(_KINDS, labels, (*wanted, wanted.states), strict=False)
-    return _moved(np.asarray(table), [places(what, *triple) for triple in triples])
+    wanted, orders = wanted.filled(names_of(table)), []
+    for kind, own, names in zip(_KINDS, labels, (*wanted, wanted.states), strict=False):
+        if own == tuple(range(len(own))):  # Next states that have no labels are as the states.
+            orders.append(orders[0] if len(orders) == 2 else None)
+        else:
+            numerals = tuple(map(str, range(len(own))))
+            names = names or (numerals if _counts(own) else None)
+            orders.append(places(what, kind, tuple(map(str, own)), names))
+    return _moved(Varying(values=table.values) if is_varying(table) else np.asarray(table), orders)
 
 
 def require_order(what: str, own: Names, wanted: Names, remedy: str) -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core.kernels import inverse
 from dfpd_jax.core.records import record
 from dfpd_jax.core.reductions import computed_once, row_min, row_sum
 from dfpd_jax.tabular.tables import normalise
@@ -14,6 +15,10 @@ from dfpd_jax.tabular.transitions import entries
 
 if TYPE_CHECKING:
     from dfpd_jax.tabular.aims import Ideal
+
+SINGLE_UNIT = float(np.finfo(np.float32).eps)
+# The relative error of a cost, as pointer 0's ties take it. Float32's own is a small part of it.
+COST_ERROR = 4 * SINGLE_UNIT
 
 
 @record
@@ -26,7 +31,8 @@ class Prices:
         common: The part of the stage cost that all states and actions share. Left in, it would
             round their differences away.
         cost: `[S, A]`, the rest of its finite part.
-        size: `[S]`, the size of the terms that make up the cheapest action's cost.
+        size: `[S]`, the size of the terms that make up the cheapest action's `cost`.
+        error: `[S]`, one rounding unit of that cost with the common part.
         ideal_rule: `[S, A]`, ri, or None.
         surcharge: `[S, A]` or 0, what an action costs beyond what `ideal_rule` can show.
         exists: `[S, A]`, false where the model's row is empty.
@@ -39,6 +45,7 @@ class Prices:
     common: Array
     cost: Array
     size: Array
+    error: Array
     ideal_rule: Array | None
     surcharge: Any
     exists: Array
@@ -49,6 +56,16 @@ class Prices:
 def nearest_zero(low: Array, high: Array) -> Array:
     """The most that can be taken off numbers from `low` to `high`, with none growing in size."""
     return jnp.where(low > 0, low, jnp.minimum(high, 0))
+
+
+def _hidden_size(ideal: "Ideal", cost: Array) -> Array:
+    """`[S]`, the size of the terms that were averaged over next states, in a cost of this size."""
+    size = jnp.zeros_like(cost) if ideal.model is None else (cost > 0) * (1 + cost)
+    for loss in (ideal.loss, ideal.arrival_loss):
+        if loss is not None and loss.ndim != 2:
+            spread = jnp.max(loss, where=loss < np.inf, initial=-np.inf) - loss.min()
+            size += jnp.clip(jnp.nan_to_num(spread), 0, cost)
+    return size
 
 
 def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
@@ -64,18 +81,24 @@ def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
     common = nearest_zero(cheapest.min(), jnp.where(allowed, known, -np.inf).max())
     # An ended episode pays nothing, so with terminal states no cost is common to all.
     common = jnp.where(jnp.isfinite(common) & (not ideal.terminal_states), common, 0)
-    size = jnp.where(cheapest == np.inf, 0, abs(cheapest))
-    if ideal.model is not None:
-        size += size > 0  # A divergence is a difference of logarithms.
+    if not ideal.forbid or ideal.rule_excess is not None:
+        # A common reward would round pointer 0's odds to 0, though it may be all that is left.
+        common = jnp.maximum(common, 0)
+    cheapest = jnp.where(cheapest == np.inf, common, cheapest)
+    size, coldness = (
+        abs(cheapest - common) + _hidden_size(ideal, abs(cheapest)),
+        inverse(temperature),
+    )
     if rule is not None:
         # A state with nothing allowed still needs some rule, since a wrong model can lead to it.
         rule = jnp.where((rule == 0) & ~usable.any(-1, keepdims=True), 1, rule)
     return Prices(
         model=model,
         scale=gamma * (1 / (sums + (sums == 0))),
-        common=common * (1 / temperature),
-        cost=(cost - common) * (1 / temperature),
-        size=size * jax.lax.stop_gradient(1 / temperature),
+        common=common * coldness,
+        cost=(cost - common) * coldness,
+        size=jax.lax.stop_gradient(size * coldness),
+        error=jax.lax.stop_gradient(jnp.finfo(cost.dtype).eps * abs(cheapest) * coldness),
         ideal_rule=rule,
         surcharge=ideal.rule_surcharge(),
         exists=exists,

@@ -16,11 +16,11 @@ from dfpd_jax.tabular import finite, stationary
 from dfpd_jax.tabular.backup import Backup, backup
 from dfpd_jax.tabular.diagnosis import explain
 from dfpd_jax.tabular.plans import check_instant, decide, in_range
-from dfpd_jax.tabular.prices import price
+from dfpd_jax.tabular.prices import SINGLE_UNIT, price
 from dfpd_jax.tabular.residuals import Tolerance, rises, survey
 from dfpd_jax.tabular.stages import build_stage
 from dfpd_jax.tabular.tables import model_size
-from dfpd_jax.tabular.ties import SINGLE_UNIT, Faint, rules
+from dfpd_jax.tabular.ties import Faint, rules
 from dfpd_jax.tabular.transitions import at_slots, entries, weighted, with_entries
 
 if TYPE_CHECKING:

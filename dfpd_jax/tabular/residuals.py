@@ -140,7 +140,11 @@ def survey(stage: Stage, values: Values, own: Values | None = None) -> Survey:
     residual = jnp.where(stage.pinned, 0, result.value - values.gain)
 
     size = row_sum(rule * stage.scale * weighted(stage.model, abs(steps)))
-    size += abs(result.value) + result.optimal_weight * abs(row_min(result.soft_costs))
+    counts = result.optimal_weight
+    if (split := result.split) is not None:
+        size += (1 - counts) * split.given_free * abs(row_min(split.model_costs))
+        counts *= split.given_soft
+    size += abs(result.value) + counts * abs(row_min(result.soft_costs))
     size += abs(values.gain) + stage.leak * abs(own.high)
     if stage.toll is not None:
         size += abs(stage.toll)
@@ -165,7 +169,7 @@ def shifts(dtype: Any) -> tuple[float, float]:
 
     Such a step makes the parts' values drift apart by their difference in gain over the discount,
     until leaving the dearer part pays. While they drift the discount is halved. Below the least,
-    it would be lost in the matrix, so there is taken to be no single gain.
+    it would be lost in the matrix.
     """
     eps = float(jnp.finfo(dtype).eps)
     return 4 * math.sqrt(eps), 64 * eps

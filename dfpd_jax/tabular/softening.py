@@ -46,7 +46,9 @@ def soft_minimum(shares: Array, costs: Array) -> tuple[Array, Array]:
     powers, changes = _exp_and_expm1(low[..., None] - costs)
     terms = computed_once(shares * powers)
     total = row_sum(terms)
-    return low - _log(total, row_sum(shares * changes)), terms * (1 / total)[..., None]
+    return low - log_total(total, row_sum(shares * changes)), terms * kernels.inverse(total)[
+        ..., None
+    ]
 
 
 def mixture(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:
@@ -59,12 +61,13 @@ def mixture(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odd
     def likelier(a: Array, b: Array) -> Array:
         return jnp.where(logit > 0, a, b)
 
-    gap = likelier(on - off, off - on)
-    power, change = _exp_and_expm1(jnp.minimum(gap, math.log(jnp.finfo(gap.dtype).max) - 8))
     major, minor = likelier(odds.on, odds.off), likelier(odds.off, odds.on)
+    gap = likelier(on - off, off - on)
+    gap = jnp.where(minor == 0, jax.lax.stop_gradient(gap), gap)  # Its slope would be 0 times inf.
+    power, change = _exp_and_expm1(jnp.minimum(gap, math.log(jnp.finfo(gap.dtype).max) - 8))
     total = major + minor * power
-    value = likelier(on, off) - _log(total, minor * change)
-    minor *= power * (1 / total)
+    value = likelier(on, off) - log_total(total, minor * change)
+    minor *= power * kernels.inverse(total)
     major = 1 - minor
     return value, Odds(on=likelier(major, minor), off=likelier(minor, major), logit=logit)
 
@@ -79,7 +82,7 @@ def _exp_and_expm1(x: Array) -> tuple[Array, Array]:
     return power, jnp.where(near, series, power - 1)
 
 
-def _log(total: Array, change: Array) -> Array:
+def log_total(total: Array, change: Array) -> Array:
     """ln(total), where `change` is `total - 1` with the digits that a total near 1 has lost."""
     near = change > -0.5
     rounded = jnp.where(near, 1 + change, total)

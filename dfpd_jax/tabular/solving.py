@@ -16,7 +16,7 @@ from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.precision import floored, require_held
 from dfpd_jax.core.records import cast, detached, float_dtype, is_traced
-from dfpd_jax.core.timing import check_durations
+from dfpd_jax.core.timing import check_durations, unwrap
 from dfpd_jax.core.tracing import differentiated_as, unfolded
 from dfpd_jax.tabular.aims import Ideal, require_ideal
 from dfpd_jax.tabular.backup import reported
@@ -87,8 +87,8 @@ def solve(
     ideal, numbers = ideal.matched(model, numbers)
     model = as_model("model", by_labels("model", model, names_of(ideal)))
     options = Options(**option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers))
-    if isinstance(model, np.ndarray) and jnp.result_type(model) != model.dtype:
-        model = floored(model, jnp.result_type(float))
+    if isinstance(table := unwrap(model), np.ndarray) and jnp.result_type(table) != table.dtype:
+        model = jax.tree.map(lambda x: floored(x, jnp.result_type(float)), model)
     # Names would be compiled for, and the solver has no use for them.
     plan = _solve(model, dataclasses.replace(ideal, state_names=None, action_names=None), options)
     if is_traced(plan.converged) or not plan.converged:

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import log_or_zero
+from dfpd_jax.core.kernels import inverse
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.reductions import computed_once, row_min, row_sum
 from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.dead_ends import Counting, choices, lasting_choices
-from dfpd_jax.tabular.prices import Prices, nearest_zero
-from dfpd_jax.tabular.softening import Odds, mixture, odds_of
+from dfpd_jax.tabular.prices import COST_ERROR, Prices, nearest_zero
+from dfpd_jax.tabular.softening import Odds, log_total, mixture, odds_of
 from dfpd_jax.tabular.transitions import expect
 
 if TYPE_CHECKING:
@@ -61,7 +61,8 @@ class Stage:
         apart: What separate weights add, or None.
         level: `[S]`, all equal, what the backup leaves out of every value.
         toll: `[S]`, what a state pays beyond that whatever is done, or None.
-        cost_size: `[S]`, the size of the terms in the cheapest action's cost.
+        cost_size: `[S]`, the size of the terms in the cheapest action's cost, but for the level.
+        cost_error: `[S]`, one rounding unit of that whole cost.
         step_size: `[S]`, how much of a step's value would move if those terms doubled.
         future_size: `[S, A]`, the expectation of that at the next step.
         dead: `[S]`, true where the value is infinite.
@@ -81,6 +82,7 @@ class Stage:
     level: Array
     toll: Array | None
     cost_size: Array
+    cost_error: Array
     step_size: Array
     future_size: Array
     dead: Array
@@ -160,7 +162,8 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
     if not ideal.forbid:
         # Where pointer 1 has no action, the optimal pointer is 0, and pays for departing from w.
         stuck = ~soft.any(-1) & ~pinned
-        toll = (0 if toll is None else toll) - jnp.where(stuck, log_or_zero(weight.off), 0)
+        fine = log_total(jnp.where(weight.off == 0, 1, weight.off), -weight.on)
+        toll = (0 if toll is None else toll) - jnp.where(stuck, fine, 0)
         certain = Odds(on=nothing, off=nothing + 1, logit=nothing - np.inf)
         weight = jax.tree.map(lambda x, y: jnp.where(stuck, x, y), certain, weight)
 
@@ -177,6 +180,7 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         level=each(level),
         toll=toll,
         cost_size=prices.size,
+        cost_error=prices.error,
         step_size=step_size,
         future_size=jax.lax.stop_gradient(expect(prices.model, step_size, prices.scale)),
         dead=dead,
@@ -219,7 +223,7 @@ def _conditional(model: Odds, rule: Odds) -> tuple[Odds, Odds]:
     neither = jnp.where(bottom, rule.off - model.on, jnp.minimum(model.off, rule.off))
 
     def given(whole: Array, on: Array, off: Array, default: Array) -> Odds:
-        scale = 1 / jnp.where(whole == 0, 1, whole)
+        scale = inverse(jnp.where(whole == 0, 1, whole))
         on = jnp.where(whole == 0, default, on * scale)
         return odds_of(on, jnp.where(whole == 0, ~default, off * scale))
 
@@ -231,7 +235,7 @@ def _conditional(model: Odds, rule: Odds) -> tuple[Odds, Odds]:
 def _step_size(prices: Prices, counted: Array, pinned: Array, pointer: str) -> Array:
     """`[S]`, given the probability that the stage cost counts."""
     costs = jax.lax.stop_gradient(jnp.where(prices.allowed, prices.cost, np.inf))
-    excess, size = row_min(costs), prices.size
+    excess, size = row_min(costs), prices.size + prices.error * (1 / COST_ERROR)
     choice: Any = 0.0
     excess = jnp.where(excess == np.inf, 0, excess)
     if prices.ideal_rule is not None:  # Turning away from the dearer actions has a cost of its own.

@@ -1,5 +1,6 @@
 """Tables of probabilities: their shapes, their checks and their normalisation."""
 
+import functools
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ ROW_SLACK = 0.0101
 
 # Float32 data can lose this much from a row.
 _LEAST_SHORTFALL = 5e-6
+# Where the digits of a rounded number may end: in a printed table, or in a float of 16 bits.
+_PLACES = np.append(10.0 ** -np.arange(1, 7), 2.0 ** -np.arange(7, 17))
 
 MODEL_AXES = "[state, action, next_state]"
 
@@ -92,9 +95,10 @@ def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = Fal
 
 
 def check_undiscounted(checks: Checks, name: str, model: Any, unused: Any = False) -> None:
-    """Refuses a model whose rows all fall short of 1 alike, by more than rounding can explain.
+    """Refuses a model whose rows fall short of 1 alike, by more than rounding can explain.
 
-    That is a discount folded into the model, which scaling the rows would silently undo.
+    That is a discount folded into the model, which scaling the rows would silently undo. A few rows
+    may be whole, as those of absorbing states often are.
     """
     rows = unwrap(entries(model))
     unused = np.broadcast_to(unused, rows.shape[:-1])
@@ -103,28 +107,33 @@ def check_undiscounted(checks: Checks, name: str, model: Any, unused: Any = Fals
         xp = jnp if is_traced(rows) else np
         sums = sum_rows(rows)
         used = (sums != 0) & ~unused
-        least, most = xp.where(used, sums, 1).min(), xp.where(used, sums, 0).max()
-        short = 1 - most
-        alike = used.any() & (short > _LEAST_SHORTFALL) & (abs(most - least) < short / 8)
+        off = used & (abs(sums - 1) > _LEAST_SHORTFALL)
+        short, widest = 1 - xp.where(off, sums, 0).max(), 1 - xp.where(off, sums, 1).min()
+        alike = (2 * off.sum() > used.sum()) & (short > 0) & (widest < 1.125 * short)
 
-        def explained() -> Any:
-            # The finest last decimal place that could lose so much over a row's entries.
-            count = (rows > 0).sum(-1, keepdims=True).clip(1)
-            place = 10 ** xp.ceil(xp.log10(xp.maximum(short, _LEAST_SHORTFALL) * 1.01 / count))
-            return ((abs(rows / place - xp.round(rows / place)) < 0.05) | ~used[..., None]).all()
+        def refine(i: Any, last_places: Any) -> Any:
+            place = xp.asarray(_PLACES, last_places.dtype)[i]
+            ends_there = abs(rows - place * xp.round(rows / place)) < 2e-7 * rows
+            return xp.where(ends_there, xp.maximum(last_places, place), last_places)
 
+        if xp is np and not alike:
+            return True
+        places = xp.zeros(rows.shape, xp.result_type(rows.dtype, np.float32))
         if xp is np:
-            return not alike or explained()
-        return jax.lax.cond(alike, explained, lambda: jnp.array(True))
+            places = functools.reduce(lambda x, i: refine(i, x), range(len(_PLACES)), places)
+        else:
+            places = jax.lax.fori_loop(0, alike * len(_PLACES), refine, places)
+        return ~alike | (~off | (sum_rows(places) > 1.01 * short)).all()
 
     def complain(_: tuple[int, ...]) -> str:
-        factor = np.asarray(rows).sum(-1)[~unused].max()
+        sums = np.asarray(rows).sum(-1)[~unused]
+        factor = np.median(sums[sums > 0])
         return (
-            f"Every row of {name} sums to {factor:.6g}, which rounding does not explain. If that "
-            f"is a discount, divide it out and pass gamma={factor:.6g}."
+            f"The rows of {name} sum to {factor:.6g}, which rounding does not explain. If that is "
+            f"a discount, divide it out and pass gamma={factor:.6g}."
         )
 
-    checks.require(test, complain, rows)
+    checks.require(test, complain, jax.lax.stop_gradient(rows) if is_traced(rows) else rows)
 
 
 def sum_rows(rows: Any) -> Any:

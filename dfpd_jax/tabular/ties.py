@@ -15,13 +15,10 @@ from jax import Array
 from dfpd_jax.core.kernels import evenly
 from dfpd_jax.core.reductions import row_min, row_sum
 from dfpd_jax.tabular.backup import Backup, free_rule_of
+from dfpd_jax.tabular.prices import COST_ERROR
 from dfpd_jax.tabular.softening import soft_minimum
 from dfpd_jax.tabular.stages import Stage
 
-SINGLE_UNIT = float(np.finfo(np.float32).eps)
-
-# With `_ULPS`, this makes five digits. Float32's own error is then a small part of a tie's width.
-_COST_ERROR = 4 * SINGLE_UNIT
 # Each of two costs may be off by this many rounding units.
 _ULPS = 8
 # From this many entries on, it pays to skip the tie rule if nothing ties.
@@ -61,10 +58,10 @@ def rules(
 
     def near_lowest(costs: Array, with_cost: bool) -> Array:
         if with_cost:
-            own = size + stage.cost_size + abs(row_min(costs))
-            slack = _ULPS * unit * (own[..., None] + stage.future_size)
+            own = unit * (size + stage.cost_size + abs(row_min(costs))) + stage.cost_error
+            slack = _ULPS * (own[..., None] + unit * stage.future_size)
         else:
-            slack = _ULPS * (unit * size[..., None] + max(unit, _COST_ERROR) * stage.future_size)
+            slack = _ULPS * (unit * size[..., None] + max(unit, COST_ERROR) * stage.future_size)
         tied = _overlapping(costs, slack)
         if faint is None:
             return tied

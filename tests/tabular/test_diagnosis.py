@@ -33,7 +33,7 @@ CAUSES = {
         None,
     ),
     "mixes too slowly for float64": (
-        np.array([[[1, 1e-17]] * 2, [[1e-17, 1]] * 2]),
+        np.array([[[1, 1e-25]] * 2, [[1e-25, 1]] * 2]),
         {"loss": [[1, 1], [2, 2]]},
         None,
     ),
@@ -63,7 +63,9 @@ def test_an_adaptive_agent_names_the_cause_too():
         agent.act(jax.random.key(0), agent.init(), 0, 0)
 
 
-@pytest.mark.parametrize("model", [0.99 * TWO, 0.9999 * TWO, 0.9 * TWO, 0.99 * STAY])
+@pytest.mark.parametrize(
+    "model", [0.99 * TWO, 0.9999 * TWO, 0.9 * TWO, 0.99 * STAY, np.float32(0.999 * STAY)]
+)
 def test_rows_that_all_sum_to_a_discount(model):
     ideal = dfpd.ideal(loss=ONES)
     for call in (
@@ -74,6 +76,19 @@ def test_rows_that_all_sum_to_a_discount(model):
         with pytest.raises(ValueError, match=f"gamma={model[0, 0].sum():g}"):
             call()
     assert not jax.jit(dfpd.solve)(model, ideal).converged
+
+
+def test_a_whole_row_for_an_absorbing_state_hides_no_discount():
+    model = 0.99 * np.eye(3)[[[1], [2], [2]]]
+    model[2] /= 0.99
+    with pytest.raises(ValueError, match=r"gamma=0\.99"):
+        dfpd.solve(model, dfpd.ideal(loss=np.ones((3, 1))))
+
+
+@pytest.mark.parametrize("row", [[0.933, 0.0667], np.float16([0.8, 0.2])])
+def test_significant_figures_and_short_floats_are_no_discount(row):
+    plan = dfpd.solve(np.tile(np.float64(row), (2, 2, 1)), dfpd.ideal(loss=[[0, 0], [1, 1]]))
+    assert plan.gain == pytest.approx(row[1], rel=1e-3)
 
 
 @pytest.mark.parametrize("row", [[0.33, 0.66], [0.333, 0.666], np.float32([1 / 3, 2 / 3])])

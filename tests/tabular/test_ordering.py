@@ -68,6 +68,21 @@ def test_labelled_tables_go_by_their_labels(seed):
 
 
 @SEEDS
+def test_numbers_as_labels_are_places_and_labels_survive_time_and_missing_axes(seed):
+    states, actions, order = shuffled(seed)
+    assert_allclose(dfpd.ideal(rule=pandas.DataFrame(RULE).iloc[states, actions]).rule, RULE)
+    coordinates = {"s": STATES[states], "a": ACTIONS[actions]}
+    rule = xarray.DataArray([order(RULE)] * 2, coordinates, ("t", "s", "a"))
+    model = xarray.DataArray(order(MODEL), coordinates, ("s", "a", "next"))
+    ideal = dfpd.ideal(
+        model=model, rule=dfpd.varying(rule), terminal_states=pandas.Index(["c"]), **NAMES
+    )
+    assert_allclose(ideal.model, MODEL)
+    assert_allclose(ideal.rule.values[1], RULE)
+    assert ideal.terminal_states == (2,)
+
+
+@SEEDS
 def test_an_agent_puts_its_ideal_in_its_learners_order(seed):
     states, actions, _ = shuffled(seed)
     ideal = dfpd.preferences(STATES[states], ACTIONS[actions], prefer="d", forbid_actions="y")

@@ -1,5 +1,7 @@
 """Neither the units nor the precision change a design, or what an agent does."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -220,3 +222,91 @@ def test_float32_counts_go_on_growing(forgetting):
 def test_what_float32_cannot_hold_is_refused(call):
     with jax.enable_x64(False), pytest.raises(ValueError, match="float32 cannot hold"):
         call()
+
+
+def test_gradients_stay_right_at_huge_costs_and_tiny_ideal_probabilities():
+    model, _, loss = oracles.random_tables(0)
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
+    def slope(model, rule, loss, temperature):
+        def total(temperature):
+            ideal = dfpd.ideal(loss=loss, rule=rule)
+            plan = dfpd.solve(model, ideal, gamma=0.95, temperature=temperature)
+            return plan.value.sum() + temperature * plan.rule[0, 0]
+
+        return jax.grad(total)(temperature)
+
+    rules = np.tile(np.array([[0.5, 0.5], [1e-25, 1], [0.5, 0.5]])[:, None], (1, 3, 1))
+    losses = np.array([1e5 * loss, loss + np.array([[0, 60]]), 1e-20 * loss])
+    single, double = in_both_precisions(
+        lambda: slope(model, rules, losses, np.array([100, 1, 1e-20]))
+    )
+    assert np.isfinite(double).all()
+    assert_allclose(single, double, rtol=1e-3)
+
+
+def test_a_constant_in_the_loss_leaves_the_fixed_pointers_rule_alone():
+    model, _, loss = oracles.random_tables(0)
+    rules = []
+    for ideal in (dfpd.ideal(loss=loss), dfpd.ideal(loss=loss + 1e6)):
+        options = {"weight": 0.5, "pointer": "fixed", "gamma": 0.9}
+        agent = dfpd.adaptive_agent(ideal, dfpd.dirichlet(prior=model), **options)
+        rules += [
+            dfpd.solve(model, ideal, **options).rule[0],
+            agent.act(KEY, agent.init(), 0, 0)[0].rule,
+        ]
+    assert_allclose(rules[1:], rules[:1] * 3)
+
+
+def test_a_tiny_prior_and_a_learner_that_is_far_behind_both_come_back():
+    flips = np.append(np.random.default_rng(0).integers(2, size=4000), np.ones(1500, int))
+
+    def learn():
+        prior = np.tile([1, 1e-49], (2, 1, 1))
+        learners = [dfpd.dirichlet(prior=np.ones((2, 1, 2)), forgetting=x) for x in (0.7, 1.0)]
+        learner = dfpd.mixture([*learners, dfpd.dirichlet(prior=prior)], exchange=0)
+        belief, _ = jax.lax.scan(
+            lambda x, y: (learner.update(x, 0, 0, y), None), learner.init(), flips
+        )
+        return np.append(belief.probabilities, belief.beliefs[2].counts[0, 0])
+
+    single, double = in_both_precisions(learn)
+    assert_allclose(single, double, atol=1e-6)
+    assert_allclose(double, [1, 0, 0, 1 + (flips == 0).sum(), flips.sum()], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("following", "rare", "loss", "terminal", "gamma", "expected"),
+    [
+        ([[1, 1], [2, 2], [2, 2]], 1e-6, [[1, 2], [1, 1], [0, 0]], [2], 1.0, [2e6, 1e6, 0]),
+        ([[0, 2], [2, 2], [2, 2]], 1, [[1e-5, 10], [1, 1], [0, 0]], [2], 1.0, [10, 1, 0]),
+        ([[1, 2], [1, 1], [2, 2]], 1, [[3, 5], [1, 1], [0, 0]], [2], 1 - 1e-8, [5, 1e8, 0]),
+        ([[1, 2], [1, 1], [2, 2]], 1, [[3, 5], [1, 1], [0, 0]], [], 1 - 1e-8, [5, 1e8, 0]),
+    ],
+)
+def test_slow_problems_need_no_float64_under_jit(following, rare, loss, terminal, gamma, expected):
+    model = rare * np.eye(3)[following] + (1 - rare) * np.eye(3)[:, None]
+
+    def value(scale):
+        ideal = dfpd.ideal(loss=scale * np.array(loss), terminal_states=terminal)
+        return dfpd.solve(model, ideal, gamma=gamma).value
+
+    with jax.enable_x64(False):
+        found = jax.jit(lambda: jax.jvp(value, [1.0], [1.0]))()
+    assert_allclose(found, [expected] * 2, rtol=1e-5, atol=1e-6)
+
+
+def test_float32_gives_pointer_zeros_toll_and_a_tiny_model_weight():
+    ideal = {"loss": [[-200.0, -200.0], [np.inf, np.inf]], "forbid": False}
+    model, _, loss = oracles.random_tables(0)
+
+    def values():
+        stuck = dfpd.solve(TWO, dfpd.ideal(**ideal), weight=1e-7, horizon=1).value[0, 1]
+        aims = dfpd.ideal(loss=loss, rule=np.full((3, 2), 0.5))
+        plan = dfpd.solve(model, aims, model_weight=1e-7, rule_weight=0.5, gamma=0.9)
+        return np.concatenate([[stuck], plan.value, plan.rule[:, 0]])
+
+    single, double = in_both_precisions(values)
+    assert_allclose(single, double, rtol=1e-5)
+    assert_allclose(double[0], -np.log1p(-1e-7))

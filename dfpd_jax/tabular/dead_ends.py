@@ -56,13 +56,14 @@ def lasting_choices(prices: Prices, ideal: "Ideal", counting: Counting, leak: Ar
             return now.dead
         return known[0] | now.dead | _trapped(prices, ideal.terminal(states), counting, now, leak)
 
-    def avoid(known: tuple[Array, Array]) -> tuple[Array, Array]:
-        dead = dead_of(known)
-        return dead, _leading_to(prices, dead)
+    def avoid(known: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        doomed = _leading_to(prices, known[2])
+        return known[2], doomed, dead_of((known[2], doomed))
 
     # Most problems have no dead state, and then this loop does not run at all.
     nothing = jnp.zeros(states, bool), jnp.zeros(prices.cost.shape, bool)
-    _, doomed = jax.lax.while_loop(lambda s: (dead_of(s) & ~s[0]).any(), avoid, nothing)
+    first = *nothing, dead_of(nothing)
+    _, doomed, _ = jax.lax.while_loop(lambda s: (s[2] & ~s[0]).any(), avoid, first)
     return _choices(prices, ideal, counting, doomed)
 
 
@@ -78,25 +79,28 @@ def _choices(prices: Prices, ideal: "Ideal", counting: Counting, doomed: Array) 
     return Choices(soft, free, going & (~free.any(-1) | (counting.always & ~soft.any(-1))))
 
 
+def resting_states(
+    prices: Prices, terminal: Any, counting: Counting, now: Choices, leak: Array
+) -> Array:
+    """`[S]`, the states from which an undiscounted episode can go on, or end, for nothing."""
+    paying = jnp.broadcast_to(counting.cost, terminal.shape)[:, None]
+    free = now.free & (~paying | (now.soft & (prices.cost == 0)))
+
+    def paid(known: Array) -> Array:
+        idle = free & ~_leading_to(prices, known)
+        found = ~idle.any(-1)
+        if prices.ideal_rule is not None:  # Leaving out an action that it takes has a cost too.
+            found |= counting.rule & ((prices.ideal_rule > 0) & ~idle).any(-1)
+        return found & ~terminal
+
+    return ~flood(paid, paid(jnp.zeros_like(now.dead)) | (leak > 0)) & ~terminal
+
+
 def _trapped(prices: Prices, terminal: Any, counting: Counting, now: Choices, leak: Array) -> Array:
     """`[S]`, the states from which an undiscounted episode never ends, and costs without end.
 
     One from which a reward can be reached is not among them, since only the solver can weigh that.
     """
-    paying = jnp.broadcast_to(counting.cost, terminal.shape)
-    cost = jnp.where(paying[:, None], prices.cost, 0)
-
-    def reaching(goals: Array) -> Array:
-        return flood(lambda found: (now.free & _leading_to(prices, found)).any(-1), goals)
-
-    def paid(known: Array) -> Array:
-        """The states that cannot stay, for nothing, among those that are not yet `known` to."""
-        staying = now.free & ~_leading_to(prices, known)
-        idle = staying & (cost == 0) & (now.soft | ~paying[:, None])
-        if prices.ideal_rule is None:
-            return ~idle.any(-1)
-        # Leaving out an action that the ideal rule takes has a cost too.
-        return ~idle.any(-1) | (counting.rule & ((prices.ideal_rule > 0) & ~idle).any(-1))
-
-    hopeful = reaching(terminal | (now.soft & (cost < 0)).any(-1) | (leak > 0))
-    return ~hopeful & ~reaching(~flood(paid, hopeful))
+    rewarded = counting.cost & (now.soft & (prices.cost < 0)).any(-1)
+    goals = terminal | rewarded | resting_states(prices, terminal, counting, now, leak) | (leak > 0)
+    return ~flood(lambda found: (now.free & _leading_to(prices, found)).any(-1), goals)

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import SMALL, add_compensated, inverse
+from dfpd_jax.core.kernels import SMALL, add_compensated
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, record
 from dfpd_jax.core.reductions import computed_once, row_min
 from dfpd_jax.core.timing import at_time, durations, over_time
 from dfpd_jax.tabular.backup import Backup, backup, reported
 from dfpd_jax.tabular.plans import Rules
-from dfpd_jax.tabular.prices import price
+from dfpd_jax.tabular.prices import cooled, price
 from dfpd_jax.tabular.stages import Stage, build_stage
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.ties import rules
@@ -120,7 +120,7 @@ def recurse(
     zero = jnp.zeros_like(options.gamma)
     final = jnp.zeros(states, zero.dtype) if ideal.final_loss is None else ideal.final_loss
     dead = jnp.isposinf(final) & ~terminal
-    final = jnp.where(dead | terminal, 0, final) * inverse(options.temperature)
+    final = cooled(jnp.where(dead | terminal, 0, final), options.temperature)
     value, offset = _centre(final, zero, dead, dead | terminal)
     start = value, dead, (offset, zero), (zero, zero)
     carry, kept = jax.lax.scan(_light(step, states), start, times, reverse=True)

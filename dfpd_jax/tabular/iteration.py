@@ -21,7 +21,7 @@ from dfpd_jax.tabular.equations import (
     span,
 )
 from dfpd_jax.tabular.residuals import (
-    SINGULAR_ULPS,
+    ROUNDING_ULPS,
     Survey,
     Tolerance,
     Values,
@@ -73,7 +73,7 @@ def find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Arr
 def _find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Array]:
     dtype, states = start.high.dtype, len(start.high)
     (damping, least), limit = shifts(dtype), 1000 + 4 * states
-    may_split = stage.leak[0] <= SINGULAR_ULPS * jnp.finfo(dtype).eps
+    may_split = stage.leak[0] <= ROUNDING_ULPS * jnp.finfo(dtype).eps
 
     def improve(now: _Search, seen: Survey) -> _Search:
         common = seen.common(stage)
@@ -99,16 +99,16 @@ def _find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Ar
             return along(stage.chain(seen.rule))
 
         def deterministic() -> tuple[Array, Array]:
-            weights = jnp.where(stage.pinned[:, None], 0, stage.scale)
+            weights = jnp.where(stage.pinned[:, None] | (seen.rule == 0), 0, stage.scale)
             return along(chain_of_actions(stage.model, weights, seen.rule.argmax(-1)))
 
         plain = (stage.weight.off == 0).all()
         change, left = mixed() if stage.randomised else jax.lax.cond(plain, deterministic, mixed)
         drifting = drifts(discount, change, residual)
-        shift = jnp.where(drifting, now.shift / 2, damping)
+        shift = jnp.where(drifting, jnp.maximum(now.shift / 2, least), damping)
         # A failed solve starts the discount afresh, so long drifts are counted too.
         long_drifts = now.long_drifts + (shift < damping / 4)
-        no_gain = (shift < least) | (long_drifts > _MOST_LONG_DRIFTS)
+        no_gain = long_drifts > _MOST_LONG_DRIFTS
         hopeless = no_gain | ~jnp.isfinite(size) | (effort > most_effort(states))
         return now._replace(
             values=now.values.moved(stage, change, common),

@@ -18,7 +18,7 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
 from dfpd_jax.core.kernels import add_compensated, one_hot, pick
 from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.precision import floored, require_held
+from dfpd_jax.core.precision import complement, floored, remainder, require_held
 from dfpd_jax.core.records import (
     Domain,
     as_numbers,
@@ -87,6 +87,7 @@ class Dirichlet:
     forgetting: Any = leaf(Domain.UNIT)
     counts: Any = leaf(Domain.POSITIVE)
     successors: Any = leaf(Domain.INDEX)
+    remainder: Any = leaf(Domain.SETTING, default=None)
     state_names: tuple[str, ...] | None = static(default=None)
     action_names: tuple[str, ...] | None = static(default=None)
 
@@ -253,14 +254,17 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     seen = state[:, None, None] * action[None, :, None] * slot[None, None]
     if np.ndim(learner.prior):
         seen = jnp.where(belief.prior > 0, seen, 0)
-    forgetting = jnp.asarray(at_time(learner.forgetting, belief.step), belief.evidence.dtype)
-    forgetting = spoil(forgetting, _in_range(belief, *transition))
-    forgetting = forgetting[..., None] if forgetting.ndim else forgetting
+    forgetting, rest = cast(
+        at_time((learner.forgetting, learner.remainder), belief.step), belief.evidence.dtype
+    )
+    factors = spoil((forgetting, complement(forgetting, rest)), _in_range(belief, *transition))
+    forgetting, fading = (x[..., None] if x.ndim else x for x in factors)
     if belief.lost is None:
         evidence, lost = forgetting * (belief.evidence + seen), None
     else:
-        kept = jnp.where(forgetting > _LONG_MEMORY, 1, forgetting)
-        change = forgetting * seen - (kept - forgetting) * belief.evidence
+        long = forgetting > _LONG_MEMORY
+        kept, fading = jnp.where(long, 1, forgetting), jnp.where(long, fading, 0)
+        change = forgetting * seen - fading * belief.evidence
         evidence, lost = add_compensated(kept * belief.evidence, kept * belief.lost, change)
     return dataclasses.replace(belief, evidence=evidence, lost=lost, step=belief.step + 1)
 
@@ -314,6 +318,7 @@ def dirichlet(
     learner = Dirichlet(
         **{"counts": None} | detached(numbers),
         successors=None if successors is None else as_successors(successors),
+        remainder=remainder(numbers["forgetting"]),
         state_names=names.states,
         action_names=names.actions,
     )

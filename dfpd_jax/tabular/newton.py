@@ -54,7 +54,8 @@ def _solve(
     )
     moves = stage.chain(rule).matrix * (1 - unit)
     # As a sum, the diagonal keeps a rare move that 1 - P would round away.
-    leaving = jnp.where(stage.pinned, 1, stage.leak + moves.sum(-1) + shift)
+    held = stage.pinned if stage.resting is None else stage.pinned | (rule == 0).all(-1)
+    leaving = jnp.where(held, 1, stage.leak + moves.sum(-1) + shift)
     rate = jax.lax.stop_gradient(jnp.where(relative, (leaving * live).max(), leaving))
     # A step any longer would leave the values too few digits to show that they drift for ever.
     slow = ((rate < eps**1.25) & (rate > 0)).any()
@@ -122,6 +123,9 @@ def find(stage: Stage, values: Values, tolerance: Tolerance) -> tuple[Values, Ar
         moved = abs(change).max()
         left = _linearisation_error(stage, seen.result, change)
         left += (shift + ROUNDING_ULPS * eps) * moved
+        if stage.resting is not None:  # A move may make it pay to rest, or to stop resting.
+            risen = jnp.maximum(now.values.high + change, 0)
+            left += stage.resting * jnp.where((seen.rule == 0).all(-1), moved, risen)
         settled = seen.excuses(stage, jnp.where(singular, residual, left), tolerance, moved)
         failed = ~jnp.isfinite(seen.residual.sum())
 

@@ -17,6 +17,7 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
 from dfpd_jax.core.kernels import log_or_zero
+from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.precision import least_probability, require_held
 from dfpd_jax.core.records import as_numbers, float_dtype, is_traced
 from dfpd_jax.tabular.aims import Ideal, ideal
@@ -77,6 +78,8 @@ def preferences(
         [0. 2. 4.] [0. 1.]
     """
     states, actions = Labels("state", states), Labels("action", actions)
+    what = f"An ideal rule for {len(states):,} states and {len(actions):,} actions"
+    require_memory(32 * len(states) * len(actions), what, "Give fewer of either.")
     terminal = states.find("terminal_states", terminal_states)
     wishes = dict(zip(_VERBS, (prefer, avoid, forbid), strict=True))
     state_grades = _grade(states, wishes)

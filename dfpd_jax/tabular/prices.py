@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import inverse
 from dfpd_jax.core.records import record
 from dfpd_jax.core.reductions import computed_once, row_min, row_sum
 from dfpd_jax.tabular.tables import normalise
@@ -58,6 +57,12 @@ def nearest_zero(low: Array, high: Array) -> Array:
     return jnp.where(low > 0, low, jnp.minimum(high, 0))
 
 
+def cooled(cost: Array, temperature: Any) -> Array:
+    """`cost / temperature`, in two factors so that the derivative has room in any units."""
+    unit = jax.lax.stop_gradient(temperature)
+    return cost * (1 / unit) * (1 / (temperature / unit))
+
+
 def _hidden_size(ideal: "Ideal", cost: Array) -> Array:
     """`[S]`, the size of the terms that were averaged over next states, in a cost of this size."""
     size = jnp.zeros_like(cost) if ideal.model is None else (cost > 0) * (1 + cost)
@@ -85,20 +90,17 @@ def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
         # A common reward would round pointer 0's odds to 0, though it may be all that is left.
         common = jnp.maximum(common, 0)
     cheapest = jnp.where(cheapest == np.inf, common, cheapest)
-    size, coldness = (
-        abs(cheapest - common) + _hidden_size(ideal, abs(cheapest)),
-        inverse(temperature),
-    )
+    size = abs(cheapest - common) + _hidden_size(ideal, abs(cheapest))
     if rule is not None:
         # A state with nothing allowed still needs some rule, since a wrong model can lead to it.
         rule = jnp.where((rule == 0) & ~usable.any(-1, keepdims=True), 1, rule)
     return Prices(
         model=model,
         scale=gamma * (1 / (sums + (sums == 0))),
-        common=common * coldness,
-        cost=(cost - common) * coldness,
-        size=jax.lax.stop_gradient(size * coldness),
-        error=jax.lax.stop_gradient(jnp.finfo(cost.dtype).eps * abs(cheapest) * coldness),
+        common=cooled(common, temperature),
+        cost=cooled(cost - common, temperature),
+        size=jax.lax.stop_gradient(size / temperature),
+        error=jax.lax.stop_gradient(jnp.finfo(cost.dtype).eps * abs(cheapest) / temperature),
         ideal_rule=rule,
         surcharge=ideal.rule_surcharge(),
         exists=exists,

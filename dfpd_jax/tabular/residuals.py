@@ -16,7 +16,6 @@ from jax import Array
 
 from dfpd_jax.core.reductions import computed_once, row_min, row_sum
 from dfpd_jax.tabular.backup import Backup, backup, free_rule_of, greedy, mix
-from dfpd_jax.tabular.chains import is_matrix_free
 from dfpd_jax.tabular.prices import nearest_zero
 from dfpd_jax.tabular.stages import Stage
 from dfpd_jax.tabular.transitions import at_slots, weighted
@@ -70,7 +69,7 @@ class Survey(NamedTuple):
 
     Attributes:
         result: Their backup, less each state's own value.
-        rule: `[S, A]`, its rule, whose chain is T's Jacobian.
+        rule: `[S, A]`, its rule, whose chain is T's Jacobian. It is 0 where a state rests.
         residual: `[S]`, T(v) - v - g.
         size: `[S]`, the size of the terms in that.
         floor: `[S]`, the residual that rounding may leave however small those are.
@@ -129,8 +128,13 @@ def drift(stage: Stage, steps: Array, own: Values) -> Array:
     return computed_once(expected - (stage.leak * (own.high + own.low))[..., None])
 
 
-def survey(stage: Stage, values: Values, own: Values | None = None) -> Survey:
-    """Backs `values` up once. For one state's row of a stage, `own` is that state's value."""
+def survey(
+    stage: Stage, values: Values, own: Values | None = None, *, at_rest: bool = False
+) -> Survey:
+    """Backs `values` up once. For one state's row of a stage, `own` is that state's value.
+
+    With `at_rest`, a state that can rest and is worth 0 is taken to, which gives it a derivative.
+    """
     own = values if own is None else own
     steps = rises(stage, values, own)
     result = backup(stage, drift(stage, steps, own))
@@ -138,6 +142,12 @@ def survey(stage: Stage, values: Values, own: Values | None = None) -> Survey:
         result.optimal_weight, result.soft_rule, free_rule_of(result, lambda x, _: greedy(x))
     )
     residual = jnp.where(stage.pinned, 0, result.value - values.gain)
+    if stage.resting is not None:
+        # A free cycle holds any value that it is given, so a positive one would be a fixed point.
+        total = (own.high + residual) + own.low
+        rests = stage.resting & ((total > 0) | (at_rest & (own.high == 0)))
+        residual = jnp.where(rests, -(own.high + own.low), residual)
+        rule = jnp.where(rests[..., None], 0, rule)
 
     size = row_sum(rule * stage.scale * weighted(stage.model, abs(steps)))
     counts = result.optimal_weight
@@ -149,12 +159,10 @@ def survey(stage: Stage, values: Values, own: Values | None = None) -> Survey:
     if stage.toll is not None:
         size += abs(stage.toll)
     limits = jnp.finfo(size.dtype)
-    # A value whose truth is 0 has no size to be judged by, and could shrink for ever. A small one
-    # that grows is news from afar, and counts down to the end of the floats' range.
-    shrinking = (jnp.sign(residual) == -jnp.sign(own.high)) & is_matrix_free(stage.model)
-    shrinking |= (stage.leak < limits.eps) & (not stage.episodic)
+    # A gain whose truth is 0 has no size to be judged by, and could shrink for ever.
     least = jnp.where(stage.step_size > 0, stage.step_size, np.inf).min()
-    floor = jnp.where(shrinking & (least < np.inf), limits.eps**2 * least, 0)
+    has_gain = (stage.leak < limits.eps) & (not stage.episodic)
+    floor = jnp.where(has_gain & (least < np.inf), limits.eps**2 * least, 0)
     floor += 2 * limits.eps**2 * abs(own.high) + ROUNDING_ULPS * limits.tiny / limits.eps**0.5
     return Survey(result, rule, residual, *jax.lax.stop_gradient((size, floor)))
 

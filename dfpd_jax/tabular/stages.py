@@ -19,7 +19,7 @@ from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.reductions import computed_once, row_min, row_sum
 from dfpd_jax.tabular.chains import Chain, chain_of
-from dfpd_jax.tabular.dead_ends import Counting, choices, lasting_choices
+from dfpd_jax.tabular.dead_ends import Counting, choices, lasting_choices, resting_states
 from dfpd_jax.tabular.prices import COST_ERROR, Prices, nearest_zero
 from dfpd_jax.tabular.softening import Odds, log_total, mixture, odds_of
 from dfpd_jax.tabular.transitions import expect
@@ -67,6 +67,8 @@ class Stage:
         future_size: `[S, A]`, the expectation of that at the next step.
         dead: `[S]`, true where the value is infinite.
         pinned: `[S]`, true in dead and terminal states, whose values are not backed up.
+        resting: `[S]`, true where an undiscounted episode can go on for nothing, so that the value
+            is at most 0. None unless the design is stationary and has terminal states.
         leak: `[S]`, all equal, 1 - gamma.
         episodic: Whether there are terminal states.
         pointer: "optimal" or "fixed".
@@ -87,6 +89,7 @@ class Stage:
     future_size: Array
     dead: Array
     pinned: Array
+    resting: Array | None
     leak: Array
     episodic: bool = static()
     pointer: str = static()
@@ -125,8 +128,11 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
     rule = others[0] if others else model
     always = model.on > 0 if pointer == "fixed" else model.off == 0
     counting = Counting(cost=model.on > 0, rule=rule.on > 0, always=always)
+    resting = None
     if dead_next is None:
-        soft, free, dead = lasting_choices(prices, ideal, counting, leak)
+        soft, free, dead = now = lasting_choices(prices, ideal, counting, leak)
+        if ideal.terminal_states:
+            resting = resting_states(prices, ideal.terminal(states), counting, now, leak)
     else:
         soft, free, dead = choices(prices, ideal, counting, dead_next)
     pinned = dead | ideal.terminal(states)
@@ -185,6 +191,7 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         future_size=jax.lax.stop_gradient(expect(prices.model, step_size, prices.scale)),
         dead=dead,
         pinned=pinned,
+        resting=resting,
         leak=each(leak),
         episodic=bool(ideal.terminal_states),
         pointer=pointer,

@@ -46,8 +46,9 @@ def fixed_point(stage: Stage, start: Array, tolerance: Tolerance) -> tuple[Value
 def _fixed_point_jvp(primals: Any, tangents: Any) -> Any:
     stage = primals[0]
     values, converged = fixed_point(*primals)
-    _, moved = jvp_of_moving(lambda x: survey(x, values).residual, (stage,), tangents[:1])
-    change, common = _method(stage).solve_linearised(stage, survey(stage, values).rule, moved)
+    look = functools.partial(survey, values=values, at_rest=True)
+    _, moved = jvp_of_moving(lambda x: look(x).residual, (stage,), tangents[:1])
+    change, common = _method(stage).solve_linearised(stage, look(stage).rule, moved)
     shift, gain = Values.shares(stage, common)
     # A huge common shift goes into one float and the differences into the other.
     tangent = Values(shift, jnp.where(stage.pinned, 0, change), gain)

@@ -63,14 +63,14 @@ def test_the_matrix_free_solver_does_too(kind):
         check(tables, truth, gamma, weight, soft=False)
 
 
-@pytest.mark.parametrize("kind", ["absorbing", "traps", "cycles"])
+@pytest.mark.parametrize("kind", ["absorbing", "traps", "cycles", "ties", "zeros"])
 def test_undiscounted_episodes_are_infinite_just_where_they_cannot_end(kind):
     tables, options = awkward.problems(kind, 300, 6), {"soft": False, "terminal": (0,)}
     early, late = (
         awkward.iterate(*tables, gamma=1, weight=1, steps=steps, **options)
         for steps in (4000, 5000)
     )
-    check(tables, np.where(late - early > 1e-3, np.inf, late), 1.0, 1.0, **options)
+    check(tables, np.where(late > early + 1e-3, np.inf, late), 1.0, 1.0, **options)
 
 
 def test_discounted_problem_with_a_free_absorbing_state():
@@ -93,3 +93,13 @@ def test_a_trap_with_a_free_step_on_its_cycle_is_infinite_too():
     model = np.eye(4)[[[1, 2], [1, 1], [3, 3], [2, 2]]]
     ideal = dfpd.ideal(loss=[[5, 0], [0, 0], [0, 0], [1, 1]], terminal_states=[1])
     assert dfpd.solve(model, ideal).value.tolist() == [5, 0, np.inf, np.inf]
+
+
+def test_a_state_that_can_wait_for_nothing_is_worth_nothing_and_has_a_derivative():
+    model = np.eye(4)[[[0, 1], [3, 3], [0, 3], [3, 3]]]
+
+    def value(scale):
+        loss = scale * np.array([[0, 0], [1, 1], [1, 2], [0, 0]])
+        return dfpd.solve(model, dfpd.ideal(loss=loss, terminal_states=[3])).value
+
+    assert_allclose(jax.jvp(value, [1.0], [1.0]), [[0, 1, 1, 0]] * 2)

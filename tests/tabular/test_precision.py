@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
 from tests import oracles
+from tests.tabular import awkward
 
 KEY = jax.random.key(0)
 TWO = np.array([[[0.9, 0.1], [0.2, 0.8]], [[0.5, 0.5], [0.1, 0.9]]])
@@ -198,7 +199,7 @@ def test_float32_solves_a_chain_that_all_but_splits(states):
     assert_allclose([plan.gain, *plan.value[half:]], [gain, *value[half - 1 :]], rtol=1e-5)
 
 
-@pytest.mark.parametrize("forgetting", [1.0, 1 - 2**-24])
+@pytest.mark.parametrize("forgetting", [1.0, 1 - 1e-8])
 def test_float32_counts_go_on_growing(forgetting):
     def counts():
         start = np.array([[[2.0**25, 2.0**22]]] * 2) + 1
@@ -310,3 +311,22 @@ def test_float32_gives_pointer_zeros_toll_and_a_tiny_model_weight():
     single, double = in_both_precisions(values)
     assert_allclose(single, double, rtol=1e-5)
     assert_allclose(double[0], -np.log1p(-1e-7))
+
+
+@pytest.mark.heavy
+def test_float32_finds_a_far_reward_and_a_slow_walks_values_without_a_matrix():
+    successors = np.clip(np.arange(600)[:, None, None] + np.array([[[-1, 1], [1, -1]]]), 0, 599)
+    goal, rough = np.zeros((600, 2)), np.random.default_rng(0).random((600, 2))
+    goal[598] = -1
+
+    @jax.jit
+    def design(chances, loss, gamma):
+        model = dfpd.sparse_model(successors, jnp.broadcast_to(chances, successors.shape))
+        return dfpd.solve(model, dfpd.ideal(loss=loss), gamma=gamma)
+
+    for chances, loss, gamma in (([0.875, 0.125], goal, 0.953125), ([0.5, 0.5], rough, 1 - 2**-17)):
+        tables = successors[None], np.broadcast_to(chances, (1, 600, 2, 2)), loss[None]
+        truth = awkward.iterate_policies(*tables, gamma=gamma)[0]
+        with jax.enable_x64(False):
+            plan = design(np.float32(chances), np.float32(loss), gamma)
+        assert_allclose(plan.value, truth, rtol=1e-4)

@@ -124,8 +124,8 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
         return _replay(called(equation), inputs, size)
     if name == "scan":
         return _scan(equation, inputs, size)
-    if name == "cond" and not inputs[0].batched:
-        return _cond(params, inputs, size)
+    if name == "cond":
+        return (_uneven_cond if inputs[0].batched else _cond)(params, inputs, size)
     if name == "while":
         return _while(params, inputs, size)
 
@@ -239,6 +239,22 @@ def _cond(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
         ways = {name: way for names, way in pairs for name in names or ["default"]}
         return _values(lax.platform_dependent(**ways), flags)
     return _values(lax.switch(index.array, calls), flags)
+
+
+def _uneven_cond(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
+    """Runs each branch that some member takes, where `jax.vmap` would run them all."""
+    index, *operands = (x._replace(work=0) for x in inputs)
+    results = [jnp.zeros((*x.shape, size), x.dtype) for x in params["branches"][0].out_avals]
+    for number, branch in enumerate(params["branches"]):
+        taken = index.array == number
+
+        def run(others: list[Any], branch: Any = branch, taken: Any = taken) -> list[Any]:
+            found = (_spread(x, size) for x in _replay(branch, operands, size))
+            pairs = zip(found, others, strict=True)
+            return [lax.select(jnp.broadcast_to(taken, new.shape), new, old) for new, old in pairs]
+
+        results = lax.cond(taken.any(), run, lambda others: others, results)
+    return [_Value(x, True) for x in results]
 
 
 def _while(params: Any, inputs: list[_Value], size: int) -> list[_Value]:

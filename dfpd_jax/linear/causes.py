@@ -21,8 +21,8 @@ def why_unsolved(model: Model, options: Options, dtype: Any) -> str:
     if options.horizon:
         return overflowed(dtype)
     return (
-        "Every unstable mode can be reached, but the value is so much steeper in some directions "
-        f"than in others that {limits.dtype} cannot hold it."
+        "Every unstable mode can be reached, but the design depends so much on the last digits of "
+        f"A and B that {limits.dtype} cannot hold it."
     )
 
 

@@ -136,9 +136,12 @@ def is_stable(loop: Jumps) -> Array:
     """Whether the loop is mean-square stable, by a margin that rounding cannot hide."""
     loop = lax.stop_gradient(loop)
     identity = jnp.eye(len(loop.mean), dtype=loop.mean.dtype)
-    loop = loop.discounted(-_MARGIN_ULPS * jnp.finfo(identity.dtype).eps)
+    margin = _MARGIN_ULPS * jnp.finfo(identity.dtype).eps
+    loop = loop.discounted(-margin)
     # Any residual of norm below 1 leaves the solution a Lyapunov function.
-    return is_definite(settle_within(loop, identity, 0.5))
+    found = settle_within(loop, identity, 0.5)
+    # A marginal mode makes it so large that the sign of every other mode is only rounding.
+    return is_definite(found - 2 * margin * identity * found)
 
 
 def spread(matrix: Array, source: Array, most_steps: float | Array) -> tuple[Array, Array, Array]:

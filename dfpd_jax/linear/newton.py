@@ -9,13 +9,12 @@ that a slow plant needs grow with the logarithm of its time constant.
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.linear.algebra import diagonal, is_definite, outer, product
-from dfpd_jax.linear.backup import Backup, backup
+from dfpd_jax.linear.backup import backup
 from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.lyapunov import Jumps, settle_within
 from dfpd_jax.linear.rounding import RANK_ULPS, cleaned, reach
@@ -33,9 +32,10 @@ class Progress(NamedTuple):
     """Where Newton's method stands.
 
     Attributes:
-        frame: The coordinates of the next two fields.
+        frame: The coordinates of the next three fields.
         curvature: P.
-        result: The backup of the P before it.
+        loop: The closed loop of the P before it.
+        authority: Its `Backup.authority`.
         change: The relative size of the last step.
         damping: The chance at each step that the next Newton step stops following its rule.
         safe: The damping of the last step that succeeded.
@@ -45,7 +45,8 @@ class Progress(NamedTuple):
 
     frame: Frame
     curvature: Array
-    result: Backup
+    loop: Jumps
+    authority: Array
     change: Array
     damping: Array
     safe: Array
@@ -75,7 +76,7 @@ def least_leak(stage: Stage) -> Array:
     return jnp.maximum(stage.leak, jnp.finfo(stage.leak.dtype).eps ** 2)
 
 
-def _at_stake(loop: Jumps, sizes: Array) -> Jumps:
+def at_stake(loop: Jumps, sizes: Array) -> Jumps:
     """The loop's map of values, in `units`, and without the states that have nothing at stake."""
     loop, identity = loop.adjoint().in_units(units(sizes)), jnp.eye(len(sizes), dtype=sizes.dtype)
     changes = (jnp.where(outer(sizes != 0, sizes != 0), x, -identity) for x in loop.changes)
@@ -95,14 +96,16 @@ def newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: Ar
 
         def sweep(_: Any, carry: Any) -> Any:
             result = backup(now, form_of(carry[1]))
-            return carry[1], result.form[1:, 1:] + added, result
+            after, residual = (x[1:, 1:] + added for x in (result.form, result.change))
+            return carry[1], after, residual, result.loop, result.authority
 
         sweeps = jnp.where((last.rounds == 0) & ~start.any(), _FIRST_SWEEPS, 1)
-        before, after, result = lax.fori_loop(0, sweeps, sweep, (first, first, last.result))
-        sizes = scales(frame, after, result.loop) + abs(diagonal(before)) + floor**2
-        loop = _at_stake(result.loop, sizes).discounted(least_leak(stage)).discounted(last.damping)
+        swept = lax.fori_loop(0, sweeps, sweep, (first, first, first, last.loop, last.authority))
+        before, after, residual, closed, authority = swept
+        sizes = scales(frame, after, closed) + abs(diagonal(before)) + floor**2
+        loop = at_stake(closed, sizes).discounted(least_leak(stage)).discounted(last.damping)
         squares = outer(units(sizes), units(sizes))
-        residual = (result.change[1:, 1:] + added) / squares
+        residual /= squares
         step = settle_within(loop, residual, _ROUGH * jnp.linalg.norm(residual))
         usable = is_definite(before / squares + step + eps**0.5 * identity)
         change = jnp.where(usable, abs(step + (before - first) / squares).max(), np.inf)
@@ -116,7 +119,8 @@ def newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: Ar
         return Progress(
             frame=frame,
             curvature=jnp.where(usable, moved, after),
-            result=result,
+            loop=closed,
+            authority=authority,
             change=jnp.where(usable, change, last.change),
             damping=jnp.where(usable, bolder, warier),
             safe=jnp.where(usable, last.damping, last.safe),
@@ -130,7 +134,8 @@ def newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: Ar
     first = Progress(
         frame=frame,
         curvature=start,
-        result=jax.tree.map(jnp.zeros_like, jax.eval_shape(backup, stage, form_of(start))),
+        loop=Jumps(weight=stage.weight, changes=(start, start)),
+        authority=start,
         change=jnp.array(np.inf, start.dtype),
         damping=jnp.array(0, start.dtype),
         safe=jnp.array(_FIRST_DAMPING, start.dtype),

@@ -13,10 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.core.tracing import jvp_of_moving
-from dfpd_jax.linear.algebra import diagonal, outer, product, solve_square
+from dfpd_jax.linear.algebra import diagonal, outer, solve_square
 from dfpd_jax.linear.backup import Backup, backup
+from dfpd_jax.linear.doubt import rests_on_rounding
 from dfpd_jax.linear.frames import Frame
-from dfpd_jax.linear.lyapunov import is_stable, settle, spread
+from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, spread
 from dfpd_jax.linear.newton import Progress, form_of, least_leak, newton, scales, units
 from dfpd_jax.linear.rounding import RANK_ULPS
 from dfpd_jax.linear.stages import Stage
@@ -24,8 +25,8 @@ from dfpd_jax.linear.stages import Stage
 
 def _nudge(stage: Stage, found: Progress) -> Array:
     """`[X, X]`, a cost that makes it worth steering a mode that grows. It is 0 if none grows."""
-    mean, eps = found.result.loop.discounted(stage.leak).mean, jnp.finfo(stage.leak.dtype).eps
-    variances, steps, grown = spread(mean, found.result.authority, 1 / (16 * eps))
+    mean, eps = found.loop.discounted(stage.leak).mean, jnp.finfo(stage.leak.dtype).eps
+    variances, steps, grown = spread(mean, found.authority, 1 / (16 * eps))
     costs = jnp.where(grown & (variances > 0), stage.weight / (variances * steps), 0)
     return found.frame.unframed(form_of(jnp.diag(costs)))[1:, 1:]
 
@@ -43,7 +44,7 @@ def _search(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Array,
         number, (frame, start), nudge, answer, best = carry
         found = newton(stage, frame, start, nudge * fading[number], tolerance)
         needed = _nudge(stage, found)
-        stable = lax.cond(number > 1, _stabilises, lambda *_: False, *found[:3])
+        stable = lax.cond(number > 1, _stabilises, lambda *_: False, *found[:4])
         better = (number == 0) | (number > 1) & found.settled & ~needed.any() & (stable | ~best)
         answer, best = jax.tree.map(
             functools.partial(jnp.where, better),
@@ -60,17 +61,17 @@ def _search(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Array,
     return lax.while_loop(going, attempt, first)[3]
 
 
-def _units(frame: Frame, curvature: Array, result: Backup) -> Array:
+def _units(frame: Frame, curvature: Array, loop: Jumps, authority: Array) -> Array:
     """`[X]`. A state with nothing at stake is measured by what it would cost to move it."""
-    sizes, result = scales(frame, curvature, result.loop), lax.stop_gradient(result)
-    variances, *_ = spread(result.loop.mean, result.authority, len(sizes) * (sizes == 0).any())
+    sizes = scales(frame, curvature, loop)
+    mean, authority = lax.stop_gradient((loop.mean, authority))
+    variances, *_ = spread(mean, authority, len(sizes) * (sizes == 0).any())
     reached = (sizes == 0) & (variances > 0) & (variances < np.inf)
     return units(jnp.where(reached, 1 / variances, sizes))
 
 
-def _stabilises(frame: Frame, curvature: Array, result: Backup, margin: Any = 0.0) -> Array:
-    loop = result.loop.adjoint().in_units(_units(frame, curvature, result))
-    return is_stable(loop.discounted(-margin))
+def _stabilises(frame: Frame, curvature: Array, loop: Jumps, authority: Array) -> Array:
+    return is_stable(loop.adjoint().in_units(_units(frame, curvature, loop, authority)))
 
 
 @jax.custom_jvp
@@ -83,7 +84,7 @@ def _implicit(stage: Stage, frame: Frame, curvature: Array) -> Array:
 def _implicit_jvp(primals: Any, tangents: Any) -> Any:
     (stage, frame, _), curvature = primals, _implicit(*primals)
     result, moved = jvp_of_moving(lambda x: backup(x, form_of(curvature)), (stage,), tangents[:1])
-    unit = _units(frame, curvature, result)
+    unit = _units(frame, curvature, result.loop, result.authority)
     loop = result.loop.discounted(least_leak(stage)).adjoint().in_units(unit)
     return curvature, settle(loop, moved.change[1:, 1:] / outer(unit, unit)) * outer(unit, unit)
 
@@ -99,16 +100,14 @@ def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Ba
     curvature = _implicit(stage, frame, curvature)
     # Given the curvature, a backup is affine in the value's slope, so one linear solve finds it.
     flat = backup(stage, form_of(curvature))
-    unit = _units(frame, curvature, flat)
+    unit = _units(frame, curvature, flat.loop, flat.authority)
     loop, identity = flat.loop.adjoint().in_units(unit), jnp.eye(len(start), dtype=start.dtype)
     system = least_leak(stage) * identity - stage.gamma * loop.mean_change
     slope = solve_square(system, flat.change[1:, 0] / unit) * unit
     top = jnp.pad(slope, (1, 0))[None]
     result = backup(stage, jnp.concatenate([top, jnp.concatenate([slope[:, None], curvature], 1)]))
-    # Rounding lets the inputs reach any mode a little. A rule that relies on that is so large that
-    # its own rounding moves the loop by as much as it is stable.
-    feedback = product(result.soft_rule, frame.into)
-    terms = abs(diagonal(given.drift)).max() + abs(given.push * feedback.T).sum()
-    blur = RANK_ULPS * jnp.finfo(start.dtype).eps * terms
-    solved = settled & jnp.isfinite(result.form).all() & (blur < 1)
-    return frame, result, solved, _stabilises(frame, curvature, flat, blur)
+    solved = settled & jnp.isfinite(result.form).all()
+    solved &= ~rests_on_rounding(given, frame, curvature, flat)
+    # A mode that is marginal up to rounding does not count as stable.
+    margin = RANK_ULPS * jnp.finfo(start.dtype).eps * abs(diagonal(given.drift)).max()
+    return frame, result, solved, is_stable(loop.discounted(-margin))

@@ -97,10 +97,14 @@ def _plans(model, ideal, options):
     return linear.solve(*systems.build(model, ideal), **options)
 
 
-def plans(cases, dtype=np.float64, weight=1.0, gamma=1.0, temperature=1.0):
+def attempts(cases, dtype=np.float64, weight=1.0, gamma=1.0, temperature=1.0):
     options = {"weight": weight, "gamma": gamma, "temperature": temperature}
     stacked = jax.tree.map(lambda *x: np.stack(x).astype(dtype), *[(*x, options) for x in cases])
-    result = jax.tree.map(np.asarray, _plans(*stacked))
+    return jax.tree.map(np.asarray, _plans(*stacked))
+
+
+def plans(*args, **options):
+    result = attempts(*args, **options)
     assert result.converged.all()
     return result
 
@@ -274,6 +278,31 @@ def test_the_mode_that_is_out_of_reach_is_named(modes, reached, cause):
     model = linear.model(np.diag(np.float64(modes)), np.float64(reached), noise=np.ones(4))
     with pytest.raises(ValueError, match=cause):
         linear.solve(model, linear.ideal(state_covariance=np.ones(4), action_covariance=1.0))
+
+
+def hidden(seed, mode, reach=0.0, **aims):
+    """The input's effect on `mode` is `reach`, and a change of basis has rounded it."""
+    rng = np.random.default_rng(seed)
+    A, B, basis = (rng.normal(size=(4, n)) for n in (4, 1, 4))
+    A[3], B[3] = [0, 0, 0, mode / 0.6], reach
+    return case(basis @ (0.6 * A) @ np.linalg.inv(basis), basis @ B, **aims)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("mode", [1, -1.0001, 1.01, 1.5])
+def test_a_mode_that_only_rounding_reaches_gets_no_rule(mode, dtype):
+    for i, weight in enumerate([1.0, 0.8]):
+        cases = [hidden(i * COUNT + seed, mode) for seed in range(COUNT)]
+        assert not attempts(cases, dtype, weight).converged.any()
+
+
+def test_a_mode_that_is_weakly_reached_gets_its_rule():
+    """The limit of a vanishing reach mirrors the mode in the unit circle."""
+    cases = [hidden(seed, 1.5, 1e-5) for seed in range(COUNT)]
+    for (model, _), feedback in zip(cases, plans(cases).feedback, strict=True):
+        modes = np.linalg.eigvals(model["A"] + model["B"] @ feedback)
+        assert abs(modes).max() < 1
+        assert abs(modes - 1 / 1.5).min() < 0.01
 
 
 def test_float32_keeps_a_gamma_that_rounds_to_one():

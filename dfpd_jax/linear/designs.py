@@ -17,7 +17,7 @@ from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.plans import Quadratic, Rule, rule_of
 from dfpd_jax.linear.rounding import stepped
 from dfpd_jax.linear.stages import build_stage
-from dfpd_jax.linear.stationary import fixed_point
+from dfpd_jax.linear.stationary import Verdict, fixed_point
 
 if TYPE_CHECKING:
     from dfpd_jax.linear.aims import Ideal
@@ -62,15 +62,14 @@ def recurse(model: Model, ideal: "Ideal", options: Options, times: Array) -> tup
 
 def settle_on(
     model: Model, ideal: "Ideal", options: Options, start: Array
-) -> tuple[Rule, Quadratic, Array, Array]:
+) -> tuple[Rule, Quadratic, Verdict]:
     """The stationary design, found from the curvature `start`.
 
     Returns:
-        The rule; the value, whose level is the cost that one step adds; whether they were found;
-        and whether the rule makes the model mean-square stable.
+        The rule; the value, whose level is the cost that one step adds; and the verdict on them.
     """
     origin, _ = ideal.targets()
     stage = build_stage(model, ideal, options, origin)
-    frame, result, solved, stable = fixed_point(stage, start, options.tolerance)
+    frame, result, verdict = fixed_point(stage, start, options.tolerance)
     rule = rule_of(result, options.weight, frame, origin, options.pointer)
-    return rule, Quadratic.of(result.form, frame, origin), solved, stable
+    return rule, Quadratic.of(result.form, frame, origin), verdict

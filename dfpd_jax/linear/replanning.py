@@ -70,7 +70,9 @@ def _replan(
         model, ideal, options = at_time((model, planner.ideal, planner.options), t)
         # With no weight every action ties exactly, which a value left from earlier would blur.
         warm = start * (options.weight > 0)
-        rule, value, solved, info["stabilising"] = settle_on(model, ideal, options, warm)
+        rule, value, (solved, firm, stable) = settle_on(model, ideal, options, warm)
+        # An estimate may pass by a model with a mode out of reach, which need not end the run.
+        info["stabilising"] = firm & stable
         curvature, valid = value.curvature, valid & solved
     else:
         rules, _ = recurse(model, planner.ideal, planner.options, t + jnp.arange(horizon))

@@ -117,8 +117,8 @@ def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: Any) ->
 def _stationary(
     model: Model, ideal: Ideal, options: Options
 ) -> tuple[Rule, Quadratic, Array, Array, Array]:
-    rule, value, solved, stable = settle_on(model, ideal, options, jnp.zeros_like(model.A))
+    rule, value, (solved, firm, stable) = settle_on(model, ideal, options, jnp.zeros_like(model.A))
     leak = options.complement("gamma")
     level = jnp.where(leak > 0, value.level / jnp.where(leak > 0, leak, 1), 0)
     gain = jnp.where(leak > 0, 0, value.level)
-    return rule, dataclasses.replace(value, level=level), gain, solved, stable
+    return rule, dataclasses.replace(value, level=level), gain, solved & firm, stable

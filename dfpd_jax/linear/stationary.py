@@ -5,7 +5,7 @@ is the limit as a cost on every state vanishes, and is found that way.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,20 @@ from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, spread
 from dfpd_jax.linear.newton import Progress, form_of, least_leak, newton, scales, units
 from dfpd_jax.linear.rounding import RANK_ULPS
 from dfpd_jax.linear.stages import Stage
+
+
+class Verdict(NamedTuple):
+    """What is known of a stationary design.
+
+    Attributes:
+        solved: Whether the fixed point was found.
+        firm: Whether it does not rest on rounding.
+        stable: Whether its rule makes the model mean-square stable.
+    """
+
+    solved: Array
+    firm: Array
+    stable: Array
 
 
 def _nudge(stage: Stage, found: Progress) -> Array:
@@ -89,12 +103,8 @@ def _implicit_jvp(primals: Any, tangents: Any) -> Any:
     return curvature, settle(loop, moved.change[1:, 1:] / outer(unit, unit)) * outer(unit, unit)
 
 
-def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Backup, Array, Array]:
-    """The backup at its fixed point, found from the curvature `start`.
-
-    Returns:
-        A frame, the backup in it, whether it was found, and whether its rule is stabilising.
-    """
+def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Backup, Verdict]:
+    """The backup at its fixed point, found from the curvature `start`, and its frame."""
     frame, curvature, settled = _search(*lax.stop_gradient((stage, start, tolerance)))
     given, stage = stage, stage.within(frame)
     curvature = _implicit(stage, frame, curvature)
@@ -106,8 +116,11 @@ def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Ba
     slope = solve_square(system, flat.change[1:, 0] / unit) * unit
     top = jnp.pad(slope, (1, 0))[None]
     result = backup(stage, jnp.concatenate([top, jnp.concatenate([slope[:, None], curvature], 1)]))
-    solved = settled & jnp.isfinite(result.form).all()
-    solved &= ~rests_on_rounding(given, frame, curvature, flat)
     # A mode that is marginal up to rounding does not count as stable.
     margin = RANK_ULPS * jnp.finfo(start.dtype).eps * abs(diagonal(given.drift)).max()
-    return frame, result, solved, is_stable(loop.discounted(-margin))
+    verdict = Verdict(
+        solved=settled & jnp.isfinite(result.form).all(),
+        firm=~rests_on_rounding(given, frame, curvature, flat),
+        stable=is_stable(loop.discounted(-margin)),
+    )
+    return frame, result, verdict

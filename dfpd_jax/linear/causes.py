@@ -21,7 +21,7 @@ def why_unsolved(model: Model, options: Options, dtype: Any) -> str:
     if options.horizon:
         return overflowed(dtype)
     return (
-        "Every unstable mode can be reached, but the design depends so much on the last digits of "
+        "No mode is plainly out of reach, but the design depends so much on the last digits of "
         f"A and B that {limits.dtype} cannot hold it."
     )
 

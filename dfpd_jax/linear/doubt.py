@@ -44,7 +44,7 @@ def rests_on_rounding(stage: Stage, frame: Frame, curvature: Array, result: Back
     own = jnp.concatenate([stage.drift[1:, 1:], stage.push[1:]], 1)
     errors = max(RANK_ULPS * eps, _FLOAT64_ERROR) * abs(own)
     # The diagonal of A is also rounded beside its 1, unless it is exactly that.
-    errors += eps * jnp.eye(*own.shape, dtype=own.dtype) * (own != 0)
+    errors += eps * jnp.eye(len(own), own.shape[1], dtype=own.dtype) * (own != 0)
     into, back, usual = frame.into[1:, 1:], frame.back[1:, 1:], product(stage.usual, frame.back)
 
     def effects(change: Array, rule: Array) -> tuple[Array, Array]:

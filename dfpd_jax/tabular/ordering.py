@@ -99,7 +99,8 @@ def by_labels(what: str, table: Any, wanted: Names) -> Any:
     labels = _labels(table)
     if not labels or len(labels) > len(_KINDS):
         return table
-    wanted, orders = wanted.filled(names_of(table)), []
+    wanted = wanted.filled(names_of(table))
+    orders: list[np.ndarray | None] = []
     for kind, own, names in zip(_KINDS, labels, (*wanted, wanted.states), strict=False):
         if own == tuple(range(len(own))):  # Next states that have no labels are as the states.
             orders.append(orders[0] if len(orders) == 2 else None)

@@ -34,6 +34,7 @@ from dfpd_jax.tabular.stages import Stage
 
 _USUAL_EFFORT = 32
 _BOLD_STEPS = 40
+_ROUGH_MARGIN = 1024
 _MOST_LONG_DRIFTS = 64
 
 
@@ -62,6 +63,7 @@ class _Search(NamedTuple):
     long_drifts: Array
     was_enough: Array
     steps: Array
+    rough: Array
     settled: Array
 
 
@@ -121,10 +123,13 @@ def _find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Ar
         )
 
     def step(now: _Search) -> _Search:
-        seen = survey(stage, now.values)
-        settled = seen.excuses(stage, seen.residual, tolerance)
-        moved = jax.lax.cond(settled, lambda: now, lambda: improve(now, seen))
-        return moved._replace(settled=settled)
+        seen = survey(stage, now.values, rough=now.rough)
+        near = seen.excuses(stage, seen.residual, tolerance)
+        moved = jax.lax.cond(near, lambda: now, lambda: improve(now, seen))
+        settled = near & (~now.rough | (seen.noise.max() < tolerance.absolute / 4))
+        # A rough residual serves until its noise begins to show.
+        rough = now.rough & ~near & (abs(seen.residual).max() > _ROUGH_MARGIN * seen.noise.max())
+        return moved._replace(settled=settled, rough=rough)
 
     first = _Search(
         values=start,
@@ -135,6 +140,7 @@ def _find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Ar
         long_drifts=jnp.int32(0),
         was_enough=jnp.array(True),
         steps=jnp.int32(0),
+        rough=jnp.array(True),
         settled=jnp.array(False),
     )
     last = jax.lax.while_loop(lambda now: ~now.settled & (now.steps <= limit), step, first)

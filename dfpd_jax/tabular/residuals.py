@@ -6,6 +6,7 @@ less its own. The values have twice the usual digits, which keeps those differen
 residual is then as accurate as one step's terms, however large or small the values are.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from jax import Array
 
 from dfpd_jax.core.reductions import computed_once, row_min, row_sum
 from dfpd_jax.tabular.backup import Backup, backup, free_rule_of, greedy, mix
+from dfpd_jax.tabular.chains import is_matrix_free
 from dfpd_jax.tabular.prices import nearest_zero
 from dfpd_jax.tabular.stages import Stage
 from dfpd_jax.tabular.transitions import at_slots, weighted
@@ -122,22 +124,43 @@ def rises(stage: Stage, values: Values, own: Values) -> Array:
     return (high - own.high[..., None, None]) + (low - own.low[..., None, None])
 
 
-def drift(stage: Stage, steps: Array, own: Values) -> Array:
-    """`[S, A]`, the cost of the future less each state's `own` value, given the `rises`."""
-    expected = stage.scale * weighted(stage.model, steps)
-    return computed_once(expected - (stage.leak * (own.high + own.low))[..., None])
+def _expected_rise(stage: Stage, values: Values, own: Values) -> tuple[Array, Array]:
+    """`[S, A]`, gamma times the expectation of the `rises`, and of their size."""
+    if not is_matrix_free(stage.model):
+        steps = rises(stage, values, own)
+        return tuple(stage.scale * weighted(stage.model, x) for x in (steps, abs(steps)))
+    # As complex numbers, each pair takes one gather and one sum, and no table holds the rises.
+    pairs = at_slots(stage.model, jax.lax.complex(values.high, values.low))
+    pairs -= jax.lax.complex(own.high, own.low)[..., None, None]
+    steps = (pairs.real + pairs.imag) * stage.model.probabilities
+    both = row_sum(jax.lax.complex(steps, abs(steps)))
+    return stage.scale * both.real, stage.scale * both.imag
+
+
+def _rough_rise(stage: Stage, values: Values, own: Values) -> tuple[Array, Array]:
+    rise = stage.future(values.high) - ((1 - stage.leak) * own.high)[..., None]
+    return rise, jnp.full_like(rise, abs(values.high).max())
 
 
 def survey(
-    stage: Stage, values: Values, own: Values | None = None, *, at_rest: bool = False
+    stage: Stage,
+    values: Values,
+    own: Values | None = None,
+    *,
+    at_rest: bool = False,
+    rough: Any = None,
 ) -> Survey:
     """Backs `values` up once. For one state's row of a stage, `own` is that state's value.
 
     With `at_rest`, a state that can rest and is worth 0 is taken to, which gives it a derivative.
+    Where `rough` is true, the residual is quicker to find, and has the noise of the largest value.
     """
     own = values if own is None else own
-    steps = rises(stage, values, own)
-    result = backup(stage, drift(stage, steps, own))
+    ways = (functools.partial(way, stage, values, own) for way in (_rough_rise, _expected_rise))
+    rise, spread = (
+        _expected_rise(stage, values, own) if rough is None else jax.lax.cond(rough, *ways)
+    )
+    result = backup(stage, computed_once(rise - (stage.leak * (own.high + own.low))[..., None]))
     rule = mix(
         result.optimal_weight, result.soft_rule, free_rule_of(result, lambda x, _: greedy(x))
     )
@@ -149,7 +172,7 @@ def survey(
         residual = jnp.where(rests, -(own.high + own.low), residual)
         rule = jnp.where(rests[..., None], 0, rule)
 
-    size = row_sum(rule * stage.scale * weighted(stage.model, abs(steps)))
+    size = row_sum(rule * spread)
     counts = result.optimal_weight
     if (split := result.split) is not None:
         size += (1 - counts) * split.given_free * abs(row_min(split.model_costs))

@@ -116,14 +116,17 @@ def check_undiscounted(checks: Checks, name: str, model: Any, unused: Any = Fals
             ends_there = abs(rows - place * xp.round(rows / place)) < 2e-7 * rows
             return xp.where(ends_there, xp.maximum(last_places, place), last_places)
 
-        if xp is np and not alike:
-            return True
-        places = xp.zeros(rows.shape, xp.result_type(rows.dtype, np.float32))
+        def explained() -> Any:
+            places = xp.zeros(rows.shape, xp.result_type(rows.dtype, np.float32))
+            if xp is np:
+                places = functools.reduce(lambda x, i: refine(i, x), range(len(_PLACES)), places)
+            else:  # Under vmap both branches are taken, and then this loop is empty.
+                places = jax.lax.fori_loop(0, alike * len(_PLACES), refine, places)
+            return (~off | (sum_rows(places) > 1.01 * short)).all()
+
         if xp is np:
-            places = functools.reduce(lambda x, i: refine(i, x), range(len(_PLACES)), places)
-        else:
-            places = jax.lax.fori_loop(0, alike * len(_PLACES), refine, places)
-        return ~alike | (~off | (sum_rows(places) > 1.01 * short)).all()
+            return not alike or explained()
+        return jax.lax.cond(alike, explained, lambda: jnp.array(True))
 
     def complain(_: tuple[int, ...]) -> str:
         sums = np.asarray(rows).sum(-1)[~unused]

@@ -21,6 +21,8 @@ from dfpd_jax.core.tracing import select_leaves
 # A shorter batch does not fill a vector register, and a wider instance fills it by itself.
 _MIN_LANES = 8
 MAX_WIDTH = 12_000
+# A block fills the widest registers exactly, since a remainder is worked one lane at a time.
+_VECTOR = 16
 # Bytes of state in one block. A step makes about ten times as much, which should stay in the cache.
 _CPU_BLOCK_BYTES = 448 << 10
 # LLVM unrolls a loop over 32 lanes or fewer, and then fails to vectorise some of it.
@@ -136,7 +138,7 @@ def _map_blocks(block_function: Callable[[Any], Any], xs: Any, size: int, most: 
     if blocks <= 1:
         return block_function(xs)
     length = -(-size // blocks)
-    length += -length % _MIN_LANES if most % _MIN_LANES == 0 else 0
+    length += -length % _VECTOR if most % _VECTOR == 0 else 0
     blocks = -(-size // length)
 
     def block(rows: jax.Array) -> Any:
@@ -151,6 +153,4 @@ def _block_length(width: int) -> int:
     itemsize = jnp.result_type(float).itemsize
     if jax.default_backend() != "cpu" or width > MAX_WIDTH:
         return max(1, _ACCELERATOR_BLOCK_BYTES // (width * itemsize))
-    return min(
-        max(_CPU_BLOCK_BYTES // (width * itemsize * _MIN_LANES) * _MIN_LANES, _LEAST_BLOCK), 2048
-    )
+    return min(max(_CPU_BLOCK_BYTES // (width * itemsize * _VECTOR) * _VECTOR, _LEAST_BLOCK), 2048)

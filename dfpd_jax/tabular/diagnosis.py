@@ -79,7 +79,7 @@ def explain(model: Any, ideal: "Ideal", options: Options, dtype: Any, first_step
 def _look(model: Any, ideal: "Ideal", options: Options) -> tuple[Array, ...]:
     """Solves again, and keeps what shows where that went wrong."""
     stage = build_stage(price(model, ideal, options.temperature, options.gamma), ideal, options)
-    values, settled = fixed_point(stage, jnp.zeros_like(stage.leak), Tolerance())
+    values, settled = fixed_point(stage, jnp.zeros_like(stage.step_size), Tolerance())
     seen = survey(stage, values)
     *_, earned = earning_rules(stage, values, seen, options.ties)
     cheapest = jnp.arange(len(earned)) == jnp.where(stage.dead, np.inf, values.high).argmin()

@@ -106,7 +106,7 @@ def recurse(
             kept: Any = jnp.where(dead, np.inf, following)
             if with_rules:
                 kept = _rules(stage, following, result, options.ties)
-            return result.value, stage.level[0], stage.dead, kept
+            return result.value, stage.level, stage.dead, kept
 
         value, level, dead, kept = staged(back_up, t, dead)
         levels = add_compensated(levels[0], levels[1], level - leak * levels[0])

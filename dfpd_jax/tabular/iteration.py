@@ -75,7 +75,7 @@ def find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Arr
 def _find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Array]:
     dtype, states = start.high.dtype, len(start.high)
     (damping, least), limit = shifts(dtype), 1000 + 4 * states
-    may_split = stage.leak[0] <= ROUNDING_ULPS * jnp.finfo(dtype).eps
+    may_split = stage.leak <= ROUNDING_ULPS * jnp.finfo(dtype).eps
 
     def improve(now: _Search, seen: Survey) -> _Search:
         common = seen.common(stage)

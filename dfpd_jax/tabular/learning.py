@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
-from dfpd_jax.core.kernels import add_compensated, one_hot, pick
+from dfpd_jax.core.kernels import one_hot, pick
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.precision import complement, floored, remainder, require_held
 from dfpd_jax.core.records import (
@@ -264,8 +264,9 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     else:
         long = forgetting > _LONG_MEMORY
         kept, fading = jnp.where(long, 1, forgetting), jnp.where(long, fading, 0)
-        change = forgetting * seen - fading * belief.evidence
-        evidence, lost = add_compensated(kept * belief.evidence, kept * belief.lost, change)
+        change = forgetting * seen - fading * belief.evidence + jnp.where(long, belief.lost, 0)
+        evidence = computed_once(kept * belief.evidence + change)
+        lost = jnp.where(long, change - (evidence - belief.evidence), 0)
     return dataclasses.replace(belief, evidence=evidence, lost=lost, step=belief.step + 1)
 
 

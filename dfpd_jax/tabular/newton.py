@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core.reductions import computed_once
 from dfpd_jax.core.systems import solve_linear
 from dfpd_jax.tabular.backup import Backup
 from dfpd_jax.tabular.residuals import (
@@ -49,7 +50,7 @@ def _solve(
     dtype, states = residual.dtype, len(residual)
     eps, live, unit = (
         jnp.finfo(dtype).eps,
-        (~stage.pinned).astype(dtype),
+        computed_once((~stage.pinned).astype(dtype)),
         np.eye(states, dtype=dtype),
     )
     moves = stage.chain(rule).matrix * (1 - unit)
@@ -64,10 +65,10 @@ def _solve(
     # The same number in each live column makes the sum of the change stand for the common part.
     tie = relative.astype(dtype) * (1 / states)
     if not stage.episodic:
-        matrix += tie * live[:, None] * live[None]
+        matrix += (tie * live)[:, None] * live[None]
     change, pivot = solve_linear(matrix, residual * (1 / rate))
     # With a discount it is regular in truth, and a rough solution is refined by the next step.
-    regular = pivot > eps * jnp.where(stage.leak[0] > 0, ROUNDING_ULPS, SINGULAR_ULPS)
+    regular = pivot > eps * jnp.where(stage.leak > 0, ROUNDING_ULPS, SINGULAR_ULPS)
     return change, tie * (rate * live).max() * change.sum(), regular & ~slow
 
 
@@ -95,7 +96,7 @@ def _sweep(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, A
 
     def step(state: Any) -> Any:
         values, before, _, _ = state
-        now = survey(stage, values)
+        now = survey(stage, values, strict=True)
         common = now.common(stage)
         rest = jnp.where(stage.pinned, 0, now.residual - common)
         size, settled = abs(rest).sum() + abs(common), now.excuses(stage, now.residual, tolerance)
@@ -130,7 +131,7 @@ def find(stage: Stage, values: Values, tolerance: Tolerance) -> tuple[Values, Ar
         failed = ~jnp.isfinite(seen.residual.sum())
 
         # Discounted parts that never meet have no common part. Undiscounted ones need a shift.
-        apart = singular & now.relative & (stage.leak[0] > 0)
+        apart = singular & now.relative & (stage.leak > 0)
         lower = jnp.maximum(shift / 2, least) * drifts(shift, change, residual)
         toll = (shift == least) * (limit // _MOST_DRIFTS)
         return _Search(
@@ -147,7 +148,9 @@ def find(stage: Stage, values: Values, tolerance: Tolerance) -> tuple[Values, Ar
     else:  # The first step is seldom the last, and judging a step costs a third of it.
         seen = survey(stage, values)
         change, common, regular = _solve(stage, seen.rule, seen.residual, relative)
-        values = values.moved(stage, jnp.where(regular, change, 0), jnp.where(regular, common, 0))
+        shift, gain = Values.shares(stage, jnp.where(regular, common, 0))
+        high = values.high + jnp.where(regular & ~stage.pinned, change + shift, 0)
+        values = Values(high, values.low, values.gain + gain)
     first = _Search(values, jnp.int32(0), relative, jnp.zeros((), dtype), settled)
     last = jax.lax.while_loop(lambda now: ~now.settled & (now.steps < limit), step, first)
     return last.values, last.settled
@@ -157,6 +160,6 @@ def solve_linearised(stage: Stage, rule: Array, residual: Array) -> tuple[Array,
     """The change of the values, and the common part, that remove `residual` to first order."""
     relative = is_relative(stage)
     if not stage.episodic:
-        *_, regular = jax.lax.stop_gradient(_solve(stage, rule, stage.leak, relative))
-        relative &= regular | (stage.leak[0] == 0)
+        *_, regular = jax.lax.stop_gradient(_solve(stage, rule, stage.step_size, relative))
+        relative &= regular | (stage.leak == 0)
     return _solve(stage, rule, residual, relative)[:2]

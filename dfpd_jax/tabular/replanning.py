@@ -82,7 +82,7 @@ def _replan(
     prices = price(model, ideal, options.temperature, options.gamma)
 
     def row(tree: Any) -> Any:
-        return jax.tree.map(lambda table: pick(table, state), tree)
+        return jax.tree.map(lambda table: pick(table, state) if table.ndim else table, tree)
 
     result: Backup
     if options.horizon is None:

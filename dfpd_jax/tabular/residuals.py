@@ -54,8 +54,8 @@ class Values(NamedTuple):
 
         Either would do, but a shift must leave the values enough digits for their differences.
         """
-        plain = stage.leak[0] >= jnp.finfo(stage.leak.dtype).eps
-        shift = jnp.where(plain & ~stage.pinned, common / jnp.where(plain, stage.leak[0], 1), 0)
+        plain = stage.leak >= jnp.finfo(stage.leak.dtype).eps
+        shift = jnp.where(plain & ~stage.pinned, common / jnp.where(plain, stage.leak, 1), 0)
         return shift, jnp.where(plain, 0, common)
 
 
@@ -149,11 +149,13 @@ def survey(
     *,
     at_rest: bool = False,
     rough: Any = None,
+    strict: bool = False,
 ) -> Survey:
     """Backs `values` up once. For one state's row of a stage, `own` is that state's value.
 
     With `at_rest`, a state that can rest and is worth 0 is taken to, which gives it a derivative.
     Where `rough` is true, the residual is quicker to find, and has the noise of the largest value.
+    With `strict` its size leaves out rises that cancel, which is quicker and may never be met.
     """
     own = values if own is None else own
     ways = (functools.partial(way, stage, values, own) for way in (_rough_rise, _expected_rise))
@@ -172,8 +174,8 @@ def survey(
         residual = jnp.where(rests, -(own.high + own.low), residual)
         rule = jnp.where(rests[..., None], 0, rule)
 
-    size = row_sum(rule * spread)
     counts = result.optimal_weight
+    size = (1 - counts) * abs(row_min(result.free_costs)) if strict else row_sum(rule * spread)
     if (split := result.split) is not None:
         size += (1 - counts) * split.given_free * abs(row_min(split.model_costs))
         counts *= split.given_soft
@@ -192,7 +194,7 @@ def survey(
 
 def is_relative(stage: Stage) -> Array:
     """Whether Newton's matrix is singular, or nearly so, along a common shift of the values."""
-    return (stage.leak.min() < _LEAST_PLAIN_LEAK) & (not stage.episodic)
+    return (stage.leak < _LEAST_PLAIN_LEAK) & (not stage.episodic)
 
 
 def shifts(dtype: Any) -> tuple[float, float]:

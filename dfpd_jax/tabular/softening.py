@@ -54,7 +54,7 @@ def soft_minimum(shares: Array, costs: Array) -> tuple[Array, Array]:
 def mixture(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:
     """The value of drawing a pointer whose cases are worth `on` and `off`, and its best odds."""
     if pointer == "fixed":
-        return odds.on * on + odds.off * off, odds
+        return odds.on * on + odds.off * off, jax.tree.map(lambda x: x + jnp.zeros_like(on), odds)
     # Starting from the likelier case, the other is a correction, with a slope also at weight 0.
     logit = odds.logit - jax.lax.stop_gradient(on - off)
 

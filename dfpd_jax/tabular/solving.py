@@ -177,7 +177,7 @@ def _stationary(model: Any, ideal: Ideal, options: Options) -> tuple[Array, Arra
     values, converged = fixed_point(stage, start, tolerance)
     seen = survey(stage, values)
     soft_rule, free_rule, earned = earning_rules(stage, values, seen, options.ties)
-    high, low, gain = values.high, values.low, values.gain + stage.level[0]
+    high, low, gain = values.high, values.low, values.gain + stage.level
     if not stage.episodic:
         first, discounted = jnp.argmin(stage.dead), leak > 0
         high += jnp.where(discounted, gain / jnp.where(discounted, leak, 1), -high[first])

@@ -36,8 +36,8 @@ class Apart:
         stage_cost: `[S, A]`, c.
         ideal_rule: `[S, A]`, ri.
         surcharge: `[S, A]`, what an action costs beyond what `ideal_rule` can show.
-        given_soft: `[S]`, the ideal odds that the stage cost counts, if the rule does.
-        given_free: `[S]`, the same if it does not.
+        given_soft: The ideal odds that the stage cost counts, if the rule does.
+        given_free: The same if it does not.
     """
 
     stage_cost: Array
@@ -49,7 +49,7 @@ class Apart:
 
 @record
 class Stage:
-    """What one backup needs to know of each state. Every array's first axis is the state.
+    """What one backup needs to know of each state. An array's first axis, if any, is the state.
 
     Attributes:
         model: The model as it was given.
@@ -57,9 +57,9 @@ class Stage:
         cost: `[S, A]`, c, and infinite for an action that pointer 1 cannot take.
         barrier: `[S, A]`, infinite for an action that pointer 0 cannot take, otherwise 0.
         ideal_rule: `[S, A]`, ri, or None.
-        weight: `[S]`, the ideal odds of pointer 1. With separate weights, of the rule's pointer.
+        weight: The ideal odds of pointer 1, or of the rule's if there are two. Scalars or `[S]`.
         apart: What separate weights add, or None.
-        level: `[S]`, all equal, what the backup leaves out of every value.
+        level: What the backup leaves out of every value.
         toll: `[S]`, what a state pays beyond that whatever is done, or None.
         cost_size: `[S]`, the size of the terms in the cheapest action's cost, but for the level.
         cost_error: `[S]`, one rounding unit of that whole cost.
@@ -69,7 +69,7 @@ class Stage:
         pinned: `[S]`, true in dead and terminal states, whose values are not backed up.
         resting: `[S]`, true where an undiscounted episode can go on for nothing, so that the value
             is at most 0. None unless the design is stationary and has terminal states.
-        leak: `[S]`, all equal, 1 - gamma.
+        leak: 1 - gamma.
         episodic: Whether there are terminal states.
         pointer: "optimal" or "fixed".
     """
@@ -101,7 +101,7 @@ class Stage:
 
     @property
     def counted(self) -> Array:
-        """`[S]`, the ideal probability that the stage cost counts."""
+        """The ideal probability that the stage cost counts."""
         return _counted(self.weight, self.apart)
 
     def future(self, value: Array) -> Array:
@@ -137,9 +137,6 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         soft, free, dead = choices(prices, ideal, counting, dead_next)
     pinned = dead | ideal.terminal(states)
 
-    def each(tree: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, states), tree)
-
     def barrier(allowed: Array) -> Array:
         # A state with nothing allowed still needs some rule, since a wrong model can lead to it.
         fallback = prices.usable | ~prices.usable.any(-1, keepdims=True)
@@ -155,8 +152,8 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
             stage_cost=prices.cost,
             ideal_rule=prices.ideal_rule,
             surcharge=jnp.broadcast_to(prices.surcharge, prices.cost.shape).astype(nothing.dtype),
-            given_soft=each(given_soft),
-            given_free=each(given_free),
+            given_soft=given_soft,
+            given_free=given_free,
         )
     else:
         level, weight = _levelled(model, prices.common, nothing, pointer)
@@ -181,9 +178,9 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         cost=computed_once(prices.cost + prices.surcharge + closed),
         barrier=closed if ideal.forbid else barrier(free),
         ideal_rule=prices.ideal_rule,
-        weight=each(weight),
+        weight=weight,
         apart=apart,
-        level=each(level),
+        level=level,
         toll=toll,
         cost_size=prices.size,
         cost_error=prices.error,
@@ -192,7 +189,7 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         dead=dead,
         pinned=pinned,
         resting=resting,
-        leak=each(leak),
+        leak=leak,
         episodic=bool(ideal.terminal_states),
         pointer=pointer,
     )

@@ -45,6 +45,8 @@ _TABLES_HELD = 4
 _FORGOTTEN = 2.0**-50
 # Above this factor, forgetting takes off so little that a product would round it.
 _LONG_MEMORY = 0.99
+# Over so few steps from the prior, rounding has no time to build up.
+_PLAIN_STEPS = 1024
 
 
 @record
@@ -259,14 +261,21 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     )
     factors = spoil((forgetting, complement(forgetting, rest)), _in_range(belief, *transition))
     forgetting, fading = (x[..., None] if x.ndim else x for x in factors)
-    if belief.lost is None:
-        evidence, lost = forgetting * (belief.evidence + seen), None
-    else:
+
+    def plainly() -> tuple[Array, Array | None]:
+        return forgetting * (belief.evidence + seen), belief.lost
+
+    def exactly() -> tuple[Array, Array | None]:
         long = forgetting > _LONG_MEMORY
-        kept, fading = jnp.where(long, 1, forgetting), jnp.where(long, fading, 0)
-        change = forgetting * seen - fading * belief.evidence + jnp.where(long, belief.lost, 0)
-        evidence = computed_once(kept * belief.evidence + change)
-        lost = jnp.where(long, change - (evidence - belief.evidence), 0)
+        change = forgetting * seen + jnp.where(long, belief.lost - fading * belief.evidence, 0)
+        evidence = computed_once(jnp.where(long, 1, forgetting) * belief.evidence + change)
+        return evidence, jnp.where(long, change - (evidence - belief.evidence), 0)
+
+    if belief.lost is None:
+        evidence, lost = plainly()
+    else:
+        few = (belief.step.astype(np.uint32) < _PLAIN_STEPS) & (learner.counts is None)
+        evidence, lost = jax.lax.cond(few, plainly, exactly)
     return dataclasses.replace(belief, evidence=evidence, lost=lost, step=belief.step + 1)
 
 

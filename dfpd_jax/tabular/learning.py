@@ -262,20 +262,20 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     factors = spoil((forgetting, complement(forgetting, rest)), _in_range(belief, *transition))
     forgetting, fading = (x[..., None] if x.ndim else x for x in factors)
 
-    def plainly() -> tuple[Array, Array | None]:
-        return forgetting * (belief.evidence + seen), belief.lost
+    def plainly(lost: Any) -> tuple[Array, Any]:
+        return forgetting * (belief.evidence + seen), lost
 
-    def exactly() -> tuple[Array, Array | None]:
+    def exactly(lost: Array) -> tuple[Array, Array]:
         long = forgetting > _LONG_MEMORY
-        change = forgetting * seen + jnp.where(long, belief.lost - fading * belief.evidence, 0)
+        change = forgetting * seen + jnp.where(long, lost - fading * belief.evidence, 0)
         evidence = computed_once(jnp.where(long, 1, forgetting) * belief.evidence + change)
         return evidence, jnp.where(long, change - (evidence - belief.evidence), 0)
 
     if belief.lost is None:
-        evidence, lost = plainly()
+        evidence, lost = plainly(None)
     else:
         few = (belief.step.astype(np.uint32) < _PLAIN_STEPS) & (learner.counts is None)
-        evidence, lost = jax.lax.cond(few, plainly, exactly)
+        evidence, lost = jax.lax.cond(few, plainly, exactly, belief.lost)
     return dataclasses.replace(belief, evidence=evidence, lost=lost, step=belief.step + 1)
 
 

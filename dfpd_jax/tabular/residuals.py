@@ -128,7 +128,8 @@ def _expected_rise(stage: Stage, values: Values, own: Values) -> tuple[Array, Ar
     """`[S, A]`, gamma times the expectation of the `rises`, and of their size."""
     if not is_matrix_free(stage.model):
         steps = rises(stage, values, own)
-        return tuple(stage.scale * weighted(stage.model, x) for x in (steps, abs(steps)))
+        rise, spread = (stage.scale * weighted(stage.model, x) for x in (steps, abs(steps)))
+        return rise, spread
     # As complex numbers, each pair takes one gather and one sum, and no table holds the rises.
     pairs = at_slots(stage.model, jax.lax.complex(values.high, values.low))
     pairs -= jax.lax.complex(own.high, own.low)[..., None, None]

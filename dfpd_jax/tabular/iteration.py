@@ -4,7 +4,7 @@ It is Newton's method with each step solved only as well as its linearisation de
 grows while the rule stays the same and the residual falls slowly, and shrinks when the rule moves.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,16 +38,16 @@ _ROUGH_MARGIN = 1024
 _MOST_LONG_DRIFTS = 64
 
 
-def _common(stage: Stage, change: Array) -> Array:
-    """Where a common shift of the values has hardly any effect, their mean stands for the gain."""
-    return is_relative(stage) * jnp.where(stage.pinned, 0, change).sum() / (~stage.pinned).sum()
+def _common(stage: Stage, change: Array, relative: Any) -> Array:
+    """If `relative`, the mean of a change stands for its common part, which sweeps find slowly."""
+    return relative * jnp.where(stage.pinned, 0, change).sum() / (~stage.pinned).sum()
 
 
-def _follower(stage: Stage, chain: Chain) -> Follow:
+def _follower(stage: Stage, chain: Chain, relative: Any) -> Follow:
     """What multiplies a vector by the identity less Newton's matrix, for the Jacobian `chain`."""
 
     def follow(x: Array) -> Array:
-        common = 0 if stage.episodic else _common(stage, x)
+        common = 0 if stage.episodic else _common(stage, x, relative)
         return jnp.where(stage.pinned, 0, chain.pull(x) - common)
 
     return follow
@@ -92,7 +92,7 @@ def _find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Ar
         easy = jnp.where(bold, _USUAL_EFFORT // 2, EASY)
 
         def along(chain: Chain) -> tuple[Array, Array]:
-            follow = _follower(stage, chain)
+            follow = _follower(stage, chain, is_relative(stage))
             return solve_roughly(
                 follow, residual, effort, discount, quick=chain.pull, easy_effort=easy
             )
@@ -149,5 +149,5 @@ def _find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Ar
 
 def solve_linearised(stage: Stage, rule: Array, residual: Array) -> tuple[Array, Array]:
     """The change of the values, and the common part, that remove `residual` to first order."""
-    change = solve_fully(_follower(stage, stage.chain(rule)), residual)
-    return change, _common(stage, change)
+    change = solve_fully(_follower(stage, stage.chain(rule), True), residual)
+    return change, _common(stage, change, not stage.episodic)

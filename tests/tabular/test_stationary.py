@@ -223,3 +223,15 @@ def test_the_long_run_of_episodes_is_the_limit_of_long_runs():
         assert_allclose(limit.measures[name], x, atol=1e-5)
     with pytest.raises(ValueError, match="long_run needs a stationary rule"):
         dfpd.evaluate_exact(dfpd.examples.switching(), np.full((3, 2), 0.5), long_run=True)
+
+
+def test_a_discounted_gradient_without_a_matrix_is_the_discounted_occupancy():
+    slots, loss = MODELS["random"](600), losses(600)
+
+    def value(loss):
+        plan = dfpd.solve(dfpd.sparse_model(*slots), dfpd.ideal(loss=loss), gamma=0.99)
+        return plan.value[0], plan.rule
+
+    slope, rule = jax.grad(value, has_aux=True)(loss)
+    visits = np.linalg.inv(np.eye(600) - 0.99 * closed(slots, rule).toarray())[0]
+    assert_allclose(slope, visits[:, None] * rule, atol=1e-10)

@@ -1,4 +1,3 @@
-import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,6 @@ import pandas
 import platformdirs
 import pytest
 import xarray
-from jax.experimental.compilation_cache import compilation_cache
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
@@ -21,6 +19,7 @@ from dfpd_jax.cli import app
 from dfpd_jax.studies import factors, plants, report, searching
 from dfpd_jax.studies.problems import subject
 from dfpd_jax.studies.request import Request
+from tests.compilations import persistent_cache
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -441,17 +440,7 @@ def test_a_truncated_file_in_the_cache_is_replaced(tmp_path, monkeypatch):
 
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: tmp_path)
     monkeypatch.setattr("dfpd_jax.cli._carry_out", carry_out)
-    settings = {
-        "jax_enable_compilation_cache": True,
-        "jax_compilation_cache_dir": None,
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }
-    with contextlib.ExitStack() as undo:
-        undo.callback(compilation_cache.reset_cache)
-        for name, value in settings.items():
-            undo.callback(jax.config.update, name, jax.config.values[name])
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
+    with persistent_cache(None):
         study("paper", "--out", tmp_path)
         (path,) = tmp_path.iterdir()
         path.write_bytes(path.read_bytes()[:100])

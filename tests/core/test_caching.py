@@ -1,6 +1,5 @@
 """A user's code reads its values as they are now, whatever JAX and we remember."""
 
-import contextlib
 import functools
 import itertools
 import types
@@ -10,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental.compilation_cache import compilation_cache
 from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
 from dfpd_jax.core import caching
 from dfpd_jax.search import compiling
-from tests.compilations import count_compilations
+from tests.compilations import count_compilations, persistent_cache
 from tests.core.agents import Chooser, two_states
 
 KEY = jax.random.key(0)
@@ -169,23 +167,12 @@ def test_the_traces_of_past_moments_are_let_go(monkeypatch):
 
 
 def test_a_truncated_file_in_the_compilation_cache_is_compiled_again(tmp_path):
-    settings = {
-        "jax_enable_compilation_cache": True,
-        "jax_compilation_cache_dir": str(tmp_path),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }
-
     def sweep():
         jax.clear_caches()
         compiling._executables.clear()
         return dfpd.sweep(KEY, lambda key, x: 2 * x, {"x": [1.5]}).value.item()
 
-    with contextlib.ExitStack() as undo:
-        undo.callback(compilation_cache.reset_cache)
-        for name, value in settings.items():
-            undo.callback(jax.config.update, name, jax.config.values[name])
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
+    with persistent_cache(str(tmp_path)):
         sweep()
         for path in tmp_path.iterdir():
             path.write_bytes(path.read_bytes()[:100])

@@ -1,5 +1,6 @@
 """Built-in problems."""
 
+from dfpd_jax.examples.exploring import chain
 from dfpd_jax.examples.generated import drifting_problem, random_problem, switching_problem
 from dfpd_jax.examples.logged import pump_log
 from dfpd_jax.examples.plants import cart_pole, drifting_gain, unmodelled_lag
@@ -7,6 +8,7 @@ from dfpd_jax.examples.published import paper, switching, thesis
 
 __all__ = [
     "cart_pole",
+    "chain",
     "drifting_gain",
     "drifting_problem",
     "paper",

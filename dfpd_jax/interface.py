@@ -10,6 +10,7 @@ from dfpd_jax.loop.mixing import mixture
 from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
 from dfpd_jax.loop.running import Run, simulate
 from dfpd_jax.loop.scores import Score
+from dfpd_jax.loop.settings import View
 from dfpd_jax.offline.advice import Advice
 from dfpd_jax.offline.advising import advise
 from dfpd_jax.offline.fitting import Fit, fit_log
@@ -53,6 +54,7 @@ __all__ = [
     "SparseModel",
     "Tuned",
     "Varying",
+    "View",
     "adaptive_agent",
     "advise",
     "all_devices",

@@ -1,5 +1,6 @@
 """The settings of a design, shared by the solvers and the adaptive agent."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_choice, check_constant, check_count, check_shape
 from dfpd_jax.core.precision import complement, remainder, require_held
 from dfpd_jax.core.records import Domain, as_numbers, leaf, record, static
+
+NUMBERS = "weight", "model_weight", "rule_weight", "gamma", "temperature", "tolerance"
 
 
 @record
@@ -48,11 +51,25 @@ class Options:
         for name in ("temperature", "gamma", "tolerance"):
             check_constant(name, getattr(self, name))
             check_shape(name, getattr(self, name), (), meaning="a scalar")
-        for name, weight in ({"weight": self.weight} | self.weights).items():
-            checks.unit(name, weight)
-        checks.unit("gamma", self.gamma)
-        checks.positive("temperature", self.temperature)
-        checks.non_negative("tolerance", self.tolerance)
+        for name in NUMBERS:
+            check_range(checks, name, getattr(self, name))
+
+    def with_numbers(self, numbers: dict[str, Any]) -> "Options":
+        """These options alone, with other values for some of the `NUMBERS`."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        remainders = (self.remainders or {}) | _remainders(numbers)
+        return Options(**fields | numbers | {"remainders": remainders})
+
+
+def check_range(checks: Checks, name: str, x: Any, label: str | None = None) -> None:
+    """Checks the values of one of the `NUMBERS`, or of a forgetting factor."""
+    ranges = {"temperature": checks.positive, "tolerance": checks.non_negative}
+    ranges.get(name, checks.unit)(label or name, x)
+
+
+def _remainders(numbers: dict[str, Any]) -> dict[str, Any]:
+    shares = numbers.keys() - {"temperature", "tolerance"}
+    return {name: remainder(numbers[name]) for name in shares}
 
 
 def option_fields(*, pointer: str, ties: str, horizon: Any, **numbers: Any) -> dict[str, Any]:
@@ -62,9 +79,8 @@ def option_fields(*, pointer: str, ties: str, horizon: Any, **numbers: Any) -> d
     given = {name: as_numbers(name, x) for name, x in given.items()}
     for name in given.keys() - {"tolerance"}:
         require_held(name, given[name], jnp.result_type(float))
-    shares = given.keys() - {"temperature", "tolerance"}
     return given | {
-        "remainders": {name: remainder(given[name]) for name in shares},
+        "remainders": _remainders(given),
         "pointer": pointer,
         "ties": ties,
         "horizon": None if horizon is None else check_count("horizon", horizon),

@@ -69,6 +69,10 @@ class Ideal:
         """What an adaptive agent plans with."""
         return Replanner(ideal=self, options=options)
 
+    def blank_step(self, dtype: Any) -> tuple[Array, Array]:
+        """A state and an action, to hold their places in an agent's memory."""
+        return jnp.zeros(self.size.states, dtype), jnp.zeros(self.size.inputs, dtype)
+
     def targets(self) -> tuple[Array, Array]:
         """`[X]` and `[U]`, the targets of an ideal in which nothing varies."""
         states, inputs = self.size

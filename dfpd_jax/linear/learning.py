@@ -104,6 +104,10 @@ class Regression:
         """Learns from one transition, and then forgets."""
         return _update(self, belief, *self._transition(state, action, next_state))
 
+    def with_forgetting(self, forgetting: Any) -> "Regression":
+        """The same learner with another forgetting factor."""
+        return dataclasses.replace(self, forgetting=forgetting)
+
     def model(self, belief: Belief) -> Model:
         """The posterior means of the coefficients and of the noise's covariance."""
         return _model(self.prior, belief)

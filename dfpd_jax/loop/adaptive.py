@@ -8,11 +8,12 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks, spoil
 from dfpd_jax.core.options import Options, option_fields
-from dfpd_jax.core.records import as_numbers, detached, record
+from dfpd_jax.core.records import axis_labels, cast, detached, record, static
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.timing import at_time, common_duration, durations
-from dfpd_jax.loop.mixing import departure_of
+from dfpd_jax.loop.mixing import departure_of, with_forgetting
 from dfpd_jax.loop.protocols import Decision, Learner, require_methods
+from dfpd_jax.loop.settings import Lesson, Settings, checked, require_names
 
 
 @record
@@ -23,11 +24,13 @@ class Memory:
         belief: The learner's belief.
         value: The last plan's values, from which the next plan starts.
         t: The present step if the learner varies with time, and otherwise None.
+        last: The last transition if the agent has `settings`, and otherwise None.
     """
 
     belief: Any
     value: Any
     t: Array | None = None
+    last: Lesson | None = None
 
 
 @record
@@ -35,10 +38,13 @@ class AdaptiveAgent(Options):
     """An ideal joined to a learner. Build it with `adaptive_agent`.
 
     The ideal supplies the planner for its family of models, so this one agent serves them all.
+    `reordered` says that the ideal's tables were put in the learner's order.
     """
 
     ideal: Any
     learner: Learner
+    settings: Settings | None = None
+    reordered: bool = static(default=False)
 
     @property
     def size(self) -> Any:
@@ -55,38 +61,94 @@ class AdaptiveAgent(Options):
         """The ideal's names for the actions, or None."""
         return getattr(self.ideal, "action_names", None)
 
-    def options(self, belief: Any) -> Options:
-        """The options to plan with. A weight that is a function gets its value for `belief`."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
-        if callable(self.weight):
-            checks, weight = Checks(traced=True), as_numbers("weight(belief)", self.weight(belief))
-            checks.unit("weight(belief)", weight)
-            fields["weight"] = spoil(weight, checks.passed)
-        return Options(**fields)
-
     def init(self) -> Memory:
         """The memory before any data."""
         belief = self.learner.init(self.ideal)
-        planner = self.ideal.planner(self.options(belief))
-        clock = jnp.int32(0) if durations(learner=self.learner) else None
-        return Memory(belief=belief, value=planner.init(self.learner.model(belief)), t=clock)
+        options = self.with_numbers({"weight": 1.0} if callable(self.weight) else {})
+        value = self.ideal.planner(options).init(self.learner.model(belief))
+        clock, last = jnp.int32(0) if durations(learner=self.learner) else None, None
+        if self.settings is not None:
+            state, action = self.ideal.blank_step(value.dtype)
+            blank = state, action, state
+            last = Lesson(belief=belief, transition=blank, t=clock, happened=jnp.array(False))
+        return Memory(belief=belief, value=value, t=clock, last=last)
 
     def act(self, key: Array, memory: Memory, t: Any, state: Any) -> tuple[Decision, Memory]:
         """Plans on the learner's model, and draws the action for step `t`."""
-        model = self.learner.model(memory.belief)
-        planner = self.ideal.planner(self.options(memory.belief))
+        return self.decide(key, *self.read_settings(memory, t, state), t, state)
+
+    def read_settings(
+        self, memory: Memory, t: Any, state: Any
+    ) -> tuple[Options, dict[str, Any], Memory]:
+        """This step's options, what `settings` gave, and the memory to plan from.
+
+        Its values are NaN if a traced setting is invalid.
+        """
+        checks, given, belief = Checks(traced=True), {}, memory.belief
+        if (last := memory.last) is not None and self.settings is not None:
+            learner = self._learner_at(last.t)
+            given = require_names(self.settings(last.view(learner, t, state, memory.value.dtype)))
+            given = self._checked(checks, given, belief, "settings(view)[{!r}]")
+            if "forgetting" in given:
+                belief = last.learnt_by(with_forgetting(learner, given["forgetting"]), last.belief)
+        numbers = {name: x for name, x in given.items() if name != "forgetting"}
+        if callable(self.weight) and "weight" not in given:
+            numbers |= self._checked(checks, {"weight": self.weight(belief)}, belief, "{}(belief)")
+        options = self.with_numbers(numbers)
+        if numbers:
+            self.ideal.planner(options).check(Checks(), self.size)
+        value = memory.value if checks.passed is True else spoil(memory.value, checks.passed)
+        return options, given, dataclasses.replace(memory, belief=belief, value=value)
+
+    def decide(
+        self,
+        key: Array,
+        options: Options,
+        given: dict[str, Any],
+        memory: Memory,
+        t: Any,
+        state: Any,
+    ) -> tuple[Decision, Memory]:
+        """The rest of `act`, from what `read_settings` returns."""
+        model, planner = self.learner.model(memory.belief), self.ideal.planner(options)
         departure = departure_of(self.learner, memory.belief, state)
         extras = {} if departure is None else {"departure": departure}
         decision, value = planner.decide(as_key(key), memory.value, model, t, state, **extras)
+        decision = dataclasses.replace(decision, info=decision.info | cast(given, value.dtype))
         clock = None if memory.t is None else jnp.asarray(t, jnp.int32)
-        return decision, Memory(belief=memory.belief, value=value, t=clock)
+        return decision, dataclasses.replace(memory, value=value, t=clock)
 
     def update(self, memory: Memory, state: Any, action: Any, next_state: Any, done: Any) -> Memory:
         """Learns from one transition, whether or not it ended an episode."""
-        learner = self.learner if memory.t is None else at_time(self.learner, memory.t)
-        belief = learner.update(memory.belief, state, action, next_state)
+        belief = self._learner_at(memory.t).update(memory.belief, state, action, next_state)
+        if (last := memory.last) is not None:
+            pairs = zip((state, action, next_state), last.transition, strict=True)
+            kept: Any = tuple(jnp.array(x, blank.dtype) for x, blank in pairs)
+            last = Lesson(
+                belief=memory.belief, transition=kept, t=memory.t, happened=jnp.array(True)
+            )
         clock = None if memory.t is None else memory.t + 1
-        return Memory(belief=belief, value=memory.value, t=clock)
+        return Memory(belief=belief, value=memory.value, t=clock, last=last)
+
+    def _learner_at(self, t: Array | None) -> Learner:
+        return self.learner if t is None else at_time(self.learner, t)
+
+    def _checked(
+        self, checks: Checks, given: dict[str, Any], belief: Any, label: str
+    ) -> dict[str, Any]:
+        """What a user's function gave, as numbers in the order of the agent's names."""
+        size, labelled = (), {name: x for name, x in given.items() if axis_labels(x)}
+        if hasattr(self.ideal, "matched"):
+            size = self.size or self.learner.model(belief).shape[:2]
+            given = given | self.ideal.matched(self.learner, labelled)[1]
+        numbers = {k: checked(checks, k, x, size, label.format(k)) for k, x in given.items()}
+        for name in numbers.keys() - labelled.keys():
+            if self.reordered and jnp.ndim(numbers[name]):
+                raise ValueError(
+                    "The ideal and the learner list their names in different orders, so it is not "
+                    f"clear which order {label.format(name)} has. Use ideal.in_order()."
+                )
+        return numbers
 
 
 def adaptive_agent(
@@ -102,6 +164,7 @@ def adaptive_agent(
     gamma: Any = 1.0,
     ties: str = "soft",
     tolerance: Any = 1e-6,
+    settings: Settings | None = None,
 ) -> AdaptiveAgent:
     """Builds an agent that replans at every step, as if its learner's model were true.
 
@@ -129,6 +192,11 @@ def adaptive_agent(
     if not hasattr(ideal, "planner"):
         raise ValueError(f"ideal must come from dfpd.ideal(), but got a {type(ideal).__name__}.")
     require_methods("A learner", learner, "init", "update", "model")
+    if settings is not None and not callable(settings):
+        raise ValueError(
+            f"settings must be a function of a view, but is a {type(settings).__name__}. Give "
+            "constants by keyword."
+        )
     numbers = {
         "weight": 1.0 if callable(weight) else weight,
         "model_weight": model_weight,
@@ -137,14 +205,20 @@ def adaptive_agent(
         "gamma": gamma,
         "tolerance": tolerance,
     }
+    reordered = False
     if hasattr(ideal, "matched"):
-        ideal, numbers = ideal.matched(learner, numbers)
+        stated, (ideal, numbers) = ideal, ideal.matched(learner, numbers)
+        reordered = any(
+            getattr(stated, kind) not in (None, getattr(ideal, kind))
+            for kind in ("state_names", "action_names")
+        )
     if pointer is None:
         pointer = getattr(ideal, "default_pointer", "optimal")
     options = option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers)
-    agent = AdaptiveAgent(ideal=ideal, learner=learner, **detached(options))
+    agent = AdaptiveAgent(ideal=ideal, learner=learner, reordered=reordered, **detached(options))
     common_duration(agent=agent)
-    ideal.planner(agent.options(None)).check(Checks(), agent.size)
+    ideal.planner(agent.with_numbers({})).check(Checks(), agent.size)
     if hasattr(learner, "check"):
         learner.check(Checks(), agent.size)
+    agent = dataclasses.replace(agent, settings=settings)
     return dataclasses.replace(agent, weight=weight) if callable(weight) else agent

@@ -1,5 +1,6 @@
 """Bayesian averaging over learners, which estimates the forgetting factor on a grid."""
 
+import dataclasses
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -56,10 +57,14 @@ class MixedBelief:
 
 @record
 class Mixture:
-    """A learner that averages others. Build it with `mixture`, which describes the fields."""
+    """A learner that averages others. Build it with `mixture`, which describes the fields.
+
+    `imposed` is the factor from `with_forgetting`, or None.
+    """
 
     learners: tuple[Any, ...]
     exchange: Any = leaf(Domain.UNIT)
+    imposed: Any = leaf(Domain.UNIT, default=None)
 
     @property
     def size(self) -> Any:
@@ -110,13 +115,20 @@ class Mixture:
         least = least_probability(joint.dtype)
         below = jnp.log(least / belief.probabilities) + jnp.log(joint.sum()) - logs
         faint = (probabilities < least) & jnp.isfinite(below)
-        pairs = zip(self.learners, belief.beliefs, strict=True)
+        pairs, factors = zip(self.learners, belief.beliefs, strict=True), belief.factors
+        if self.imposed is not None and factors is not None:
+            factors = jnp.full_like(factors, jnp.mean(self.imposed))
         return MixedBelief(
             beliefs=tuple(learner.update(own, *transition) for learner, own in pairs),
             probabilities=jnp.where(faint, least, probabilities).astype(joint.dtype),
             excess=jax.lax.stop_gradient(jnp.where(faint, below, 0)),
-            factors=belief.factors,
+            factors=factors,
         )
+
+    def with_forgetting(self, forgetting: Any) -> "Mixture":
+        """The same mixture, with this forgetting factor for all its learners."""
+        learners = tuple(with_forgetting(learner, forgetting) for learner in self.learners)
+        return dataclasses.replace(self, learners=learners, imposed=forgetting)
 
     def model(self, belief: MixedBelief) -> Any:
         """The learners' models, averaged by their probabilities."""
@@ -144,7 +156,7 @@ class Mixture:
     ) -> Array:
         """The log probability that the mixture gives to a transition, before it is learnt."""
         joint, _, shift = self._weigh(belief, (state, action, next_state))
-        return jnp.log(joint.sum()) + shift
+        return log_chance(joint.sum()) + shift
 
     def _weigh(self, belief: MixedBelief, transition: Any) -> tuple[Array, Array, Array]:
         """Each probability times its prediction, the log of that factor, and a shift of both."""
@@ -158,6 +170,29 @@ class Mixture:
 def departure_of(learner: Any, belief: Any, state: Any) -> Any:
     """What a learner's evidence has added to its prior's model in `state`, if it says."""
     return learner.departure(belief, state) if hasattr(learner, "departure") else None
+
+
+def with_forgetting(learner: Any, forgetting: Any) -> Any:
+    """`learner` with another forgetting factor, which it must be able to take."""
+    if not hasattr(learner, "with_forgetting"):
+        raise ValueError(
+            f"settings returned forgetting, but a {type(learner).__name__} has no method "
+            "with_forgetting(factor), which would give the same learner with that factor."
+        )
+    return learner.with_forgetting(forgetting)
+
+
+def without_forgetting(learner: Any) -> Any:
+    """`learner`, made to forget nothing as far as it can be told to."""
+    if isinstance(learner, Mixture):
+        members = tuple(map(without_forgetting, learner.learners))
+        return dataclasses.replace(learner, learners=members)
+    return learner.with_forgetting(1.0) if hasattr(learner, "with_forgetting") else learner
+
+
+def log_chance(chance: Array) -> Array:
+    """The logarithm. Where it is infinite its derivative is 0, which spoils no other."""
+    return jnp.where(chance == 0, -np.inf, jnp.log(jnp.where(chance == 0, 1, chance)))
 
 
 def _shared_names(learners: tuple[Any, ...], kind: str) -> Any:

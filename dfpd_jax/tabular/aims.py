@@ -153,6 +153,10 @@ class Ideal:
         """What an adaptive agent plans with."""
         return Replanner(ideal=self, options=options)
 
+    def blank_step(self, dtype: Any) -> tuple[Array, Array]:
+        """A state and an action, to hold their places in an agent's memory."""
+        return jnp.int32(0), jnp.int32(0)
+
     def terminal(self, states: int) -> np.ndarray:
         """`[S]`, true in the terminal states."""
         return tables.marked_states(self.terminal_states, states)

@@ -32,6 +32,7 @@ from dfpd_jax.core.records import (
 from dfpd_jax.core.reductions import computed_once, row_sum
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.timing import at_time
+from dfpd_jax.loop.mixing import log_chance
 from dfpd_jax.tabular.aims import Ideal
 from dfpd_jax.tabular.naming import listed_names
 from dfpd_jax.tabular.ordering import Names, by_labels, names_of, require_order
@@ -183,6 +184,10 @@ class Dirichlet:
         _check_transition(belief, state, action, next_state)
         return _update(self, belief, state, action, next_state)
 
+    def with_forgetting(self, forgetting: Any) -> "Dirichlet":
+        """The same learner with another forgetting factor, a scalar or `[S, A]`."""
+        return dataclasses.replace(self, forgetting=forgetting, remainder=remainder(forgetting))
+
     def model(self, belief: Belief) -> Any:
         """The posterior mean: `[S, A, S]`, or sparse if the possible transitions are listed."""
         return _table(belief.successors, _mean(belief))
@@ -205,7 +210,7 @@ class Dirichlet:
         row = normalise(pick(pick(belief.counts, state), action))
         slot = _slot(belief, state, action, next_state)
         chance = jnp.where(slot < len(row), pick(row, slot), 0)
-        return jnp.log(spoil(chance, _in_range(belief, state, action, next_state)))
+        return log_chance(spoil(chance, _in_range(belief, state, action, next_state)))
 
 
 @jax.jit

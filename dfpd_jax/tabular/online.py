@@ -85,12 +85,17 @@ class SelfTuningAgent:
         self, key: Array, memory: TuningMemory, t: Any, state: Any
     ) -> tuple[Decision, TuningMemory]:
         """Acts with the present weight, given in `decision.info["weight"]`, and then tunes it."""
-        key, learner, belief = as_key(key), self.agent.learner, memory.adaptive.belief
+        key, learner = as_key(key), self.agent.learner
         agent = dataclasses.replace(self.agent, weight=memory.weight)
-        decision, adaptive = agent.act(key, memory.adaptive, t, state)
+        options, given, adaptive = agent.read_settings(memory.adaptive, t, state)
+        if "weight" in given:
+            raise ValueError("A self-tuning agent sets its own weight, so settings cannot.")
+        _require_a_weight(options)
+        decision, adaptive = agent.decide(key, options, given, adaptive, t, state)
+        belief = adaptive.belief
         keys = jax.random.split(derive(key, 2), self.draws)
         draws = jax.vmap(lambda key: learner.sample(key, belief))(keys)  # type: ignore[attr-defined]
-        ideal, options = at_time(agent.ideal, t), agent.options(belief)
+        ideal = at_time(agent.ideal, t)
         slope = _slope(
             memory.logit, learner.model(belief), draws, ideal, options, state, self.lookahead
         )
@@ -105,6 +110,13 @@ class SelfTuningAgent:
         """Learns from one transition."""
         adaptive = self.agent.update(memory.adaptive, state, action, next_state, done)
         return dataclasses.replace(memory, adaptive=adaptive)
+
+
+def _require_a_weight(options: Options) -> None:
+    if options.model_weight is not None and options.rule_weight is not None:
+        raise ValueError(
+            "With both model_weight and rule_weight given, there is no weight to tune."
+        )
 
 
 @jax.jit(static_argnums=6)
@@ -165,10 +177,7 @@ def self_tuning(
     check_constant("A self-tuning agent's weight", agent.weight)
     if callable(agent.weight):
         raise ValueError("A self-tuning agent's weight must start from a number, not a function.")
-    if agent.model_weight is not None and agent.rule_weight is not None:
-        raise ValueError(
-            "With both model_weight and rule_weight given, there is no weight to tune."
-        )
+    _require_a_weight(agent)
     rate = as_numbers("rate", rate)
     check_shape("rate", rate, (), meaning="a scalar")
     Checks().non_negative("rate", rate)

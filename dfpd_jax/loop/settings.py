@@ -1,0 +1,138 @@
+"""Settings that are a function of what an adaptive agent knows: what it sees, and what it gives.
+
+The function sees the last transition counted and not yet forgotten, but a learner does both in one
+`update`, whose rounding a split would change. So the agent keeps that transition and the belief
+from before it, and learns it again: with a factor of 1 for the view, and then with the one given.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.checks import Checks
+from dfpd_jax.core.options import NUMBERS, check_range
+from dfpd_jax.core.precision import require_held
+from dfpd_jax.core.records import as_numbers, is_traced, record
+from dfpd_jax.loop.mixing import without_forgetting
+from dfpd_jax.loop.protocols import Learner
+
+T = TypeVar("T")
+
+_NAMES = *NUMBERS, "forgetting"
+_TABLE_AXES = dict.fromkeys(("weight", "model_weight", "rule_weight"), ("state",)) | {
+    "forgetting": ("state", "action")
+}
+
+
+@record
+class View:
+    """What the `settings` of an adaptive agent see at one step.
+
+    Attributes:
+        t: The step of the run or the episode, from 0.
+        state: The state to act in: its number, or `[X]` for a linear problem.
+        belief: The learner's belief, with the last transition counted and not yet forgotten.
+        surprise: Minus the log predictive of the last transition, from before it was counted. It
+            is 0 at the start of a run, and infinite for a transition that the learner rules out.
+    """
+
+    t: Array
+    state: Array
+    belief: Any
+    surprise: Array
+
+
+@record
+class _ViewWithoutSurprise:
+    t: Array
+    state: Array
+    belief: Any
+
+    @property
+    def surprise(self) -> Array:
+        raise ValueError("view.surprise needs a learner with log_predictive.")
+
+
+Settings = Callable[[View], Mapping[str, Any]]
+
+
+@record
+class Lesson:
+    """The last transition, kept so that it can be learnt again.
+
+    Attributes:
+        belief: The belief from before it.
+        transition: The state, the action and the next state.
+        t: Its step if the learner varies with time, and otherwise None.
+        happened: False at the start of a run, when `transition` only holds its place.
+    """
+
+    belief: Any
+    transition: tuple[Array, Array, Array]
+    t: Array | None
+    happened: Array
+
+    def learnt_by(self, learner: Learner, first: Any) -> Any:
+        """The belief after the transition, or `first` if there has been none."""
+        return self._or(first, lambda: learner.update(self.belief, *self.transition))
+
+    def view(self, learner: Learner, t: Any, state: Any, dtype: Any) -> Any:
+        """What the settings see at step `t`, in `state`."""
+        seen = {
+            "t": jnp.asarray(t, jnp.int32),
+            "state": jnp.asarray(state, self.transition[0].dtype),
+            "belief": self.learnt_by(without_forgetting(learner), self.belief),
+        }
+        if not hasattr(learner, "log_predictive"):
+            return _ViewWithoutSurprise(**seen)
+
+        def surprise() -> Array:
+            return -jnp.asarray(learner.log_predictive(self.belief, *self.transition), dtype)
+
+        return View(**seen, surprise=self._or(jnp.zeros((), dtype), surprise))
+
+    def _or(self, default: T, function: Callable[[], T]) -> T:
+        # A `where` would let a NaN derivative through from the place holder, and a concrete `cond`
+        # would be compiled at each step of a live loop.
+        if is_traced(self.happened):
+            return jax.lax.cond(self.happened, function, lambda: default)
+        return function() if self.happened else default
+
+
+def require_names(given: Any) -> dict[str, Any]:
+    """What `settings` returned, if that is a mapping of names that can be set."""
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            'settings must return a dict, such as {"temperature": 2.0}, but returned a '
+            f"{type(given).__name__}."
+        )
+    if unknown := [name for name in given if name not in _NAMES]:
+        raise ValueError(f"settings returned {unknown[0]!r}, but can set only {', '.join(_NAMES)}.")
+    return dict(given)
+
+
+def checked(checks: Checks, name: str, x: Any, size: tuple[int, ...], label: str) -> Any:
+    """One step's value of the setting `name`, as numbers.
+
+    Args:
+        checks: Takes the verdict on its range.
+        name: One of the numeric options, or "forgetting".
+        x: What a user's function gave.
+        size: The numbers of states and actions, or `()` if those are not finite.
+        label: What to call it in an error.
+    """
+    x, axes = as_numbers(label, x), _TABLE_AXES.get(name, ())[: len(size)]
+    if dataclasses.is_dataclass(x):
+        raise ValueError(f"{label} must be the numbers for one step, but is a {type(x).__name__}.")
+    if np.shape(x) not in ((), size[: len(axes)]):
+        table = f" or [{', '.join(axes)}]: {size[: len(axes)]}" * bool(axes)
+        raise ValueError(f"{label} has shape {np.shape(x)}, but must be a scalar{table}.")
+    if name != "tolerance":
+        require_held(label, x, jnp.result_type(float))
+    check_range(checks, name, x, label)
+    return x

@@ -20,6 +20,7 @@ from dfpd_jax.readers.files import read_problem
 from dfpd_jax.readers.live import LiveRun, run_gymnasium
 from dfpd_jax.readers.logs import Log, read_log
 from dfpd_jax.search.comparing import compare, compare_best
+from dfpd_jax.search.gradients import Gradient, gradient
 from dfpd_jax.search.storing import open_sweep
 from dfpd_jax.search.sweeping import sweep
 from dfpd_jax.search.tuning import Tuned, tune
@@ -43,6 +44,7 @@ __all__ = [
     "Environment",
     "Export",
     "Fit",
+    "Gradient",
     "Ideal",
     "Learner",
     "LiveRun",
@@ -66,6 +68,7 @@ __all__ = [
     "fit_log",
     "from_axes",
     "from_gymnasium",
+    "gradient",
     "ideal",
     "mixture",
     "normalised_ideal",

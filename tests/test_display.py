@@ -147,6 +147,7 @@ def test_tuning_shows_parameters_of_any_shape():
     tuned = dfpd.Tuned(parameters=parameters, value=2.0, error=0.0, paths=paths, winner=1)
     assert repr(tuned).splitlines() == [
         "Tuned: the best of 3 starts, after 10 steps",
+        "NOT CONVERGED: the parameters were not probed.",
         "x          0.25",
         "y          [1, 1, 1, 1, ...]",
         "objective  2",

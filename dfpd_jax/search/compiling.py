@@ -44,6 +44,10 @@ class Batched:
         self.results = jax.eval_shape(self._replay, self.constants, *example)
         self._identity = identify(trace), jax.tree.structure((example, self.results))
 
+    def __call__(self, *args: Any) -> Any:
+        """The function for one instance, which may be traced."""
+        return self._replay(self.constants, *args)
+
     def compile(self, size: int, mesh: Mesh | None = None) -> tuple[Callable[..., Any], int]:
         """The function over a first axis of `size`, and the bytes that a call needs on a device.
 
@@ -148,3 +152,16 @@ def run_all(
                 yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def run_rows(executable: Callable[..., Any], size: int, *args: Any) -> Any:
+    """Maps a function that was compiled for batches of `size` over any number of rows."""
+    count = len(jax.tree.leaves(args)[0])
+    rows = np.resize(np.arange(count), (-(-count // size), size))
+    parts = run_all(executable, (rows_of(args, part) for part in rows))
+    return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
+
+
+def rows_of(tree: Any, rows: Any) -> Any:
+    """Indexes the first axis of each leaf."""
+    return jax.tree.map(lambda x: x[rows], tree)

@@ -1,159 +1,137 @@
-"""Stepping an optimiser from several points at once, and telling when it has arrived."""
+"""Stepping an optimiser from several points at once."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
-from dfpd_jax.search.compiling import Batched, run_all
-from dfpd_jax.search.coordinates import Range, values_at
+from dfpd_jax.core import display
+from dfpd_jax.search.compiling import Batched, rows_of, run_rows
+from dfpd_jax.search.coordinates import Space
+from dfpd_jax.search.objectives import Objective, Point, Sample
+from dfpd_jax.search.optimisers import Driver
+from dfpd_jax.search.parameters import dotted
 
-_WINDOW = 10
-_LAG = 5
-_MOST_PATIENCE = 8
+
+class Places(NamedTuple):
+    """Where `N` attempts are. Every array has a first axis `[N]`.
+
+    Attributes:
+        attempts: Their numbers.
+        trained: The points at which the optimiser wants gradients.
+        answers: The points that it offers as results.
+        states: The leaves of its state, with each random key as its data.
+    """
+
+    attempts: np.ndarray
+    trained: Point
+    answers: Point
+    states: list[Any]
 
 
 class Descent:
-    """One compiled step of an optimiser, for batches of points shared out over the cores."""
-
-    def __init__(
-        self,
-        key: Array,
-        objective: Callable[..., Array],
-        ranges: dict[str, Range],
-        example: dict[str, np.ndarray],
-        size: int,
-        optimizer: optax.GradientTransformation,
-    ) -> None:
-        """Compiles the step for batches of `size` points that are shaped like `example`."""
-        self._ranges, self._size = ranges, size
-        self._optimizer = optax.with_extra_args_support(optimizer)
-
-        def step(point: Any, state: Any, number: Array, rate: Array) -> Any:
-            def function(point: Any) -> Array:
-                return objective(jax.random.fold_in(key, number), point)
-
-            value, slope = jax.value_and_grad(function)(point)
-            extras = {"value": value, "grad": slope, "value_fn": function}
-            change, state = self._optimizer.update(slope, state, point, **extras)
-            point = optax.apply_updates(point, jax.tree.map(lambda x: rate * x, change))
-            return {name: ranges[name].confine(x) for name, x in point.items()}, state, value, slope
-
-        state = jax.device_get(self._optimizer.init(example))
-        self._step, _ = Batched(step, example, state, np.int32(0), np.float32(1)).compile(size)
-
-    def init(self, points: Any) -> Any:
-        """The optimiser's first state for each point."""
-        return jax.device_get(jax.vmap(self._optimizer.init)(points))
-
-    def step(
-        self, points: Any, states: Any, attempts: np.ndarray, numbers: Any, rate: float, when: str
-    ) -> Any:
-        """The moved points and states of `attempts`, and the objective and gradient before that.
-
-        Each attempt uses the key of its entry in `numbers`, and the optimiser's move times `rate`.
-        """
-        count = len(attempts)
-        points, states = rows_of((points, states), attempts)
-        inputs = points, states, np.full(count, numbers, np.int32), np.full(count, rate, np.float32)
-        rows = np.resize(np.arange(count), (-(-count // self._size), self._size))
-        parts = list(run_all(self._step, (rows_of(inputs, part) for part in rows)))
-        moved, new, values, slopes = jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
-        checked = {"objective": values, "gradient": slopes, "optimiser's step": moved}
-        for what, tree in checked.items():
-            bad = sum((~np.isfinite(x)).reshape(count, -1).any(1) for x in jax.tree.leaves(tree))
-            for row in np.flatnonzero(bad)[:1]:
-                where = values_at(self._ranges, rows_of(points, row))
-                raise ValueError(
-                    f"The {what} is not finite at {when} of attempt {attempts[row]}, where "
-                    f"{', '.join(f'{name}={x}' for name, x in where.items())}. Call the objective "
-                    "directly with those values to see why. Narrower bounds may help."
-                )
-        return moved, new, values, slopes
-
-
-def rows_of(tree: Any, rows: Any) -> Any:
-    """Indexes the first axis of each leaf."""
-    return jax.tree.map(lambda x: x[rows], tree)
-
-
-def with_rows(tree: Any, rows: np.ndarray, new: Any) -> Any:
-    """A copy of `tree` in which the `rows` of each leaf are those of `new`."""
-
-    def replace(x: np.ndarray, part: np.ndarray) -> np.ndarray:
-        x = x.copy()
-        x[rows] = part
-        return x
-
-    return jax.tree.map(replace, tree, new)
-
-
-class Race:
-    """The attempts' records so far, and which of them are still running.
+    """An objective and an optimiser, compiled apart, for batches that share the cores.
 
     Attributes:
-        active: The numbers of the attempts that have not retired.
-        points: At each step, every attempt's point.
-        values: At each step, every attempt's objective, or NaN once it has retired.
+        places: Where the attempts that are still running have got to.
     """
 
-    def __init__(self, starts: int, finalists: int, parameters: int) -> None:
-        """`finalists` of the `starts` take the last steps. Each has so many `parameters`."""
-        self.active = np.arange(starts)
-        self.points: list[Any] = []
-        self.values: list[np.ndarray] = []
-        self._slopes: list[Any] = []
-        self._finalists, self._quiet = finalists, 0
-        # The more parameters share the runs, the longer a gain takes to show through the noise.
-        self._patience = min(parameters**0.5, _MOST_PATIENCE)
+    def __init__(
+        self, objective: Objective, space: Space, driver: Driver, starts: Point, size: int
+    ) -> None:
+        """Begins at `starts`, whose arrays have a first axis, in batches of `size`."""
+        self._objective, self._space, self._driver, self._size = objective, space, driver, size
+        self._sample, _ = objective.sample.compile(size)
+        # Some optimisers change the types in their state at the first step.
+        self._steps: dict[Any, Any] = {}
+        init, self._form = self._compile(lambda x: driver.init(space.moving(x)), space.first)
+        self.places = Places(np.arange(len(starts[0])), *run_rows(init, size, starts))
 
-    def record(self, points: Any, values: np.ndarray, slopes: Any) -> None:
-        """Notes every attempt's point, and the objective and its gradient for the active ones."""
-        unknown = np.full(len(jax.tree.leaves(points)[0]), np.nan, values.dtype)
-        self.points.append(points)
-        self.values.append(with_rows(unknown, self.active, values))
-        self._slopes.append(with_rows(jax.tree.map(np.zeros_like, points), self.active, slopes))
+    def sample(self, points: Point, numbers: np.ndarray) -> Sample:
+        """The objective at `N` points with the keys of `K` `numbers`, along axes `[N, K]`."""
+        shape = len(points[0]), len(numbers)
+        rows, columns = np.indices(shape).reshape(2, -1)
+        inputs = numbers.astype(np.int32)[columns], rows_of(points, rows)
+        found = run_rows(self._sample, self._size, *inputs)
+        return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), found)
 
-    def at_rest(self) -> bool:
-        """Whether the last step changed no objective without noise by more than rounding."""
-        if len(self.values) < 2:
-            return False
-        before, after = self.values[-2:]
-        return bool(np.all(abs(after - before) <= 4 * np.finfo(after.dtype).eps * abs(after)))
+    def checked(self, points: Point, numbers: np.ndarray, when: str, attempts: Any) -> Sample:
+        """`sample`, which must be finite. An error says `when`, and names one of the `attempts`."""
+        found = self.sample(points, numbers)
+        self._require_finite("objective", found.value, points, when, attempts)
+        self._require_finite("gradient", found.slope, points, when, attempts)
+        return found
 
-    def review(self) -> bool:
-        """Retires the attempts that are behind and not gaining. Says whether all have stalled."""
-        if len(self.values) % _LAG or len(self.values) < _WINDOW + _LAG:
-            return False
-        going = self._gaining()[self.active]
-        self.active = self.active[going | (self._ranks() < 2 * self._finalists)]
-        self._quiet = 0 if going.any() else self._quiet + 1
-        return self._quiet >= self._patience
+    def step(self, value: np.ndarray, slope: Point, number: int, rate: float, when: str) -> None:
+        """Makes the optimiser's move times `rate`. A line search gets the key of `number`."""
+        old, count = self.places, len(value)
+        inputs = (
+            old.states,
+            value,
+            slope,
+            np.full(count, number, np.int32),
+            np.full(count, rate, "f"),
+        )
+        if (form := self._form) not in self._steps:
+            self._steps[form] = self._compile(self._update, *rows_of(inputs, 0))
+        step, self._form = self._steps[form]
+        self.places = new = Places(old.attempts, *run_rows(step, self._size, *inputs))
+        self._require_finite("optimiser's step", new.trained, old.trained, when, old.attempts)
 
-    def keep_finalists(self) -> None:
-        """Retires all but the best, if there is a record to judge them by."""
-        if len(self.values) >= _WINDOW:
-            self.active = self.active[self._ranks() < self._finalists]
+    def keep(self, rows: np.ndarray) -> None:
+        """Retires all attempts but those in some `rows` of `places`."""
+        self.places = rows_of(self.places, rows)
 
-    def _ranks(self) -> np.ndarray:
-        return np.mean(self.values[-_WINDOW:], 0)[self.active].argsort().argsort()
+    def _update(
+        self, data: list[Any], value: Array, slope: Point, number: Array, rate: Array
+    ) -> Any:
+        structure, kinds = self._form
+        leaves = [
+            jax.random.wrap_key_data(x, impl=impl) if impl else x
+            for x, (_, impl) in zip(data, kinds, strict=True)
+        ]
 
-    def _gaining(self) -> Any:
-        """Which attempts have been lowering a noisy objective lately.
+        def function(point: Any) -> Array:
+            return self._objective(number, jax.tree.leaves(point))[0]
 
-        Each fresh gradient is multiplied by the last few moves. That estimates what they gained
-        with far less noise than a difference of the values has. A gain counts if it stands out from
-        its own noise, and is not negligible beside that of the objective.
-        """
+        def move(point: Any, change: Any) -> Any:
+            moved = jax.tree.map(lambda x, y: (x + rate * y).astype(x.dtype), point, change)
+            return self._space.moving(self._space.confine(jax.tree.leaves(moved)))
 
-        def gain(t: int) -> np.ndarray:
-            before, now = self.points[t - _LAG], self.points[t]
-            products = (x * (before[name] - now[name]) for name, x in self._slopes[t].items())
-            return np.sum([x.reshape(len(x), -1).sum(1) for x in products], 0)
+        state = jax.tree.unflatten(structure, leaves)
+        return self._driver.step(state, value, self._space.moving(slope), function, move)
 
-        gains = np.array([gain(t) for t in range(-_WINDOW, 0)], float)
-        noise = 2 * gains.std(0, ddof=1) / np.sqrt(_WINDOW)
-        return gains.mean(0) > np.maximum(noise, 0.1 * np.std(self.values[-_WINDOW:], 0))
+    def _compile(self, function: Callable[..., Any], *example: Any) -> tuple[Any, Any]:
+        """A function that gives a state, compiled to give `Places`, and the form of that state."""
+        forms = []
+
+        def flat(*args: Any) -> Any:
+            state = function(*args)
+            leaves, structure = jax.tree.flatten(state)
+            kinds = [((np.shape(x), jax.typeof(x).dtype), _impl(x)) for x in leaves]
+            forms.append((structure, tuple(kinds)))
+            data = [jax.random.key_data(x) if _impl(x) else x for x in leaves]
+            points = self._driver.trained(state), self._driver.answer(state)
+            return *map(jax.tree.leaves, points), data
+
+        return Batched(flat, *example).compile(self._size)[0], forms[-1]
+
+    def _require_finite(self, what: str, tree: Any, at: Point, when: str, attempts: Any) -> None:
+        bad = sum((~np.isfinite(x)).any(tuple(range(1, x.ndim))) for x in jax.tree.leaves(tree))
+        for row in np.flatnonzero(bad)[:1]:
+            values = zip(self._space.paths, self._space.values(rows_of(at, row), np), strict=True)
+            shown = [f"{dotted(path)}={display.entries(x) if x.ndim else x}" for path, x in values]
+            raise ValueError(
+                f"The {what} is not finite at {when} of attempt {attempts[row]}, where "
+                f"{', '.join(shown[: display.ROWS])}. Call the objective directly with those "
+                "values to see why. Narrower bounds may help."
+            )
+
+
+def _impl(x: Any) -> Any:
+    """The kind of a random key, or None for any other array."""
+    is_key = jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    return jax.random.key_impl(x) if is_key else None

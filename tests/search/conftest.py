@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 from dfpd_jax.search import experiments, storing
@@ -22,3 +23,8 @@ def computed(monkeypatch):
 
     monkeypatch.setattr(experiments.Experiment, "run", counted)
     return counts
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)

@@ -113,9 +113,9 @@ def test_tuning_goes_on_while_it_gains_and_stops_when_it_does_not():
     def objective(key, x):
         return (x - 300) ** 2 + x * jax.random.normal(key)
 
-    near, far = (dfpd.tune(KEY, objective, {"x": x}, starts=1) for x in (100.0, 10.0))
+    near, far = (dfpd.tune(KEY, objective, {"x": x}, starts=1) for x in (100.0, 1e-6))
     assert_allclose([near.parameters["x"], far.parameters["x"]], 300, atol=1)
-    assert near.history.step.size < 120 < far.history.step.size
+    assert near.history.step.size < 80 < far.history.step.size
     with pytest.warns(RuntimeWarning, match="still descending"):
         dfpd.tune(KEY, lambda key, x: x + jax.random.normal(key), {"x": 0.0}, starts=1)
 

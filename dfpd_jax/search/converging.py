@@ -91,7 +91,7 @@ class _Lines:
         """Looks for the minimum along `direction`, and then along conjugate ones."""
         shift, floor = np.zeros_like(slope), self._rounding / NEAR
         earlier: list[tuple[np.ndarray, np.ndarray]] = []
-        while len(earlier) < min(_LINES, np.count_nonzero(self.units)) and direction.any():
+        while len(earlier) < min(_LINES, int(np.count_nonzero(self.units))) and direction.any():
             direction = direction / np.hypot.reduce(direction, initial=0)
             if (near := self.at(shift + NEAR * direction)) is None:
                 return Verdict.DESCENDING

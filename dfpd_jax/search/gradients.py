@@ -105,7 +105,8 @@ def gradient(
     concrete = not is_traced((jax.random.fold_in(key, 0), given.leaves, traced.sample.constants))
     mean, spread = (_on_all_cores if concrete else _in_turn)(traced, given, count)
     error = jax.tree.map(lambda x: x / max(count * (count - 1), 1) ** 0.5, spread)
-    numbers, finite = (mean.value, mean.slope, *error), np.True_
+    numbers = mean.value, mean.slope, *error
+    finite: Any = np.True_
     if not concrete:
         finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(numbers)]).all()
         numbers = spoil(numbers, finite)

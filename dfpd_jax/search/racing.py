@@ -44,7 +44,7 @@ class Race:
         """Forgets all attempts but those in some `rows`."""
         for recent in self._points, self._values, self._gains:
             for _ in range(len(recent)):
-                recent.append(rows_of(recent.popleft(), rows))  # type: ignore[arg-type]
+                recent.append(rows_of(recent.popleft(), rows))
 
     def at_rest(self) -> bool:
         """Whether the last step changed no objective without noise by more than rounding."""

@@ -205,7 +205,7 @@ class Training:
 def _mean(tree: Any, axis: int) -> Any:
     """The mean over keys. A flag is true if it was true for all."""
 
-    def mean(x: np.ndarray) -> np.ndarray:
+    def mean(x: np.ndarray) -> Any:
         return x.all(axis) if x.dtype == bool else x.mean(axis)
 
     return jax.tree.map(mean, tree)

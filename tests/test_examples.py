@@ -185,3 +185,13 @@ def test_generated_problems():
     family = jax.vmap(lambda key: dfpd.examples.random_problem(key, concentration=0.5, **options))
     models = family(jax.random.split(KEY, 1000)).true_model
     assert_allclose(models.var(), 0.25 * 0.75 / (4 * 0.5 + 1), rtol=0.03)
+
+
+def test_the_chain_pays_what_its_closed_form_says():
+    slip, small, large, states = 0.3, 1.5, 7.0, 4
+    problem = dfpd.examples.chain(slip=slip, small=small, large=large, states=states)
+    for action, onward in enumerate([1 - slip, slip]):
+        score = dfpd.evaluate_exact(problem, np.eye(2)[[action] * states], long_run=True)
+        assert -score.stage_cost == pytest.approx(small * (1 - onward) + large * onward**states)
+    with pytest.raises(ValueError, match=r"slip is 1\.2"):
+        dfpd.examples.chain(slip=1.2)

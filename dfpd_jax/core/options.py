@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_choice, check_constant, check_count, check_shape
 from dfpd_jax.core.precision import complement, remainder, require_held
-from dfpd_jax.core.records import Domain, as_numbers, leaf, record, static
+from dfpd_jax.core.records import Domain, as_numbers, is_traced, leaf, record, static
 
 NUMBERS = "weight", "model_weight", "rule_weight", "gamma", "temperature", "tolerance"
 
@@ -57,7 +58,12 @@ class Options:
     def with_numbers(self, numbers: dict[str, Any]) -> "Options":
         """These options alone, with other values for some of the `NUMBERS`."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
-        remainders = (self.remainders or {}) | _remainders(numbers)
+        # XLA would fold a constant into the plan, and round it otherwise than an agent's own.
+        numbers, remainders = jax.tree.map(
+            lambda x: x if is_traced(x) else jax.lax.optimization_barrier(x),
+            (numbers, _remainders(numbers)),
+        )
+        remainders = (self.remainders or {}) | remainders
         return Options(**fields | numbers | {"remainders": remainders})
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,7 +14,7 @@ from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.timing import at_time, common_duration, durations
 from dfpd_jax.loop.mixing import departure_of, with_forgetting
 from dfpd_jax.loop.protocols import Decision, Learner, require_methods
-from dfpd_jax.loop.settings import Lesson, Settings, checked, require_names
+from dfpd_jax.loop.settings import Lesson, Settings, checked, held, read
 
 
 @record
@@ -24,7 +25,8 @@ class Memory:
         belief: The learner's belief.
         value: The last plan's values, from which the next plan starts.
         t: The present step if the learner varies with time, and otherwise None.
-        last: The last transition if the agent has `settings`, and otherwise None.
+        last: The last transition if the agent has `settings`, and otherwise None. If they give a
+            forgetting factor, `act` works out `belief` again from this.
     """
 
     belief: Any
@@ -87,10 +89,10 @@ class AdaptiveAgent(Options):
         checks, given, belief = Checks(traced=True), {}, memory.belief
         if (last := memory.last) is not None and self.settings is not None:
             learner = self._learner_at(last.t)
-            given = require_names(self.settings(last.view(learner, t, state, memory.value.dtype)))
+            given = read(self.settings, last.view(learner, t, state, memory.value.dtype))
             given = self._checked(checks, given, belief, "settings(view)[{!r}]")
             if "forgetting" in given:
-                belief = last.learnt_by(with_forgetting(learner, given["forgetting"]), last.belief)
+                belief = last.learnt_by(with_forgetting(learner, given["forgetting"]))
         numbers = {name: x for name, x in given.items() if name != "forgetting"}
         if callable(self.weight) and "weight" not in given:
             numbers |= self._checked(checks, {"weight": self.weight(belief)}, belief, "{}(belief)")
@@ -116,7 +118,8 @@ class AdaptiveAgent(Options):
         decision, value = planner.decide(as_key(key), memory.value, model, t, state, **extras)
         decision = dataclasses.replace(decision, info=decision.info | cast(given, value.dtype))
         clock = None if memory.t is None else jnp.asarray(t, jnp.int32)
-        return decision, dataclasses.replace(memory, value=value, t=clock)
+        # No plan depends on where its search starts, and the derivative of a start can overflow.
+        return decision, dataclasses.replace(memory, value=jax.lax.stop_gradient(value), t=clock)
 
     def update(self, memory: Memory, state: Any, action: Any, next_state: Any, done: Any) -> Memory:
         """Learns from one transition, whether or not it ended an episode."""
@@ -168,14 +171,31 @@ def adaptive_agent(
 ) -> AdaptiveAgent:
     """Builds an agent that replans at every step, as if its learner's model were true.
 
-    The options are those of `solve`. Without a `horizon` the agent finds the stationary rule for
-    the present weight and ideal. With one it looks that many steps ahead, and anything `varying`
-    keeps its last value beyond the end of the run. `weight` may also be a function of the learner's
-    belief, such as `lambda belief: belief.forgetting` for a `mixture`.
+    The options are those of `solve`, or of `linear.solve` with a linear ideal. The weights may be
+    `varying`, and keep their last values beyond the end of the run.
 
-    Each plan is solved until its residual is `tolerance` times the size of a step's costs.
+    Args:
+        ideal: The aims, from `ideal` or `linear.ideal`.
+        learner: What estimates the model, such as `dirichlet`, `linear.regression` or a `mixture`.
+        weight: w, a scalar or `[S]`. It may also be a function of the belief that is planned on,
+            such as `lambda belief: belief.forgetting` for a `mixture`.
+        model_weight: A separate weight for the stage cost. By default, `weight`.
+        rule_weight: A separate weight for the rule's cost. By default, `weight`.
+        horizon: How many steps to look ahead. Without it the agent finds the stationary rule for
+            the present weight and ideal.
+        pointer: "optimal" by default, or "fixed" with a linear ideal.
+        temperature: What the stage cost is divided by.
+        gamma: The discount on the future.
+        ties: "soft", "first" or "last".
+        tolerance: Each plan is solved until its residual is this share of a step's costs.
+        settings: A function from a `View` to a dict, with any of "weight", "model_weight",
+            "rule_weight", "temperature", "gamma", "tolerance" and "forgetting". It is read once per
+            step: after the last transition is counted, and before forgetting and planning. What it
+            leaves out keeps the agent's or the learner's own value, and what it gives is recorded
+            in `decision.info`. It may close over traced numbers, or be a pytree that holds them.
 
-    With a linear ideal they are those of `linear.solve`, so the default `pointer` is "fixed".
+    Returns:
+        An agent for `simulate` and `evaluate`, or for your own loop.
 
     Raises:
         ValueError: If a shape or a concrete value is wrong.
@@ -188,6 +208,10 @@ def adaptive_agent(
         >>> memory = agent.update(memory, 0, decision.action, 2, False)
         >>> print(f"{memory.belief.evidence.sum():.1f}")
         0.9
+        >>> cooling = lambda view: {"temperature": 0.99**view.t}
+        >>> agent = dfpd.adaptive_agent(problem.ideal, dfpd.dirichlet(), settings=cooling)
+        >>> print(f"{dfpd.simulate(jax.random.key(0), problem, agent).info['temperature'][-1]:.2f}")
+        0.14
     """
     if not hasattr(ideal, "planner"):
         raise ValueError(f"ideal must come from dfpd.ideal(), but got a {type(ideal).__name__}.")
@@ -220,5 +244,5 @@ def adaptive_agent(
     ideal.planner(agent.with_numbers({})).check(Checks(), agent.size)
     if hasattr(learner, "check"):
         learner.check(Checks(), agent.size)
-    agent = dataclasses.replace(agent, settings=settings)
+    agent = dataclasses.replace(agent, settings=detached(held(settings)))
     return dataclasses.replace(agent, weight=weight) if callable(weight) else agent

@@ -111,9 +111,13 @@ class Mixture:
         joint, logs, _ = self._weigh(belief, transition)
         # A transition that every learner rules out says nothing about which is best.
         joint = jnp.where(joint.sum() == 0, belief.probabilities, joint)
-        probabilities = (1 - self.exchange) * joint / joint.sum() + self.exchange / len(joint)
+        # Dividing in two stages keeps the square of a tiny total out of the derivative.
+        total = joint.sum()
+        unit = jax.lax.stop_gradient(total)
+        weighed = (1 - self.exchange) * joint / unit / (total / unit)
+        probabilities = weighed + self.exchange / len(joint)
         least = least_probability(joint.dtype)
-        below = jnp.log(least / belief.probabilities) + jnp.log(joint.sum()) - logs
+        below = jnp.log(total) - log_chance(belief.probabilities / least) - logs
         faint = (probabilities < least) & jnp.isfinite(below)
         pairs, factors = zip(self.learners, belief.beliefs, strict=True), belief.factors
         if self.imposed is not None and factors is not None:
@@ -121,7 +125,7 @@ class Mixture:
         return MixedBelief(
             beliefs=tuple(learner.update(own, *transition) for learner, own in pairs),
             probabilities=jnp.where(faint, least, probabilities).astype(joint.dtype),
-            excess=jax.lax.stop_gradient(jnp.where(faint, below, 0)),
+            excess=jnp.where(faint, below, 0),
             factors=factors,
         )
 

@@ -17,7 +17,7 @@ from jax import Array
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.options import NUMBERS, check_range
 from dfpd_jax.core.precision import require_held
-from dfpd_jax.core.records import as_numbers, is_traced, record
+from dfpd_jax.core.records import as_numbers, is_traced, record, static
 from dfpd_jax.loop.mixing import without_forgetting
 from dfpd_jax.loop.protocols import Learner
 
@@ -77,16 +77,16 @@ class Lesson:
     t: Array | None
     happened: Array
 
-    def learnt_by(self, learner: Learner, first: Any) -> Any:
-        """The belief after the transition, or `first` if there has been none."""
-        return self._or(first, lambda: learner.update(self.belief, *self.transition))
+    def learnt_by(self, learner: Learner) -> Any:
+        """The belief after the transition, or the first belief if there has been none."""
+        return self._or(self.belief, lambda: learner.update(self.belief, *self.transition))
 
     def view(self, learner: Learner, t: Any, state: Any, dtype: Any) -> Any:
         """What the settings see at step `t`, in `state`."""
         seen = {
             "t": jnp.asarray(t, jnp.int32),
             "state": jnp.asarray(state, self.transition[0].dtype),
-            "belief": self.learnt_by(without_forgetting(learner), self.belief),
+            "belief": self.learnt_by(without_forgetting(learner)),
         }
         if not hasattr(learner, "log_predictive"):
             return _ViewWithoutSurprise(**seen)
@@ -104,8 +104,23 @@ class Lesson:
         return function() if self.happened else default
 
 
-def require_names(given: Any) -> dict[str, Any]:
-    """What `settings` returned, if that is a mapping of names that can be set."""
+@record
+class _Whole:
+    value: int = static()
+
+
+def held(settings: T) -> T:
+    """`settings` with its Python integers kept from tracing, as a module's sizes and flags need."""
+    return jax.tree.map(lambda x: _Whole(value=x) if isinstance(x, int) else x, settings)
+
+
+def read(settings: Settings, view: View) -> dict[str, Any]:
+    """What `settings`, from `held`, give for a view, if that is a mapping of known names."""
+    given = jax.tree.map(
+        lambda x: x.value if isinstance(x, _Whole) else x,
+        settings,
+        is_leaf=lambda x: isinstance(x, _Whole),
+    )(view)
     if not isinstance(given, Mapping):
         raise ValueError(
             'settings must return a dict, such as {"temperature": 2.0}, but returned a '

@@ -153,7 +153,7 @@ def self_tuning(
 
     Args:
         agent: A tabular adaptive agent, whose learner can `sample` and whose weight is a scalar or
-            `[S]`.
+            `[S]`. Its `settings` may give anything but the weight.
         rate: About how far the weight's logit may move in one step.
         draws: The number of models drawn from the posterior at each step.
         lookahead: The number of steps, from the present state, over which a plan is scored.

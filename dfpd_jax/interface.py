@@ -6,6 +6,7 @@ from dfpd_jax.core.timing import Varying, varying
 from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
 from dfpd_jax.loop.evaluation import evaluate
 from dfpd_jax.loop.exact import evaluate_exact
+from dfpd_jax.loop.greedy import greedy
 from dfpd_jax.loop.mixing import mixture
 from dfpd_jax.loop.protocols import Agent, Decision, Environment, Learner
 from dfpd_jax.loop.running import Run, simulate
@@ -69,6 +70,7 @@ __all__ = [
     "from_axes",
     "from_gymnasium",
     "gradient",
+    "greedy",
     "ideal",
     "mixture",
     "normalised_ideal",

@@ -87,7 +87,7 @@ def _run(*args: Any, call: Any, flags: Sequence[bool], size: int, width: int) ->
         small = len(xs[0]) >= _MIN_LANES and width <= MAX_WIDTH
         return vmap_last(one, xs) if small else jax.vmap(one)(*xs)
 
-    return _map_blocks(block, xs, size, _block_length(width))
+    return _map_blocks(block, xs, size, block_length(width))
 
 
 def _merge(
@@ -134,12 +134,9 @@ batching.primitive_batchers[_batch] = _merge
 
 def _map_blocks(block_function: Callable[[Any], Any], xs: Any, size: int, most: int) -> Any:
     """Applies a batched function to `size` rows of `xs`, in equal blocks of at most `most` rows."""
-    blocks = -(-size // most)
-    if blocks <= 1:
+    if size <= most:
         return block_function(xs)
-    length = -(-size // blocks)
-    length += -length % _VECTOR if most % _VECTOR == 0 else 0
-    blocks = -(-size // length)
+    blocks, length = even_blocks(size, most)
 
     def block(rows: jax.Array) -> Any:
         return block_function(jax.tree.map(lambda x: x[rows], xs))
@@ -149,7 +146,15 @@ def _map_blocks(block_function: Callable[[Any], Any], xs: Any, size: int, most: 
     return jax.tree.map(lambda x: x.reshape(blocks * length, *x.shape[2:])[:size], results)
 
 
-def _block_length(width: int) -> int:
+def even_blocks(size: int, most: int) -> tuple[int, int]:
+    """The number and the length of equal blocks of at most `most` rows, that hold `size` rows."""
+    length = -(-size // -(-size // most))
+    length += -length % _VECTOR if most % _VECTOR == 0 else 0
+    return -(-size // length), length
+
+
+def block_length(width: int) -> int:
+    """How many instances to work on at once, if each keeps `width` numbers at work."""
     itemsize = jnp.result_type(float).itemsize
     if jax.default_backend() != "cpu" or width > MAX_WIDTH:
         return max(1, _ACCELERATOR_BLOCK_BYTES // (width * itemsize))

@@ -18,7 +18,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
+from dfpd_jax.core.choices import MARKS
 from dfpd_jax.core.reductions import once, plus, stored
+from dfpd_jax.core.totals import across, lazy_totals, total_of
 from dfpd_jax.core.tracing import CALLS, called, depends, is_partitionable
 
 _ELEMENTWISE = frozenset(
@@ -52,6 +54,7 @@ class _Value(NamedTuple):
     array: Any
     batched: bool
     work: int = 0  # Operations per entry since the last array that is known to be in memory.
+    total: Callable[[], Any] | None = None  # A quick way to the sum over the batch.
 
 
 def vmap_last(function: Callable[..., Any], xs: Sequence[Any]) -> Any:
@@ -79,9 +82,14 @@ def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
     jaxpr = closed.jaxpr
     known = {var: _Value(x, False) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
     uses = collections.Counter(var for var in jaxpr.outvars if not isinstance(var, Literal))
-    for equation in jaxpr.eqns:
+    needed = []
+    for equation in reversed(jaxpr.eqns):
+        if not equation.effects and not any(uses[var] for var in equation.outvars):
+            continue
+        operands = equation.invars[:1] if equation.primitive in MARKS else equation.invars
+        needed.append((equation, operands))
         largest = max((math.prod(var.aval.shape) for var in equation.outvars), default=0)
-        for var in {var for var in equation.invars if not isinstance(var, Literal)}:
+        for var in {var for var in operands if not isinstance(var, Literal)}:
             uses[var] += 2 if largest > math.prod(var.aval.shape) else 1
 
     def read(var: Any) -> _Value:
@@ -96,16 +104,16 @@ def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
                 known[var] = _stored(x) if shared or (x.work and uses[var] >= _MANY_USES) else x
 
     write(jaxpr.invars, inputs)
-    for equation in jaxpr.eqns:
+    for equation, operands in reversed(needed):
         with jax.threefry_partitionable(is_partitionable(equation.ctx)):
-            results = _apply(equation, list(map(read, equation.invars)), size)
+            results = _apply(equation, list(map(read, operands)), size)
             write(equation.outvars, results, equation.primitive.name)
     return [read(var) for var in jaxpr.outvars]
 
 
 def _stored(value: _Value) -> _Value:
     wanted = jax.default_backend() == "cpu" and value.array.dtype in _STORABLE
-    return _Value(stored(value.array), True) if wanted else value
+    return _Value(stored(value.array), True, total=value.total) if wanted else value
 
 
 def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
@@ -116,6 +124,10 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
         results = primitive.bind(*arrays, **primitive.get_bind_params(params))
         return list(results) if primitive.multiple_results else [results]
 
+    if primitive in MARKS:
+        return inputs
+    if primitive is across:
+        return [_Value(total_of(inputs[0], size), False)]
     if not any(x.batched for x in inputs):
         return [_Value(x, False) for x in bind(*(x.array for x in inputs))]
     if primitive is once:
@@ -152,7 +164,8 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     else:
         in_axes = tuple(-1 if x.batched else None for x in inputs)
         results = jax.vmap(bind, in_axes, -1)(*(x.array for x in inputs))
-    return [_Value(x, True, work) for x in results]
+    totals = lazy_totals(equation, bind, inputs, size)
+    return [_Value(x, True, work, total) for x, total in zip(results, totals, strict=True)]
 
 
 def _reduce(
@@ -184,6 +197,11 @@ def _values(arrays: Sequence[Any], batched: Sequence[bool]) -> list[_Value]:
     return [_Value(*pair) for pair in zip(arrays, batched, strict=True)]
 
 
+def _plain(values: Sequence[_Value]) -> list[_Value]:
+    """Values as they enter a loop or a branch."""
+    return [_Value(x.array, x.batched) for x in values]
+
+
 def _arrays(values: Sequence[_Value], batched: Sequence[bool], size: int) -> list[Any]:
     return [_spread(x, size) if flag else x.array for x, flag in zip(values, batched, strict=True)]
 
@@ -208,7 +226,7 @@ def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     n_carry = unscanned(equation.outvars, body.jaxpr.outvars)
     n_fixed = unscanned(equation.invars, body.jaxpr.invars)
     carry = slice(n_fixed - n_carry, n_fixed)
-    constants = [x._replace(work=0) for x in inputs[: carry.start]]
+    constants = _plain(inputs[: carry.start])
 
     flags = _settled(body, [x.batched for x in inputs], carry)
     out_flags = flags[carry] + depends(body.jaxpr, flags)[n_carry:]
@@ -226,7 +244,7 @@ def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
 
 def _cond(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
     branches = params["branches"]
-    index, *operands = (x._replace(work=0) for x in inputs)
+    index, *operands = _plain(inputs)
     reached = (depends(branch.jaxpr, [x.batched for x in operands]) for branch in branches)
     flags = [any(marks) for marks in zip(*reached, strict=True)]
 
@@ -243,7 +261,7 @@ def _cond(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
 
 def _uneven_cond(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
     """Runs each branch that some member takes, where `jax.vmap` would run them all."""
-    index, *operands = (x._replace(work=0) for x in inputs)
+    index, *operands = _plain(inputs)
     results = [jnp.zeros((*x.shape, size), x.dtype) for x in params["branches"][0].out_avals]
     for number, branch in enumerate(params["branches"]):
         taken = index.array == number
@@ -261,21 +279,29 @@ def _while(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
     """Loops until the slowest member ends, and holds the others still so none affects another."""
     n_cond, n_fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     test, body = params["cond_jaxpr"], params["body_jaxpr"]
-    constants, given = [x._replace(work=0) for x in inputs[:n_fixed]], [x.batched for x in inputs]
+    constants, given = _plain(inputs[:n_fixed]), [x.batched for x in inputs]
     carry = slice(params["body_nconsts"], None)
     flags = _settled(body, given[n_cond:], carry)[carry]
     (uneven,) = depends(test.jaxpr, given[:n_cond] + flags)
     flags = [flag or uneven for flag in flags]
+    rank = test.out_avals[
+        0
+    ].ndim  # A loop that is under a `vmap` already has a test for each member.
 
     def running(state: list[Any]) -> Any:
         return _replay(test, constants[:n_cond] + _values(state, flags), size)[0].array
 
     def step(state: list[Any]) -> list[Any]:
         moved = _replay(body, constants[n_cond:] + _values(state, flags), size)
-        if not uneven:
+        if not uneven and not rank:
             return _arrays(moved, flags, size)
         going, pairs = running(state), zip(_arrays(moved, flags, size), state, strict=True)
-        return [lax.select(jnp.broadcast_to(going, new.shape), new, old) for new, old in pairs]
+
+        def held(new: Any, old: Any) -> Any:
+            axes = (*range(rank), *[new.ndim - 1] * uneven)
+            return lax.select(lax.broadcast_in_dim(going, new.shape, axes), new, old)
+
+        return [held(*pair) for pair in pairs]
 
     start = _arrays(inputs[n_fixed:], flags, size)
     return _values(lax.while_loop(lambda state: jnp.any(running(state)), step, start), flags)

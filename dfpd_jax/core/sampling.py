@@ -56,12 +56,6 @@ def normal(key: Array, size: int, dtype: Any) -> Array:
     return 2**0.5 * jax.lax.erf_inv(2 * uniform(key, dtype, (size,)) - 1)
 
 
-def signs(key: Array, size: int) -> Array:
-    """`[size]` fair coin flips, as booleans."""
-    words = jax.random.bits(_read_as(PHILOX, key), (-(-size // 32), 1), jnp.uint32)
-    return (words >> np.arange(32, dtype=np.uint32)[None] & 1).ravel()[:size] == 1
-
-
 def running_counts(probabilities: Array) -> Array:
     """The running sums of distributions `[..., N]`, as whole numbers out of 2**31, for `draw`.
 

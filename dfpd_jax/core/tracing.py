@@ -9,6 +9,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 
+from dfpd_jax.core.choices import MARKS
+from dfpd_jax.core.totals import across
+
 # Primitives that only call another jaxpr, also under `vmap`, and the parameter that holds it.
 CALLS = {
     "jit": "jaxpr",
@@ -72,6 +75,23 @@ def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any],
     return replay, [x[...] if isinstance(x, jax.Ref) else x for x in closed.consts], jaxpr
 
 
+class Hoisted:
+    """The `arrays` that several functions close over, each listed once."""
+
+    def __init__(self) -> None:
+        """Starts with none."""
+        self.arrays: list[Any] = []
+
+    def hoist(self, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+        """`function`, with a first argument that stands for the `arrays`, and any added later."""
+        replay, constants, _ = hoist(function, *args)
+        known = {id(x): i for i, x in enumerate(self.arrays)}
+        self.arrays += [x for x in constants if id(x) not in known]
+        places = {id(x): i for i, x in enumerate(self.arrays)}
+        own = [places[id(x)] for x in constants]
+        return lambda arrays, *args: replay([arrays[i] for i in own], *args)
+
+
 def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
     """Which results of a jaxpr may depend on the inputs that are `marked`."""
     reached = {var for var, flag in zip(jaxpr.invars, marked, strict=True) if flag}
@@ -81,7 +101,11 @@ def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
 
     for equation in jaxpr.eqns:
         flags = read(equation.invars)
-        if equation.primitive.name in CALLS:
+        if equation.primitive is across:  # All members of a batch share its result.
+            flags = [False]
+        elif equation.primitive in MARKS:
+            flags = flags[:1]
+        elif equation.primitive.name in CALLS:
             flags = depends(called(equation).jaxpr, flags)
         elif equation.primitive.name == "cond" and not flags[0]:
             ways = (depends(branch.jaxpr, flags[1:]) for branch in equation.params["branches"])

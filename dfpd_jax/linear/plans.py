@@ -11,6 +11,7 @@ from jax import Array
 
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_index, spoil
+from dfpd_jax.core.choices import drawn
 from dfpd_jax.core.kernels import dot
 from dfpd_jax.core.records import Domain, as_numbers, leaf, record, static
 from dfpd_jax.core.sampling import as_key, derive, normal, uniform
@@ -118,7 +119,8 @@ class Rule:
         law = self.law(state)
         valid &= free_of_nan(law)
         law, dtype = spoil(law, valid), law.mean.dtype
-        counts = uniform(derive(key, 1), dtype) < law.weight
+        chances = jnp.stack([1 - law.weight, law.weight])
+        counts = drawn(uniform(derive(key, 1), dtype) < law.weight, chances)
         soft = law.mean + dot(square_root(law.covariance), normal(key, len(law.mean), dtype))
         pointer = jnp.where(valid, counts.astype(jnp.int32), -1)
         return Decision(

@@ -165,7 +165,7 @@ def _expectation(pair: tuple[World, Plan], *, per_step: bool) -> Measures:
         covariance = jnp.zeros((len(mean),) * 2, mean.dtype)
         if world.start_covariance is not None:
             covariance += world.start_covariance
-        return (each_step if per_step else time_average)(step, (mean, covariance), world.steps)
+        return (each_step if per_step else time_average)(step, (mean, covariance), world.steps)[1]
 
     return in_float64(carry_forward)(pair)
 

@@ -11,12 +11,13 @@ from jax import Array
 from dfpd_jax.core.batching import batched_well
 from dfpd_jax.core.caching import jit_objects
 from dfpd_jax.core.checks import check_count
+from dfpd_jax.core.devices import runs_mesh
 from dfpd_jax.core.memory import bytes_of, require_memory
-from dfpd_jax.core.records import Domain, domains
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.tracing import differentiated_as, hoist, is_numeric
-from dfpd_jax.loop.differences import by_differences
+from dfpd_jax.core.tracing import Hoisted, differentiated_as, hoist, is_numeric
 from dfpd_jax.loop.failures import first_fault, has_failed
+from dfpd_jax.loop.gradient.estimates import Sampler, run_keys
+from dfpd_jax.loop.gradient.ticks import trace_ticks
 from dfpd_jax.loop.measuring import measure_run
 from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.scores import Score, build_score, free_of_nan
@@ -42,9 +43,9 @@ def evaluate(
     Run `i` is `simulate(jax.random.fold_in(key, i), problem, agent)`, so agents scored with one
     key meet the same luck, and their differences have less noise than their errors suggest.
 
-    `jax.grad` gives the derivative of the expectation, in any leaf of the problem or the agent.
-    For a plan it is exact. For other agents it is a difference with shared random numbers, which
-    costs two evaluations for each of a few numbers, or for each array if there are more than 8.
+    `jax.grad` gives the derivative of the expectation, in anything that the problem or the agent
+    holds or closes over. For a plan it is exact. For other agents it is an estimate, which costs
+    about ten evaluations however many parameters there are. `gradient` gives its standard error.
 
     Args:
         key: A random key.
@@ -77,12 +78,8 @@ def evaluate(
     key, agent = as_key(key), admit(problem, agent)
     score = compiled(key, problem, agent, runs=runs, span=span)
     if has_failed(score):
-        raise ValueError(_why(_keys(key, runs), problem, agent, span))
+        raise ValueError(_why(run_keys(key, runs), problem, agent, span))
     return score
-
-
-def _keys(key: Array, runs: int) -> Array:
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(runs))
 
 
 def _why(keys: Array, problem: Any, agent: Agent, span: Span) -> str:
@@ -90,7 +87,7 @@ def _why(keys: Array, problem: Any, agent: Agent, span: Span) -> str:
     number, fault = 0, first_fault(keys[0], problem, agent, span)
     if fault is None:
         run, numbers, _ = hoist(
-            lambda x: free_of_nan(measure_run(x, problem, agent, span)), keys[0]
+            lambda x: free_of_nan(measure_run(x, problem, agent, span)[0]), keys[0]
         )
         many = jax.vmap(batched_well(run, state_width(problem, agent)), (None, 0))
         number = int(jax.jit(many)(numbers, keys).argmin())
@@ -110,16 +107,15 @@ def _probe(span: Span, key: Array, problem: Any, agent: Agent) -> tuple[Any, Has
 
 def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int, span: Span) -> Score:
     # Hoisting finds every number that a run depends on, also those inside a user's closures.
-    run, numbers, _ = hoist(lambda key: measure_run(key, problem, agent, span), key)
-    _require_room(jax.eval_shape(run, numbers, key), runs, span)
-    leaves = jax.tree.leaves((problem, agent))
-    declared = dict(zip(map(id, leaves), domains((problem, agent)), strict=True))
-    kinds = [declared.get(id(x), Domain.REAL) for x in numbers]
+    numbers = Hoisted()
+    run = numbers.hoist(lambda key: measure_run(key, problem, agent, span), key)
+    _require_room(jax.eval_shape(run, numbers.arrays, key)[0], runs, span)
     # Tracing the exact measures of this span could refuse work that only a gradient needs.
     exact = jax.eval_shape(lambda: _expectation(Span(), problem, agent)) is not None
     exact &= span.axis is None or hasattr(problem, "expectation_by")
-    estimate = by_differences(run, kinds, state_width(problem, agent))
-    means, errors = estimate(jax.lax.stop_gradient(numbers) if exact else numbers, _keys(key, runs))
+    ticks = None if exact else trace_ticks(key, problem, agent, span, numbers)
+    sampler = Sampler(run, ticks, runs, state_width(problem, agent), runs_mesh.value)
+    means, errors = sampler(numbers.arrays, key)
     if exact:
         sloped = functools.partial(_with_exact_slope, span)
         means = differentiated_as(lambda means, *_: means, sloped)(means, problem, agent)

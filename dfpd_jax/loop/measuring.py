@@ -15,10 +15,10 @@ from dfpd_jax.loop.stepping import closed_loop, ending, episode_key, prepared
 from dfpd_jax.loop.sums import add_up_until, alone, each_step, time_average
 
 
-def measure_run(key: Array, problem: Any, agent: Agent, span: Span) -> dict[str, Any]:
-    """One run's measures, which are all NaN if it fails."""
+def measure_run(key: Array, problem: Any, agent: Agent, span: Span) -> tuple[dict[str, Any], Any]:
+    """One run's measures, which are all NaN if it fails, and the agent's last memory."""
     if span.axis == "episode":
-        measures, failures = _episodes(key, problem, agent, span.episodes)
+        memory, (measures, failures) = _episodes(key, problem, agent, span.episodes)
     else:
         step, state = closed_loop(key, prepared(problem), agent)
 
@@ -28,11 +28,11 @@ def measure_run(key: Array, problem: Any, agent: Agent, span: Span) -> dict[str,
             return carry, (happened.measures, ~jnp.asarray(happened.decision.converged))
 
         collect = each_step if span.axis else time_average
-        measures, failures = collect(measure, (state, agent.init()), problem.steps)
-    return spoil(measures, (failures == 0).all() & free_of_nan(measures))
+        (_, memory), (measures, failures) = collect(measure, (state, agent.init()), problem.steps)
+    return spoil(measures, (failures == 0).all() & free_of_nan(measures)), memory
 
 
-def _episodes(key: Array, problem: Any, agent: Agent, episodes: int) -> tuple[Any, Array]:
+def _episodes(key: Array, problem: Any, agent: Agent, episodes: int) -> tuple[Any, Any]:
     world, averaged = prepared(problem), getattr(problem, "averaged", ())
 
     def episode(memory: Any, number: Array) -> tuple[Any, Any]:
@@ -52,4 +52,4 @@ def _episodes(key: Array, problem: Any, agent: Agent, episodes: int) -> tuple[An
         check_names(sums, ["length", *last])
         return memory, (sums | last | {"length": length.astype(float_dtype(sums))}, failed)
 
-    return jax.lax.scan(episode, agent.init(), jnp.arange(episodes, dtype=jnp.int32))[1]
+    return jax.lax.scan(episode, agent.init(), jnp.arange(episodes, dtype=jnp.int32))

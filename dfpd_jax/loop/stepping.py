@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.checks import check_count
+from dfpd_jax.core.choices import drawn
 from dfpd_jax.core.records import record
 from dfpd_jax.core.sampling import derive
 from dfpd_jax.core.timing import check_durations
@@ -16,7 +17,7 @@ from dfpd_jax.loop.scores import free_of_nan
 from dfpd_jax.loop.visits import is_visits
 
 # The independent streams of a run's key.
-ACTING, MOVING, STARTING, SIGNS, EPISODES = range(5)
+ACTING, MOVING, STARTING, FORKING, EPISODES = range(5)
 
 
 @record
@@ -64,7 +65,7 @@ def closed_loop(
         decision, memory = agent.act(derive(act_key, t), memory, t, state)
         require_methods("The decision that act returns", decision, "action", "rule")
         decision = Decision(
-            action=decision.action,
+            action=_marked(decision.action, decision.rule),
             rule=decision.rule,
             info=getattr(decision, "info", {}),
             converged=getattr(decision, "converged", True),
@@ -82,6 +83,14 @@ def closed_loop(
         return (state, memory), happened
 
     return step, world.reset(derive(reset_key, 0))
+
+
+def _marked(action: Any, rule: Any) -> Any:
+    """The action, marked as drawn from the rule if that is a list of probabilities."""
+    if not isinstance(action, Array) or not isinstance(rule, Array):
+        return action
+    fits = action.ndim == 0 and action.dtype.kind in "biu" and rule.ndim == 1
+    return drawn(action, rule, whole=True) if fits else action
 
 
 def probe(key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:

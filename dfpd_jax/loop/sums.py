@@ -52,8 +52,8 @@ def _listed(term: Visits, places: Array, divisor: Any) -> Visits:
     return Visits(places=places, amount=jnp.ones((), term.amount.dtype) / divisor, shape=term.shape)
 
 
-def time_average(step: Step, start: Any, steps: int) -> Any:
-    """The mean of the terms over time.
+def time_average(step: Step, start: Any, steps: int) -> tuple[Any, Any]:
+    """The last carry, and the mean of the terms over time.
 
     Memory does not grow with `steps`, except that visits to a table which is much larger than the
     run stay a list.
@@ -74,18 +74,18 @@ def time_average(step: Step, start: Any, steps: int) -> Any:
     most = max(_COUNTED * steps, _SMALL_TABLE)
     totals = [None if is_visits(x) and x.size > most else _empty(x) for x in shapes]
     first: Any = jnp.int32(0), start, totals
-    (*_, totals), listed = jax.lax.scan(advance, first, length=steps)
-    return jax.tree.unflatten(structure, map(mean, shapes, totals, listed))
+    (_, last, totals), listed = jax.lax.scan(advance, first, length=steps)
+    return last, jax.tree.unflatten(structure, map(mean, shapes, totals, listed))
 
 
-def each_step(step: Step, start: Any, steps: int) -> Any:
-    """The terms, with a first axis for time."""
+def each_step(step: Step, start: Any, steps: int) -> tuple[Any, Any]:
+    """The last carry, and the terms with a first axis for time."""
 
     def advance(carry: Any, t: Array) -> tuple[Any, Any]:
         carry, terms = step(carry, t)
         return carry, alone(terms)
 
-    return jax.lax.scan(advance, start, jnp.arange(steps, dtype=jnp.int32))[1]
+    return jax.lax.scan(advance, start, jnp.arange(steps, dtype=jnp.int32))
 
 
 def alone(terms: Any) -> Any:

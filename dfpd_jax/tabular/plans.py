@@ -11,6 +11,7 @@ from jax import Array
 
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_index, check_shape, spoil
+from dfpd_jax.core.choices import drawn
 from dfpd_jax.core.kernels import cumulate, pick
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import (
@@ -42,9 +43,10 @@ def decide(key: Array, weight: Array, soft_rule: Array, free_rule: Array, valid:
     """
     weight = spoil(weight, valid)
     rule = mix(weight, soft_rule, free_rule)
-    action = draw(key, cumulate(rule))
+    action = drawn(draw(key, cumulate(rule)), rule)
     chance = uniform(derive(key, 1), rule.dtype)
-    pointer = (chance * pick(rule, action) < weight * pick(soft_rule, action)).astype(jnp.int32)
+    whole, soft = pick(rule, action), weight * pick(soft_rule, action)
+    pointer = drawn((chance * whole < soft).astype(jnp.int32), jnp.stack([whole - soft, soft]))
     info = {"pointer": jnp.where(valid, pointer, -1), "optimal_weight": weight}
     return Decision(action=jnp.where(valid, action, -1), rule=rule, info=info, converged=valid)
 

@@ -114,7 +114,7 @@ def _replan(
             lift=_LIFT,
         )
     # Both precisions tie as float32 does, so that they act alike.
-    soft_rule, free_rule = rules(here, result, options.ties, size, SINGLE_UNIT, faint)
+    soft_rule, free_rule = rules(here, result, options.ties, size, SINGLE_UNIT, faint, stage)
     valid &= checks.passed & jnp.isfinite((value + start).sum())
     valid &= in_range(t, state, len(start), common_duration(agent=planner))
     return decide(key, result.optimal_weight, soft_rule, free_rule, valid), spoil(value, valid)

@@ -63,8 +63,11 @@ def mixture(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odd
 
     major, minor = likelier(odds.on, odds.off), likelier(odds.off, odds.on)
     gap = likelier(on - off, off - on)
-    gap = jnp.where(minor == 0, jax.lax.stop_gradient(gap), gap)  # Its slope would be 0 times inf.
-    power, change = _exp_and_expm1(jnp.minimum(gap, math.log(jnp.finfo(gap.dtype).max) - 8))
+    # At a weight of 0 or 1 the gap only scales the slope, which must stay finite through two of
+    # these, or a saturated sigmoid before them would get 0 times inf.
+    most = math.log(jnp.finfo(gap.dtype).max)
+    gap = jnp.where(minor == 0, jax.lax.stop_gradient(jnp.minimum(gap, most / 2 - 8)), gap)
+    power, change = _exp_and_expm1(jnp.minimum(gap, most - 8))
     total = major + minor * power
     value = likelier(on, off) - log_total(total, minor * change)
     minor *= power * kernels.inverse(total)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import check_index, check_shape, spoil
+from dfpd_jax.core.choices import drawn
 from dfpd_jax.core.kernels import log_or_zero, one_hot, pick, take
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, draw, running_counts
@@ -117,7 +118,8 @@ class World:
 
     def reset(self, key: Array) -> Array:
         """Draws a first state."""
-        return jnp.where(self.valid, draw(as_key(key), running_counts(self.start)), -1)
+        state = drawn(draw(as_key(key), running_counts(self.start)), self.start)
+        return jnp.where(self.valid, state, -1)
 
     def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
         """Draws the next state, or -1 for invalid traced input, and says whether it is terminal."""
@@ -129,7 +131,8 @@ class World:
             valid &= (index >= 0) & (index < limit)
         pair = state * table.shape[1] + action
         rows = table.reshape(-1, table.shape[-1])
-        next_state = slot = draw(as_key(key), rows, pair)
+        chances = pick(entries(at_time(self.model, t)).reshape(rows.shape), pair)
+        next_state = slot = drawn(draw(as_key(key), rows, pair), chances)
         if is_sparse(self.model):
             next_state = take(self.model.successors.reshape(rows.shape), (pair, slot))
         # Only an empty row draws a slot beyond its end.
@@ -204,8 +207,8 @@ class World:
 
         start = self.start.astype(jnp.result_type(self.start, jax.eval_shape(rule_at, 0)))
         if per_step:
-            return jax.vmap(self.measures)(*each_step(step, start, self.steps))
-        return self.measures(*time_average(step, start, self.steps))
+            return jax.vmap(self.measures)(*each_step(step, start, self.steps)[1])
+        return self.measures(*time_average(step, start, self.steps)[1])
 
     @property
     def terminal(self) -> np.ndarray:

@@ -1,0 +1,89 @@
+"""Sums over the members of a batch, which never hold each member's term if that is large.
+
+The gradient in a layer's weights is an outer product for each run, and one matrix product for all.
+So the sum is moved back through the linear operations that led to it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import batching
+
+# The sum of its argument over the batch. It has a meaning only under `vmap_last` or `vmap`.
+across = Primitive("dfpd_across")
+across.def_abstract_eval(lambda x: x)
+batching.primitive_batchers[across] = lambda args, axes: (args[0].sum(axes[0]), None)
+
+_MOVES = "reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "split", "rev", "neg"
+_SUMS = "add", "add_any", "sub", "concatenate", "pad", "reduce_sum"
+# The operands in which an operation is linear, if the others are held still.
+_LINEAR = dict.fromkeys(_MOVES + _SUMS, slice(None)) | {
+    "select_n": slice(1, None),
+    "dynamic_update_slice": slice(2),
+    "scatter-add": slice(0, 3, 2),
+}
+
+
+def total_of(value: Any, size: int) -> Array:
+    """The sum over the batch of one of `vmap_last`'s values."""
+    if not value.batched:
+        return value.array * size
+    return value.array.sum(-1) if value.total is None else value.total()
+
+
+def lazy_totals(
+    equation: Any, bind: Callable[..., list[Any]], inputs: Sequence[Any], size: int
+) -> list[Callable[[], Array] | None]:
+    """For each result of an operation, a quick way to its sum over the batch, or None."""
+    name, places = equation.primitive.name, range(len(inputs))
+    batched, count = [i for i in places if inputs[i].batched], len(equation.outvars)
+    linear: Any = places[_LINEAR.get(name, slice(0))]
+    if name in ("mul", "dot_general"):
+        linear = batched[:1]
+    if set(batched) <= set(linear):
+        if not any(inputs[i].total for i in batched) and not _expands(equation, batched):
+            return [None] * count
+
+        @functools.cache
+        def totals() -> list[Any]:
+            pairs = enumerate(inputs)
+            return bind(*(total_of(x, size) if i in linear else x.array for i, x in pairs))
+
+        return [functools.partial(lambda i: totals()[i], i) for i in range(count)]
+    if name == "dot_general":
+        return [functools.cache(lambda: _joined(equation, bind, inputs, 0, inputs[0].array))]
+    if linear and name not in ("mul", "select_n") and batched[0] == linear[1]:
+        return [functools.cache(lambda: _scattered(equation, bind, inputs, linear[1], size))]
+    return [None] * count
+
+
+def _expands(equation: Any, batched: list[int]) -> bool:
+    return equation.outvars[0].aval.size > max(equation.invars[i].aval.size for i in batched)
+
+
+def _joined(equation: Any, bind: Any, inputs: Sequence[Any], place: int, terms: Array) -> Array:
+    """The sum of what `terms` at `place` add. Its transpose reads one table for the whole batch."""
+
+    def read(table: Array, *arrays: Any) -> Array:
+        def linear(x: Array) -> Array:
+            return bind(*arrays[:place], x, *arrays[place + 1 :])[0]
+
+        return jax.vjp(linear, arrays[place])[1](table)[0]
+
+    axes = None, *(-1 if x.batched else None for x in inputs)
+    many = jax.vmap(read, axes, -1)
+    table = jnp.zeros(equation.outvars[0].aval.shape, equation.outvars[0].aval.dtype)
+    return jax.vjp(lambda table: many(table, *(x.array for x in inputs)), table)[1](terms)[0]
+
+
+def _scattered(equation: Any, bind: Any, inputs: Sequence[Any], place: int, size: int) -> Array:
+    """For each member's own update, at its own index, to a table that all share."""
+    updates, kept = inputs[place].array, size
+    if equation.primitive.name == "dynamic_update_slice":
+        kept -= _joined(equation, bind, inputs, place, jnp.ones_like(updates))
+    return inputs[0].array * kept + _joined(equation, bind, inputs, place, updates)

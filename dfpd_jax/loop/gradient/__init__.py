@@ -1,0 +1,1 @@
+"""The derivative of a Monte Carlo score's expectation."""

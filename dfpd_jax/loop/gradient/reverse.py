@@ -1,0 +1,159 @@
+"""The gradient in any number of parameters, from one pass forward and one back.
+
+The numbers reach a score smoothly along a run, and by making other choices likelier:
+
+    d score = E sum_t [ d reward_t + sum_options  d probability * (its return - the run's return) ]
+
+Going forward, twins find the second factor. Going back over the same run, reverse mode gives both
+terms for all the numbers at once.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.core.batching import MAX_WIDTH, block_length, even_blocks
+from dfpd_jax.core.devices import vmap_over
+from dfpd_jax.core.kernels import one_hot
+from dfpd_jax.core.lanes import vmap_last
+from dfpd_jax.core.memory import bytes_of, require_memory
+from dfpd_jax.core.sampling import derive
+from dfpd_jax.core.totals import across
+from dfpd_jax.loop.gradient.forward import PROBES, Note, Shared, advance, probes_for
+from dfpd_jax.loop.gradient.stretches import Course, Stretch, chosen, partly
+from dfpd_jax.loop.gradient.twins import SLOTS
+from dfpd_jax.loop.stepping import FORKING
+
+# If a block's carries take more than this, only some are kept, and the others are found again.
+_MOST_STORED_BYTES = 128 << 20
+_NOTE_BYTES = 32
+
+
+def pull_back(
+    course: Course, given: list[Any], moving: list[bool], key: Array, runs: int, mesh: Any
+) -> list[Array]:
+    """The gradient of the expected sum of the rewards, in those of `given` that are `moving`."""
+    stretches = course.begin, course.tick
+
+    def setup(given: list[Any]) -> tuple[list[Any], list[Any]]:
+        arrays = [x.setup(given) for x in stretches]
+        return [chosen(x, y.moving) for x, y in zip(arrays, stretches, strict=True)], arrays
+
+    point, prepare = chosen(given, moving), partly(setup, given, moving)
+    still, pull, arrays = jax.vjp(prepare, point, has_aux=True)
+    shapes = chosen([x.aval for x in course.begin.body.outputs], [x.lucky for x in course.carry])
+    width = (1 + PROBES + SLOTS) * max(1, sum(x.size for x in shapes))
+    count, size = even_blocks(runs, block_length(width))
+    fits = course.count * size * bytes_of(shapes) <= _MOST_STORED_BYTES
+    every = 1 if fits else math.isqrt(course.count)
+    require_memory(
+        size * ((course.count // every + every) * bytes_of(shapes) + course.count * _NOTE_BYTES),
+        f"The gradient of a run of {course.count:,} steps",
+        "Use fewer steps.",
+    )
+
+    def block(point: Any, arrays: Any, key: Array, number: Array) -> list[Any]:
+        def push(probe: list[Array]) -> Any:
+            return jax.jvp(prepare, (point,), (probe,), has_aux=True)[1]
+
+        probes = jax.vmap(push)(probes_for(derive(derive(key, FORKING), number), point))
+        run = functools.partial(_one_run, course, list(map(Shared, arrays, probes)), runs, every)
+        places = number * size + jnp.arange(size)
+        lanes = jax.vmap(jax.random.fold_in, (None, 0))(key, places), places < runs
+        found = vmap_last(run, lanes) if width <= MAX_WIDTH else jax.vmap(run)(*lanes)
+        return jax.tree.map(lambda x: x[0] / runs, found)
+
+    def add(total: Any, numbers: Array) -> tuple[Any, None]:
+        if mesh is None:
+            return jax.tree.map(jnp.add, total, block(point, arrays, key, numbers[0])), None
+        found = vmap_over(mesh, block, (None, None, None, 0))(point, arrays, key, numbers)
+        return jax.tree.map(lambda x, y: x + y.sum(0), total, found), None
+
+    devices = 1 if mesh is None else mesh.size
+    numbers = jnp.arange(count + -count % devices).reshape(-1, devices)
+    return pull(jax.lax.scan(add, jax.tree.map(jnp.zeros_like, still), numbers)[0])[0]
+
+
+def _one_run(
+    course: Course, shared: Sequence[Shared], runs: int, every: int, key: Array, counts: Array
+) -> list[list[Array]]:
+    """The cotangents of what each stretch shares, summed over the runs of a block that count."""
+    moves, arrays = [x.moves for x in course.carry], [*shared[1].arrays, key]
+    rounds = -(-course.count // every)
+    ticks = jnp.arange(rounds * every, dtype=jnp.int32).reshape(rounds, every)
+
+    def scan(step: Any, start: Any, rows: Any, reverse: bool = False) -> Any:
+        """Goes through the ticks of one round. Those beyond the run's end do nothing."""
+
+        def real(state: Any, row: Any) -> Any:
+            idle = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced, state, row)[1])
+            return jax.lax.cond(row[0] < course.count, traced, lambda x, _: (x, idle), state, row)
+
+        if every == 1:
+            last, found = step(start, jax.tree.map(lambda x: x[0], rows))
+            return last, jax.tree.map(lambda x: jnp.asarray(x)[None], found)
+        traced = jax.jit(step)
+        return jax.lax.scan(real if course.count % every else step, start, rows, reverse=reverse)
+
+    def forward(state: Any, numbers: Array) -> Any:
+        def step(state: Any, row: Any) -> Any:
+            return advance(course, shared[1], key, runs, row[0] + 1, state)
+
+        after, found = scan(step, state, (numbers,))
+        return after, (state.carry, *found)
+
+    def replay(carry: list[Any], row: Any) -> tuple[list[Any], list[Any]]:
+        return course.tick.play([*arrays, row[0], *carry]).carry, carry
+
+    def back(state: Any, row: Any) -> tuple[Any, None]:
+        (later, total), (n, carry, note, credit) = state, row
+        flags = [*course.tick.moving, False, False, *moves]
+        found = _pull(course.tick, [*arrays, n, *carry], flags, moves, later, note, credit, counts)
+        total = [x + across.bind(y) for x, y in zip(total, found, strict=False)]
+        return (found[len(total) :], total), None
+
+    def backward(state: Any, row: Any) -> tuple[Any, None]:
+        numbers, carry, *rest = row
+        _, carries = scan(replay, carry, (numbers,))
+        return scan(back, state, (numbers, carries, *rest), reverse=True)
+
+    state, (first, start) = advance(course, shared[0], key, runs, 0, None)
+    state, (carries, notes, ended) = jax.lax.scan(forward, state, ticks)
+    credits = jnp.zeros(ticks.size + 1, course.tick.body.outputs[-1].aval.dtype)
+    if state.twins is not None:
+        for births, amounts in start, ended, (state.twins.birth, state.twins.credit):
+            credits = credits.at[jnp.ravel(births)].add(jnp.ravel(amounts))
+    zeros = jax.tree.map(
+        jnp.zeros_like, (chosen(state.carry, moves), chosen(arrays, course.tick.moving))
+    )
+    rows = ticks, carries, notes, credits[1:].reshape(ticks.shape)
+    (later, total), _ = jax.lax.scan(backward, zeros, rows, reverse=True)
+    given, flags = [*shared[0].arrays, key], [*course.begin.moving, False]
+    found = _pull(course.begin, given, flags, moves, later, first, credits[0], counts)
+    return [list(map(across.bind, found)), total]
+
+
+def _pull(
+    stretch: Stretch,
+    arrays: list[Any],
+    flags: list[bool],
+    moves: list[bool],
+    later: list[Any],
+    note: Note,
+    credit: Array,
+    counts: Array,
+) -> list[Array]:
+    """The cotangents of a stretch's flagged `arrays`, given those of its carry."""
+
+    def earned(arrays: list[Any]) -> Any:
+        played = stretch.play(arrays, steep=note.steep)
+        return chosen(played.carry, moves), played.reward, played.levers
+
+    (*_, levers), pull = jax.vjp(partly(earned, arrays, flags), chosen(arrays, flags))
+    tried = jnp.where(one_hot(note.option, len(levers)) & counts, credit, 0)
+    return pull((later, counts.astype(credit.dtype), tried))[0]

@@ -1,0 +1,152 @@
+"""The marked choices of a run: how fast each option gains probability, and how to force it.
+
+An option's *lever* is a smooth number whose rise makes it likelier. For a draw that is its
+probability. For a rule that jumps it is minus its gap, and the gain per unit of the lever is the
+density of the gap at 0. That is estimated from the decisions that lie nearest to a jump.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dfpd_jax.core.choices import DRAW
+from dfpd_jax.core.kernels import inverse, one_hot
+from dfpd_jax.core.totals import across
+from dfpd_jax.loop.failures import RULE_SLACK
+
+# A soft rule counts as a jump if the near gaps span this many nats.
+_STEEP = 8
+_TAIL = 3
+# A gap is taken to be linear in the numbers only until its terms have changed by this share.
+_LINEAR = 0.5
+_DISTANCES = 2.0 ** np.arange(-24, 8)
+_FEW = 8
+
+
+class Offer(NamedTuple):
+    """The options that a site did not take, flat.
+
+    Attributes:
+        gain: The probability that each gains per unit of its lever.
+        rate: About how much hangs on each, for a typical move of the numbers.
+        steep: Whether a soft rule counts as a jump, for each of its rows, or None.
+        counts: The site's tally of distances, or None.
+    """
+
+    gain: Array
+    rate: Array
+    steep: Array | None = None
+    counts: Array | None = None
+
+
+def options(mark: Any) -> int:
+    """The number of a mark's options."""
+    return int(mark.invars[1].aval.size)
+
+
+def first_counts(mark: Any) -> Array | None:
+    """A site's tally before any decision: of those within each distance of a jump, and of all."""
+    return None if mark.primitive is DRAW else jnp.zeros(len(_DISTANCES) + 1, jnp.float32)
+
+
+def levers(mark: Any, operands: list[Any]) -> Array:
+    """`[N]`."""
+    if mark.primitive is DRAW:
+        total = operands[1].sum(-1, keepdims=True)
+        return (operands[1] * inverse(total + (total == 0))).ravel()
+    return -operands[1].ravel()
+
+
+def scales(mark: Any, operands: list[Any]) -> Array:
+    """`[N]`, the logarithm of the size of the terms in each lever."""
+    return jnp.zeros(options(mark)) if mark.primitive is DRAW else jnp.log(operands[3]).ravel()
+
+
+def forced(mark: Any, first: Any, option: Array) -> Any:
+    """A mark's result, with `option` taken instead if it is one of the mark's own."""
+    shape = mark.invars[1].aval.shape
+    chosen = one_hot(option, options(mark)).reshape(shape)
+    if mark.primitive is DRAW:
+        return jnp.where(chosen.any(-1), (option % shape[-1]).astype(first.dtype), first)
+    return jnp.where(chosen.any(-1, keepdims=True), chosen.astype(first.dtype), first)
+
+
+def lawful(mark: Any, rule: Array, option: Array) -> Array:
+    """An agent's rule that allows a forced action, even if it had no probability."""
+    least = jnp.finfo(rule.dtype).tiny ** 0.5
+    return jnp.where(one_hot(option, len(rule)) & (rule == 0), least, rule)
+
+
+def flattened_if(steep: Array, operands: list[Any]) -> Array:
+    """A soft rule. Where it counts as a jump, only its steepness has a derivative."""
+    rule, gaps, rivals, sizes, _ = operands
+    scale = jax.lax.stop_gradient(gaps * rivals) * (sizes - jax.lax.stop_gradient(sizes))
+    still = jax.lax.stop_gradient(rule)
+    change = still * ((still * scale).sum(-1, keepdims=True) - scale)
+    return jnp.where(steep, still + change, rule)
+
+
+def near_share(decisions: int) -> float:
+    """The share of so many decisions that count as near to a jump. More allow a smaller bias."""
+    return min(0.2, 0.1 * (200_000 / decisions) ** 0.2)
+
+
+def offer(mark: Any, operands: list[Any], speeds: Array, counts: Any, share: float) -> Offer:
+    """What a site offers, given the `speeds` of its levers and scales, `[2, N]`, and `near_share`."""
+    speed, growth = speeds
+    if mark.primitive is DRAW:
+        index, chances = operands
+        taken = one_hot_rows(index, chances.shape[-1])
+        gain = (~taken).astype(speed.dtype).ravel()
+        if mark.params["whole"]:  # Any other rule is not what it was taken for.
+            fits = (abs(chances.sum() - 1) <= RULE_SLACK) & (taken & (chances > 0)).any()
+            gain *= jnp.where(fits, 1, np.nan)
+        return Offer(gain, gain * speed)
+
+    rule, gaps, rivals, sizes, stake = operands
+    speed, rivals = speed.reshape(gaps.shape), (rivals > 0) & (stake > 0)
+    gaps = jnp.maximum(gaps, 0)
+    apart = rivals & (gaps > 0) & (speed > 0)
+    distance = jnp.where(apart, gaps / jnp.where(apart, speed, 1), np.inf).min(-1).ravel()
+    within = distance[:, None] < _DISTANCES[None].astype(distance.dtype)
+    seen = jnp.append(within.sum(0, jnp.float32), np.float32(len(distance)))
+    counts += across.bind(seen)
+    reach = _reach(counts, share).astype(speed.dtype)
+    width = jnp.minimum(reach, _LINEAR / growth.reshape(gaps.shape)) * speed
+
+    near, steep = rivals & (gaps < width), None
+    if mark.params["soft"]:
+        steep = (rivals & (width * sizes > _STEEP)).any(-1, keepdims=True)
+        near &= steep
+    # Only the nearest rival takes over. Several that tie share the gain.
+    behind = jnp.where(near, gaps * sizes, np.inf)
+    near &= behind <= behind.min(-1, keepdims=True) * (1 + 2.0**-10)
+    width = jnp.where(near, width, 1)
+    # The kernel's negative tail cancels most of the bias from the density's own slope.
+    kernel = (1 - gaps / width) * (1 + _TAIL / 3 - _TAIL * gaps / width) / width
+    shared = near.sum(-1, speed.dtype, keepdims=True) * (1 - rule)
+    gain = jnp.where(near, kernel / jnp.where(near, shared, 1), 0)
+    return Offer(gain.ravel(), (abs(gain) * speed * stake).ravel(), steep, counts)
+
+
+def one_hot_rows(index: Array, size: int) -> Array:
+    """`one_hot` for an index of any shape."""
+    places = jax.lax.broadcasted_iota(jnp.int32, (*index.shape, size), index.ndim)
+    return places == index.astype(jnp.int32)[..., None]
+
+
+def _reach(counts: Array, share: float) -> Array:
+    """The distance within which the wanted share of the decisions lie.
+
+    Real jumps have an even density near 0. Where it thins out instead, the gaps only change their
+    size, and the reach stops short of them.
+    """
+    within, wanted = counts[:-1], share * counts[-1]
+    quarter = jnp.concatenate([within[:2], within[:-2]])
+    thin = within > 8 * quarter + _FEW + 12 * jnp.sqrt(quarter + 1)
+    edges = _DISTANCES.astype(np.float32)
+    most = jnp.where(within > wanted, edges * jnp.maximum(wanted / (within + 1), 0.5), edges[-1])
+    return jnp.where(thin, edges / 2, most).min()

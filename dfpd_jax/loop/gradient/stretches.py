@@ -1,0 +1,159 @@
+"""The start of a run and its tick, ready to be played with a choice forced or its levers shown."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.core.choices import DRAW
+from dfpd_jax.loop.gradient import sites
+from dfpd_jax.loop.gradient.jumps import FRESH, PAST, Flow, Hidden, follow, joined
+from dfpd_jax.loop.gradient.programs import Program, bind, flattened
+from dfpd_jax.loop.gradient.ticks import Ticks, rewarded
+
+
+class Played(NamedTuple):
+    """The results of a stretch.
+
+    Attributes:
+        carry: The next carry's leaves.
+        reward: What was earned.
+        levers: `[N]`, those of all the options of all sites.
+        operands: Those of each site's mark.
+    """
+
+    carry: list[Any]
+    reward: Array
+    levers: Array
+    operands: list[list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """A function of what all runs share, a key, and for a tick its number and a carry.
+
+    Attributes:
+        setup: From the numbers and the weights, what all runs and ticks share.
+        body: The rest.
+        marks: Its sites: the marks whose choice depends on the numbers, and matters.
+        moving: For each shared array, whether it has a derivative.
+    """
+
+    setup: Program
+    body: Program
+    marks: list[Any]
+    moving: list[bool]
+
+    @property
+    def offsets(self) -> list[int]:
+        """The number of each site's first option, and the number of all options."""
+        return list(itertools.accumulate(map(sites.options, self.marks), initial=0))
+
+    def play(
+        self, arrays: Sequence[Any], *, option: Any = None, steep: Sequence[Any] = ()
+    ) -> Played:
+        """Runs the body, with an `option` forced, or with soft rules that count as jumps."""
+        places = {mark.outvars[0]: i for i, mark in enumerate(self.marks)}
+        # A draw is forced where it is made, since an agent may also keep it in its memory.
+        draws = {x.invars[0]: i for i, x in enumerate(self.marks) if x.primitive is DRAW}
+        rules = {x.invars[1]: i for i, x in enumerate(self.marks) if x.params.get("whole")}
+        operands: list[Any] = [None] * len(self.marks)
+
+        def changed(var: Any, x: Any) -> Any:
+            for table, change in (places | draws, sites.forced), (rules, sites.lawful):
+                if var in table:
+                    x = change(self.marks[table[var]], x, option - self.offsets[table[var]])
+            return x
+
+        def apply(operation: Any, given: list[Any]) -> list[Any]:
+            results = bind(operation, given)
+            if operation.outvars and (i := places.get(operation.outvars[0])) is not None:
+                operands[i] = given
+                if steep and steep[i] is not None:
+                    results = [sites.flattened_if(steep[i], given)]
+            return results if option is None else list(map(changed, operation.outvars, results))
+
+        *carry, reward = self.body(arrays, apply)
+        levers = [jnp.zeros(0, reward.dtype), *map(sites.levers, self.marks, operands)]
+        return Played(carry, reward, jnp.concatenate(levers, dtype=reward.dtype), operands)
+
+
+class Course(NamedTuple):
+    """A whole run.
+
+    Attributes:
+        begin: Its start.
+        tick: Its tick.
+        count: The number of ticks.
+        carry: What reaches each leaf of the carry.
+        hidden: The jumps that cannot be allowed for, in words.
+    """
+
+    begin: Stretch
+    tick: Stretch
+    count: int
+    carry: list[Flow]
+    hidden: list[str]
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether no jump depends on the numbers."""
+        return not (self.hidden or self.begin.marks or self.tick.marks)
+
+
+def chart(
+    ticks: Ticks, numbers: list[Any], moving: list[bool], weights: Any, key: Array, dtype: Any
+) -> Course:
+    """Finds the sites and the hidden jumps that the `moving` numbers reach."""
+    begin, tick = rewarded(ticks, dtype)
+    given = numbers, weights
+    shared = [Flow(x) for x in moving] + [Flow()] * len(jax.tree.leaves(weights))
+    start, (carry, _) = jax.make_jaxpr(begin, return_shape=True)(given, key)
+    programs = flattened(start), flattened(jax.make_jaxpr(tick)(given, key, jnp.int32(0), carry))
+
+    def kept(flows: Sequence[Flow]) -> list[Flow]:
+        return [Flow(x.moves, min(x.lucky, PAST)) for x in flows[:-1]]
+
+    first = follow(programs[0], [*shared, Flow(lucky=FRESH)])
+    flows, grown = [], kept(first)
+    while True:
+        flows = grown
+        later = follow(programs[1], [*shared, Flow(lucky=FRESH), Flow(), *flows])
+        grown = [joined(pair) for pair in zip(flows, kept(later), strict=True)]
+        if grown == flows:
+            break
+    causes = joined(first + later).causes
+    return Course(
+        *(_stretch(program, shared, causes) for program in programs),
+        count=ticks.count,
+        carry=flows,
+        hidden=sorted(x.where for x in causes if isinstance(x, Hidden)),
+    )
+
+
+def _stretch(program: Program, shared: list[Flow], causes: frozenset[Any]) -> Stretch:
+    setup, body = program.split(len(shared))
+    marks = [x for x in body.operations if x.outvars and x.outvars[0] in causes]
+    return Stretch(setup, body, marks, [x.moves for x in follow(setup, shared)])
+
+
+def partly(
+    function: Callable[[list[Any]], Any], arrays: Sequence[Any], flags: Sequence[bool]
+) -> Callable[[Sequence[Any]], Any]:
+    """`function` of `arrays`, as a function of those that are flagged."""
+    return lambda some: function(merged(some, arrays, flags))
+
+
+def chosen(arrays: Sequence[Any], flags: Sequence[Any]) -> list[Any]:
+    """Those that are flagged."""
+    return list(itertools.compress(arrays, flags))
+
+
+def merged(some: Sequence[Any], arrays: Sequence[Any], flags: Sequence[Any]) -> list[Any]:
+    """`arrays`, with `some` in the flagged places."""
+    supply = iter(some)
+    return [next(supply) if flag else x for x, flag in zip(arrays, flags, strict=True)]

@@ -1,0 +1,127 @@
+"""A run as a start and a fixed number of ticks, each of which earns one number, its reward.
+
+The rewards add up to the run's measures times their weights. In reverse mode the weights are the
+cotangents, so a run and its twins have only one number to keep count of.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dfpd_jax.core.kernels import pick
+from dfpd_jax.core.tracing import Hoisted
+from dfpd_jax.loop.protocols import Agent
+from dfpd_jax.loop.spans import Span
+from dfpd_jax.loop.stepping import closed_loop, ending, episode_key, prepared
+from dfpd_jax.loop.visits import is_visits
+
+
+class Ticks(NamedTuple):
+    """A traced run. Both functions close over no tracer, and take the numbers first.
+
+    Attributes:
+        begin: From the numbers and a key, the first carry.
+        tick: From the numbers, a key, the tick's number and a carry, the next carry and the terms.
+        count: The number of ticks. An episode that ends early is idle for the rest of its own.
+        steps: The number in an episode.
+        span: What the measures span.
+        averaged: The measures that an episode averages.
+    """
+
+    begin: Callable[..., Any]
+    tick: Callable[..., Any]
+    count: int
+    steps: int
+    span: Span
+    averaged: tuple[str, ...]
+
+
+def trace_ticks(key: Array, problem: Any, agent: Agent, span: Span, numbers: Hoisted) -> Ticks:
+    """A run in ticks. What it closes over is added to `numbers`."""
+    steps, episodic = problem.steps, span.axis == "episode"
+
+    def begin(key: Array) -> Any:
+        _, state = closed_loop(key, prepared(problem), agent)
+        return state, agent.init(), jnp.bool_(False)
+
+    def plain(key: Array, n: Array, carry: Any) -> Any:
+        pair, happened = closed_loop(key, prepared(problem), agent)[0](carry[:2], n)
+        return (*pair, carry[2]), happened.measures
+
+    def by_episode(key: Array, n: Array, carry: Any) -> Any:
+        world, t = prepared(problem), n % steps
+        step, first = closed_loop(episode_key(key, n // steps), world, agent, restarts=False)
+        state, live = _either(t == 0, first, carry[0]), (t == 0) | ~carry[2]
+        (following, memory), happened = step((state, carry[1]), t)
+        done = ~live | happened.done
+        # An idle tick repeats the last step, since a step from a terminal state may be invalid.
+        carry = _either(done, state, following), _either(live, memory, carry[1]), done
+        last = live & (done | (t == steps - 1))
+        return carry, (happened.measures, live, ending(world, following, happened.done), last)
+
+    tick, n = by_episode if episodic else plain, jnp.int32(0)
+    # A Python number in the first carry takes on the type that a step gives it.
+    carry = jax.eval_shape(lambda: tick(key, n, jax.tree.map(jnp.asarray, begin(key)))[0])
+
+    def typed(key: Array) -> Any:
+        return jax.tree.map(lambda x, kind: jnp.asarray(x, kind.dtype), begin(key), carry)
+
+    return Ticks(
+        begin=numbers.hoist(typed, key),
+        tick=numbers.hoist(tick, key, n, carry),
+        count=steps * span.episodes,
+        steps=steps,
+        span=span,
+        averaged=tuple(getattr(problem, "averaged", ())),
+    )
+
+
+def _either(first: Array, a: Any, b: Any) -> Any:
+    return jax.tree.map(lambda x, y: jnp.where(first, x, y), a, b)
+
+
+def rewarded(ticks: Ticks, dtype: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """`begin` and `tick` for the pair of the numbers and the weights. Each also gives a reward.
+
+    Their carry also holds what an episode has earned so far, to be divided by its length.
+    """
+    zero = jnp.zeros((), dtype)
+
+    def begin(given: Any, key: Array) -> Any:
+        return (ticks.begin(given[0], key), zero), zero
+
+    def tick(given: Any, key: Array, n: Array, carry: Any) -> Any:
+        (numbers, weights), (inner, owed) = given, carry
+        inner, terms = ticks.tick(numbers, key, n, inner)
+        if ticks.span.axis is None:
+            return (inner, owed), zero + _weighed(weights, terms, dtype) / ticks.count
+        number = n if ticks.span.axis == "step" else n // ticks.steps
+        weights = {name: pick(x, number) for name, x in weights.items()}
+        if ticks.span.axis == "step":
+            return (inner, owed), zero + _weighed(weights, terms, dtype)
+        measures, live, final, last = terms
+        shares = {name: x for name, x in measures.items() if name in ticks.averaged}
+        sums = {name: x for name, x in measures.items() if name not in shares} | {"length": 1}
+        owed += jnp.where(live, _weighed(weights, shares, dtype), 0)
+        paid = owed / (n % ticks.steps + 1) + _weighed(weights, final, dtype)
+        reward = jnp.where(live, _weighed(weights, sums, dtype), 0) + jnp.where(last, paid, 0)
+        return (inner, jnp.where(last, 0, owed)), reward.astype(dtype)
+
+    return begin, tick
+
+
+def _weighed(weights: dict[str, Array], measures: dict[str, Any], dtype: Any) -> Array:
+    """An infinite measure counts as 0, as it does in a plan's exact gradient."""
+    total = jnp.zeros((), dtype)
+    for name, x in measures.items():
+        if name not in weights:
+            continue
+        if is_visits(x):
+            term = pick(weights[name].ravel(), x.places) * x.amount
+        else:
+            term = jax.tree.map(lambda w, x: w * jnp.where(jnp.isinf(x), 0, x), weights[name], x)
+        total += sum(x.sum() for x in jax.tree.leaves(term)).astype(dtype)
+    return total

@@ -1,91 +1,120 @@
-"""Checks the gradient of an adaptive agent's score, and measures what it costs.
+"""How well the gradient in a network's parameters points, and whether its length is right.
 
-Run it with `python -m experiments.gradient_accuracy`. The gradient is integrated along paths, and
-compared with the change in the real agent's share of the last state. The two use different seeds.
+    python -m experiments.gradient_accuracy [REPEATS] [PROBLEM ...]
+
+Four networks are added up to give w and the forgetting factor, so that one gradient serves all four
+sizes. The truth is the mean of the other repeats. It is checked by a difference of the real score.
 """
 
-import resource
-import time
+import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import scipy.integrate
+from jax.flatten_util import ravel_pytree
 
 import dfpd_jax as dfpd
 
-PATHS = {"w from 0.1 to 1": ((0.1, 0.6), (1.0, 0.6)), "λ from 0.8 to 1": ((0.4, 0.8), (0.4, 1.0))}
-POINTS, BATCHES = 17, 10
+RUNS, STEP = 1024, 0.15
+HIDDEN = (3,), (12, 10), (42, 42), (140, 140)
+PROBLEMS = {
+    "switching": (dfpd.examples.switching(), lambda score: score.state_share[2]),
+    "drifting": (dfpd.examples.drifting_problem(jax.random.key(1)), lambda score: score.stage_cost),
+    "random": (
+        dfpd.examples.switching_problem(jax.random.key(3), states=4),
+        lambda score: score.stage_cost,
+    ),
+}
 
 
-def share(key, problem, weight, forgetting, runs):
-    """The score."""
-    learner = dfpd.dirichlet(prior=0.3, forgetting=forgetting)
-    agent = dfpd.adaptive_agent(problem.ideal, learner, weight=weight)
-    return dfpd.evaluate(key, problem, agent, runs=runs).state_share[-1]
+def network(seed, sizes):
+    """The flat parameters of a network, and the function of those and an input."""
+    keys = jax.random.split(jax.random.key(seed), len(sizes) - 1)
+    shapes = zip(keys, sizes, sizes[1:], strict=False)
+    flat, unravel = ravel_pytree(
+        [(jax.random.normal(k, (m, n)) / m**0.5, jnp.zeros(n)) for k, m, n in shapes]
+    )
+
+    def apply(flat, x):
+        *hidden, (w, b) = unravel(flat)
+        for v, c in hidden:
+            x = jnp.tanh(x @ v + c)
+        return x @ w + b
+
+    return flat, apply
 
 
-@jax.jit
-def along(key, problem, path):
-    """The score and its gradient at each point of a path."""
-    return jax.vmap(jax.value_and_grad(lambda x: share(key, problem, *x, 200)))(path)
+def objective_for(problem, measure, pointer):
+    """The score as a function of a key, the networks and the temperature, and the first networks."""
+    states = problem.size[0]
+    start, networks = zip(
+        *(network(i, (states + 2, *x, 2)) for i, x in enumerate(HIDDEN)), strict=True
+    )
 
+    def objective(key, parameters, temperature):
+        def settings(view):
+            def features(state, surprise):
+                return jnp.append(
+                    jax.nn.one_hot(state, states), jnp.array([view.t / problem.steps, surprise])
+                )
 
-@jax.jit
-def change(key, problem, path):
-    """The score at a path's end less that at its start."""
-    ends = jax.vmap(lambda x: share(key, problem, *x, 1000))(path[:: POINTS - 1])
-    return ends[1] - ends[0]
+            x = features(view.state, view.surprise / 2)
+            out = sum(f(p, x) for f, p in zip(networks[:-1], parameters, strict=False))
+            # The largest does not see the surprise, so that all runs share its arithmetic.
+            table = jax.vmap(lambda state: networks[-1](parameters[-1], features(state, 0.0)))
+            out = (out + table(jnp.arange(states))[view.state]) / 2
+            return {"weight": jax.nn.sigmoid(out[0]), "forgetting": jax.nn.sigmoid(out[1] + 2.5)}
 
-
-def summary(samples):
-    """A mean and its standard error."""
-    return f"{np.mean(samples):+.4f} ± {np.std(samples, ddof=1) / np.sqrt(len(samples)):.4f}"
-
-
-def seconds(function, *args):
-    """The time of a warm call."""
-    jax.block_until_ready(function(*args))
-    start = time.perf_counter()
-    jax.block_until_ready(function(*args))
-    return time.perf_counter() - start
-
-
-def main():
-    """Prints the costs, and then a Markdown table."""
-    jax.config.update("jax_enable_x64", True)
-    key, examples = jax.random.key(0), dfpd.examples
-    for steps, runs in ((10_000, 256), (200, 2000)):
-        problem, weights = examples.switching_problem(key, steps=steps), np.full(steps, 0.4)
-
-        def score(weights, problem=problem, runs=runs):
-            return share(key, problem, dfpd.varying(weights), 0.9, runs)
-
-        ratio = seconds(jax.jit(jax.grad(score)), weights) / seconds(jax.jit(score), weights)
-        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(
-            f"{steps} weights, {runs} runs: {ratio:.1f} evaluations, {memory:.1f} GiB at the peak"
+        learner = dfpd.dirichlet(prior=0.3)
+        agent = dfpd.adaptive_agent(
+            problem.ideal, learner, pointer=pointer, temperature=temperature, settings=settings
         )
+        return measure(dfpd.evaluate(key, problem, agent, runs=RUNS))
 
-    problems = {
-        "switching": examples.switching(),
-        "drifting_problem(key(1))": examples.drifting_problem(jax.random.key(1)),
-        "switching_problem(key(2))": examples.switching_problem(jax.random.key(2)),
-        "switching_problem(key(3), states=4)": examples.switching_problem(
-            jax.random.key(3), states=4
-        ),
-    }
-    keys = jax.random.split(key, (2, BATCHES))
-    print("\n| Problem | Path | Integral | Change |\n" + "|---" * 4 + "|")
-    for name, problem in problems.items():
-        for label, (first, last) in PATHS.items():
-            path = np.linspace(first, last, POINTS)
-            slopes = np.array([along(key, problem, path)[1] for key in keys[0]])
-            integrals = scipy.integrate.simpson(
-                slopes @ np.subtract(last, first), dx=1 / (POINTS - 1)
-            )
-            changes = [change(key, problem, path) for key in keys[1]]
-            print(f"| `{name}` | {label} | {summary(integrals)} | {summary(changes)} |", flush=True)
+    return objective, list(start)
+
+
+def with_error(x):
+    """A mean and its standard error."""
+    return f"{np.mean(x):.4f} ± {np.std(x, ddof=1) / len(x) ** 0.5:.4f}"
+
+
+def main(repeats, names):
+    """Prints a row for each problem, pointer, temperature and network."""
+    keys = jax.random.split(jax.random.key(0), 2 * repeats)
+    print("| Problem | Pointer | Temperature | Parameters | Cosine | Slope | By differences |")
+    for name in names:
+        for pointer in "optimal", "fixed":
+            objective, start = objective_for(*PROBLEMS[name], pointer)
+            score, slope = jax.jit(objective), jax.jit(jax.grad(objective, 1))
+            for temperature in 1.0, 0.01:
+                found = [slope(key, start, temperature) for key in keys[:repeats]]
+                for i, estimates in enumerate(map(np.array, zip(*found, strict=True))):
+                    truths = estimates.sum(0) - estimates
+                    lengths = np.linalg.norm(estimates, axis=1) * np.linalg.norm(truths, axis=1)
+                    cosine = np.mean((estimates * truths).sum(1) / lengths)
+                    along = estimates[0] / np.linalg.norm(estimates[0])
+                    # A unit move of a larger network moves its output further.
+                    step = STEP / (1 + i)
+                    ends = [
+                        [*start[:i], start[i] + x * along, *start[i + 1 :]] for x in (step, -step)
+                    ]
+                    changes = [
+                        (score(key, ends[0], temperature) - score(key, ends[1], temperature))
+                        / (2 * step)
+                        for key in keys[repeats : repeats + repeats // 2]
+                    ]
+                    cells = name, pointer, temperature, f"{len(along):,}", f"{cosine:.2f}"
+                    print(
+                        "|",
+                        *cells,
+                        with_error(estimates[1:] @ along),
+                        with_error(changes),
+                        "",
+                        sep=" | ",
+                        flush=True,
+                    )
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]) if sys.argv[1:] else 101, sys.argv[2:] or list(PROBLEMS))

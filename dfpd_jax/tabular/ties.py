@@ -25,6 +25,9 @@ from dfpd_jax.tabular.stages import Stage
 _ULPS = 8
 # From this many entries on, it pays to skip the tie rule if nothing ties.
 _WORTH_A_BRANCH = 1000
+# Near a tie between two states for the least cost, each has a part in the values' scale. At half
+# their true sharpness, a gap over that scale is nearly odd about its zero, and so nearly straight.
+_BLUR = 0.5
 
 
 class Faint(NamedTuple):
@@ -184,7 +187,7 @@ def _growth(stage: Stage) -> Array:
     counted = stage.counted.mean()
     change = log_or_zero(counted)
     if stage.pointer == "optimal":
-        least = -jax.nn.logsumexp(-stage.cost)
+        least = -jax.nn.logsumexp(-_BLUR * row_min(stage.cost)) / _BLUR
         rest = 1 - jax.lax.stop_gradient(jax.nn.sigmoid(jax.scipy.special.logit(counted) - least))
         change = rest * (change - least)
     return 1 + (change - jax.lax.stop_gradient(change))

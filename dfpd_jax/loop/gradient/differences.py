@@ -35,7 +35,7 @@ def differences(
     """The measures of `runs` runs, and the slopes of their means along `N` directions, `[N, ...]`.
 
     Args:
-        run: From the numbers and a key, one run's measures and its last memory.
+        run: From the numbers and a key, one run's `Sample`.
         moved: From `[N]`, how far to go in each direction, the numbers.
         guesses: `[N]`, the first steps to try.
         key: The key of all the runs.
@@ -49,7 +49,6 @@ def differences(
     count, size = even_blocks(
         runs, max(_LEAST_BLOCK, min(runs // _BLOCKS // 16 * 16, block_length(width)))
     )
-    size = max(size, _LEAST_BLOCK // 2) if runs >= 4 else 4
     one = batched_well(lambda shared, key: body([*shared, key]), width)
 
     def block(searches: steps.Search, number: Array) -> Any:

@@ -42,7 +42,7 @@ class Sampler:
     """Many runs, as a function of all the numbers that they close over, and a key.
 
     Attributes:
-        run: From the numbers and a run's key, its measures and its last memory.
+        run: From the numbers and a run's key, what the run leaves.
         ticks: The same run, tick by tick. None if it is not to be differentiated.
         runs: Their number.
         width: About how many numbers one run keeps at work.

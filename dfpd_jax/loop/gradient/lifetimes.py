@@ -15,8 +15,8 @@ from jax import Array
 from dfpd_jax.core.totals import across
 from dfpd_jax.loop.gradient.twins import Twins
 
-# A twin lives for this many time constants, after which a twelfth of a difference is left.
-_CONSTANTS = 2.5
+# A twin lives for this many time constants, after which a tenth of a difference is left.
+_CONSTANTS = 2.25
 _SHORTEST_LAG = 4
 _ENOUGH = 16
 
@@ -28,24 +28,26 @@ class Watch(NamedTuple):
         first: The differences in the real leaves when it began.
         since: The tick at which it began.
         lag: Its length.
-        rate: At which differences fade, for each tick, by the last few measurements.
+        faded: By how many nats the differences faded in the last few measurements.
+        ticks: In how many ticks.
     """
 
     first: list[Array]
     since: Array
     lag: Array
-    rate: Array
+    faded: Array
+    ticks: Array
 
     @property
     def lifetime(self) -> Array:
         """In ticks. It is long enough for the measurement to go on."""
-        return jnp.maximum(_CONSTANTS / self.rate, 1.5 * self.lag)
+        return jnp.maximum(_CONSTANTS * self.ticks / self.faded, 1.5 * self.lag)
 
 
 def first_watch(twins: Twins) -> Watch:
     """Before any measurement, twins live for ever."""
     first = [jnp.zeros_like(x) for x in twins.carry if jnp.issubdtype(x.dtype, jnp.floating)]
-    return Watch(first, jnp.int32(0), jnp.int32(_SHORTEST_LAG), jnp.float32(0))
+    return Watch(first, jnp.int32(0), jnp.int32(_SHORTEST_LAG), jnp.float32(0), jnp.float32(1))
 
 
 def watched(watch: Watch, twins: Twins, carry: list[Any], now: Array) -> Watch:
@@ -58,10 +60,13 @@ def watched(watch: Watch, twins: Twins, carry: list[Any], now: Array) -> Watch:
         shares = [_lasting(same, *pair) for pair in zip(watch.first, last, strict=True)]
         share = jnp.stack([jnp.float32(0.05), *shares]).max()
         known = across.bind(same.sum(dtype=jnp.float32)) >= _ENOUGH
-        rate = -jnp.log(jnp.minimum(share, 1)) / watch.lag
+        faded, ticks = (
+            watch.faded / 2 - known * jnp.log(jnp.minimum(share, 1)),
+            watch.ticks / 2 + watch.lag,
+        )
         lag = jnp.where(share > 0.5, 2 * watch.lag, watch.lag)
         lag = jnp.where(known & (share > 0.1), lag, jnp.maximum(watch.lag // 2, _SHORTEST_LAG))
-        return Watch(last, now, lag, jnp.where(known, (watch.rate + rate) / 2, watch.rate / 2))
+        return Watch(last, now, lag, faded, ticks)
 
     return jax.lax.cond(now >= watch.since + watch.lag, measure, lambda: watch)
 

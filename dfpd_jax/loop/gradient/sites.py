@@ -19,11 +19,9 @@ from dfpd_jax.loop.failures import RULE_SLACK
 
 # A soft rule counts as a jump if the near gaps span this many nats.
 _STEEP = 8
-_TAIL = 3
-# A gap is taken to be linear in the numbers only until its terms have changed by this share.
-_LINEAR = 0.5
+# A gap is taken to be linear in the numbers only until its terms have changed by this many nats.
+_LINEAR = 4
 _DISTANCES = 2.0 ** np.arange(-24, 8)
-_FEW = 8
 
 
 class Offer(NamedTuple):
@@ -91,7 +89,7 @@ def flattened_if(steep: Array, operands: list[Any]) -> Array:
 
 def near_share(decisions: int) -> float:
     """The share of so many decisions that count as near to a jump. More allow a smaller bias."""
-    return min(0.2, 0.1 * (200_000 / decisions) ** 0.2)
+    return min(0.1, 0.05 * (200_000 / decisions) ** 0.2)
 
 
 def offer(mark: Any, operands: list[Any], speeds: Array, counts: Any, share: float) -> Offer:
@@ -125,8 +123,8 @@ def offer(mark: Any, operands: list[Any], speeds: Array, counts: Any, share: flo
     behind = jnp.where(near, gaps * sizes, np.inf)
     near &= behind <= behind.min(-1, keepdims=True) * (1 + 2.0**-10)
     width = jnp.where(near, width, 1)
-    # The kernel's negative tail cancels most of the bias from the density's own slope.
-    kernel = (1 - gaps / width) * (1 + _TAIL / 3 - _TAIL * gaps / width) / width
+    # The kernel's negative tail cancels half of the bias from the density's own slope.
+    kernel = (1 - gaps / width) * (2 - 3 * gaps / width) / width
     shared = near.sum(-1, speed.dtype, keepdims=True) * (1 - rule)
     gain = jnp.where(near, kernel / jnp.where(near, shared, 1), 0)
     return Offer(gain.ravel(), (abs(gain) * speed * stake).ravel(), steep, counts)
@@ -139,14 +137,13 @@ def one_hot_rows(index: Array, size: int) -> Array:
 
 
 def _reach(counts: Array, share: float) -> Array:
-    """The distance within which the wanted share of the decisions lie.
+    """The distance within which `share` of the decisions lie.
 
     Real jumps have an even density near 0. Where it thins out instead, the gaps only change their
     size, and the reach stops short of them.
     """
-    within, wanted = counts[:-1], share * counts[-1]
+    within, wanted, edges = counts[:-1], share * counts[-1], _DISTANCES.astype(np.float32)
     quarter = jnp.concatenate([within[:2], within[:-2]])
-    thin = within > 8 * quarter + _FEW + 12 * jnp.sqrt(quarter + 1)
-    edges = _DISTANCES.astype(np.float32)
+    thins = within > 8 * quarter + 8 + 12 * jnp.sqrt(quarter + 1)
     most = jnp.where(within > wanted, edges * jnp.maximum(wanted / (within + 1), 0.5), edges[-1])
-    return jnp.where(thin, edges / 2, most).min()
+    return jnp.where(thins, edges / 2, most).min()

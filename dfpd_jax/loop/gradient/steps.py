@@ -1,10 +1,12 @@
 """The length of a difference's step, chosen by what it does to a few trial runs.
 
 A step should be as long as it can be, for less noise. But the runs at its two ends must stay alike,
-the slope must be the same as over a shorter step, and both ends must be valid. None of that has
-units, so it does not matter how the number is written.
+the slope must be the same as over a shorter step, and both ends must be valid. And some runs must
+choose otherwise, or the jumps would be missed. None of that has units, so it does not matter how the
+number is written.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,15 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.loop.measuring import Sample
 from dfpd_jax.loop.visits import is_visits
 
-MOST_TRIALS = 16
+MOST_TRIALS = 20
 # How unlike the runs at the two ends may be. Independent runs have 1.
 _UNLIKE = 0.3
 # By what share a slope may differ from that over a very short step.
 _BEND = 0.06
+# How many runs, at the least, should choose otherwise at the two ends.
+_CHANGED = 400
 # A number is on the edge of what is valid if so many ever shorter steps fail on one side.
 _EDGE_FAILURES = 4
+# A number is taken to change no choice if so many leaps show none.
+_LEAP, _LEAPS = 1024, 4
 
 
 class Search(NamedTuple):
@@ -31,24 +38,33 @@ class Search(NamedTuple):
         side: 0 for a central difference, and otherwise the side that is valid, 1 or -1.
         most: The longest step that is still thought good.
         failures: How many trials in a row were invalid.
-        last: The last valid step, or 0.
-        slopes: What each trial run gave for it.
+        leaps: How many more to take in search of a changed choice.
+        least: The shortest step at which enough runs change, as far as is known.
+        last: The step of the last valid trial, or 0.
+        slopes: What each run gave in it.
+        same: Which runs did not change in it.
         done: Whether `step` is final.
     """
 
-    step: Array
-    side: Array
-    most: Array
-    failures: Array
-    last: Array
-    slopes: Any
-    done: Array
+    step: Any
+    side: Any = 0.0
+    most: Any = np.inf
+    failures: Any = 0
+    leaps: Any = _LEAPS
+    least: Any = 0.0
+    last: Any = 0.0
+    slopes: Any = None
+    same: Any = None
+    done: Any = False
 
 
-def first_search(step: Array, example: Any) -> Search:
+def first_search(step: Array, example: Sample) -> Search:
     """A search that starts from `step`. `example` is shaped like the results of the trial runs."""
-    zero, slopes = jnp.zeros_like(step), [jnp.zeros(x.shape, x.dtype) for x in _reals(example)]
-    return Search(step, zero, zero + np.inf, jnp.int32(0), zero, slopes, jnp.bool_(False))
+    slopes = [jnp.zeros(x.shape, x.dtype) for x in _reals(example)]
+    search = Search(step, slopes=slopes, same=jnp.zeros(example.path.shape, bool))
+    return jax.tree.map(
+        lambda x: jnp.asarray(x, step.dtype if type(x) is float else jnp.result_type(x)), search
+    )
 
 
 def ends(search: Search) -> Array:
@@ -69,42 +85,61 @@ def slope(search: Search, centre: Array, first: Array, second: Array) -> Array:
     return found.astype(centre.dtype)
 
 
-def refined(search: Search, guess: Array, runs: int, *trials: Any) -> Search:
-    """The search after trial runs at 0 and at the two ends: each a pair of measures and memories."""
-    measures, step, last = [x[0] for x in trials], search.step, search.last
-    valid = jnp.stack([_is_valid(measures[0], x) for x in measures[1:]])
-    slopes = [slope(search, *x) for x in zip(*map(_reals, trials), strict=True)]
-
-    # More runs have less noise, and so deserve less bias.
-    care = min(1.0, (2000 / runs) ** 0.2)
-    longer, shorter = jnp.maximum(step, last), jnp.minimum(step, last)
-    bend = _bend(slopes, search.slopes) * longer**2 / (longer**2 - shorter**2)
-    straight = jnp.maximum(longer * jnp.sqrt(_BEND * care**2 / bend), shorter / 8)
-    most = jnp.where((last > 0) & (bend > 0), jnp.minimum(search.most, straight), search.most)
-    pair = jax.tree.map(lambda x, y: jnp.where(search.side == 0, x, y), measures[1], measures[0])
-    wanted = jnp.minimum(
-        step * jnp.clip(_UNLIKE * care / _unlike(pair, measures[2]), 1 / 8, 64), most
+def refined(search: Search, guess: Array, runs: int, *trial: Sample) -> Search:
+    """The search after trial runs at 0 and at the two ends."""
+    valid = jnp.stack([_is_valid(trial[0].measures, x.measures) for x in trial[1:]])
+    same = (trial[1].path == trial[0].path) & (trial[2].path == trial[0].path)
+    blank, afresh = (
+        same.all() & (search.leaps > 0),
+        search._replace(last=0, most=np.inf, failures=0),
     )
+    lopsided = valid.any() & (search.side == 0)
+    starved = search.least > search.step / 2
+    edge = lopsided & (starved | (search.failures + 1 == _EDGE_FAILURES))
+    further = jnp.where(starved, search.step, guess)
+    leap = search._replace(step=search.step * _LEAP, leaps=search.leaps - 1, least=np.inf)
+    again = afresh._replace(step=guess, side=0, leaps=0, least=0)
+    ways = [
+        (search.done, search),
+        (valid.all() & blank & (search.leaps > 1), leap),
+        (valid.all() & blank, again),
+        (valid.all(), _adjusted(search, runs, same, trial)),
+        (edge, afresh._replace(step=further, side=jnp.where(valid[1], 1, -1))),
+        ((search.least == np.inf) & (search.failures > 1), again),
+    ]
+    result = search._replace(
+        step=search.step / 8, most=search.step / 2, failures=search.failures + 1
+    )
+    for condition, way in reversed(ways):
+        result = jax.tree.map(
+            lambda x, y, c=condition: jnp.where(c, x, y).astype(y.dtype), way, result
+        )
+    return result
+
+
+def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -> Search:
+    """The search after a valid trial."""
+    step, last, values = search.step, search.last, _reals(trial[0])
+    slopes = [slope(search, *x) for x in zip(*map(_reals, trial), strict=True)]
+    longer, shorter = jnp.maximum(step, last), jnp.minimum(step, last)
+    # In runs that chose alike every time, a bend shows with no noise at all.
+    groups = jnp.ones_like(same), same & search.same
+    tables = list(zip(slopes, search.slopes, values, strict=True))
+    bend = jnp.array([0.0, *(_bend(*x, shorter, group) for x in tables for group in groups)]).max()
+
+    care = min(1.0, (2000 / runs) ** 0.2)  # More runs have less noise, and so deserve less bias.
+    straight = longer * jnp.sqrt(_BEND * care**2 * (1 - (shorter / longer) ** 2) / bend)
+    most = jnp.where((last > 0) & (bend > 0), jnp.minimum(search.most, straight), search.most)
+    near = jax.tree.map(lambda x, y: jnp.where(search.side == 0, x, y), trial[1], trial[0])
+    alike = step * jnp.clip(_UNLIKE * care / _unlike(near.measures, trial[2].measures), 1 / 8, 64)
+    plenty = -jnp.log(same.mean() + 0.5 / len(same)) / min(0.25, _CHANGED / runs)
+    least = jnp.where(same.all(), 0, step / plenty)
+    wanted = jnp.minimum(alike, jnp.maximum(most, jnp.minimum(least, step)))
     done = (last > 0) & (wanted <= 1.25 * longer) & (wanted >= longer / 3)
     # A second step that is too like the first would not show a bend.
-    wanted = jnp.where(~done & (wanted > step / 1.5) & (wanted < step * 1.25), step / 2, wanted)
-    good = Search(wanted, search.side, most, jnp.int32(0), step, slopes, done)
-
-    edge = (search.failures + 1 == _EDGE_FAILURES) & (search.side == 0) & valid.any()
-    bad = search._replace(
-        step=jnp.where(edge, guess, jnp.where(last > 0, jnp.minimum(last / 2, step / 8), step / 8)),
-        side=jnp.where(edge, jnp.where(valid[1], 1, -1), search.side).astype(step.dtype),
-        most=jnp.where(edge, np.inf, step / 4),
-        failures=search.failures + 1,
-    )
-    return jax.tree.map(
-        lambda old, x, y: jnp.where(search.done, old, jnp.where(valid.all(), x, y)).astype(
-            old.dtype
-        ),
-        search,
-        good,
-        bad,
-    )
+    repeats = ~done & (wanted > step / 1.5) & (wanted < step * 1.25)
+    wanted = jnp.where(repeats, step / 2, wanted)
+    return Search(wanted, search.side, most, 0, 0, least, step, slopes, same, done)
 
 
 def _reals(tree: Any) -> list[Any]:
@@ -143,14 +178,16 @@ def _unlike(first: Any, second: Any) -> Array:
     return shares.sum() / jnp.maximum((shares > 0).sum(), 1)
 
 
-def _bend(slopes: list[Array], others: list[Array]) -> Array:
-    """The greatest share by which a mean slope differs between two steps, beyond its noise."""
+def _bend(a: Array, b: Array, values: Array, step: Array, group: Array) -> Array:
+    """The share by which a `group`'s mean slope differs between two steps, beyond its noise."""
+    rounding = 64 * jnp.finfo(values.dtype).eps * abs(values) / step
+    a, b, rounding = (jnp.where(group[:, None], x, 0) for x in _scaled(a, b, rounding))
+    count = group.sum()
 
-    def share(a: Array, b: Array) -> Array:
-        a, b = _scaled(a, b)
-        noise = (a - b).var(0).sum() / len(a)
-        change = jnp.linalg.norm((a - b).mean(0)) - 3 * jnp.sqrt(noise)
-        size = jnp.maximum(jnp.linalg.norm(a.mean(0)), jnp.linalg.norm(b.mean(0)))
-        return jnp.where(change > 0, change / size, 0).astype(jnp.float32)
+    def length(x: Array) -> Array:
+        return jnp.sqrt((x.sum(0) ** 2).sum())
 
-    return jnp.array([0.0, *map(share, slopes, others)]).max()
+    spread = jnp.where(group[:, None], a - b - (a - b).sum(0, keepdims=True) / count, 0)
+    change = length(a - b) - 3 * jnp.sqrt((spread**2).sum()) - length(rounding)
+    share = change / jnp.maximum(length(a), length(b))
+    return jnp.where((change > 0) & (count >= 4), share, 0).astype(jnp.float32)

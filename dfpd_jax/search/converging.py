@@ -23,6 +23,10 @@ _MOST_EVALUATIONS = 320
 # Standard errors. Noise should seldom pass for a slope, and hardly ever for a minimum.
 _FALLS, _RISES = 2.5, 4.0
 
+# The objective at a point, along a first axis of keys that are the same each time, and with its
+# gradient if the flag is set. It gives None where they are not finite.
+Probe = Callable[[Point, bool], Sample | None]
+
 
 class Verdict(enum.Enum):
     """What the probes found, as the end of a sentence."""
@@ -33,17 +37,14 @@ class Verdict(enum.Enum):
     UNCLEAR = "no further descent shows, but there are too many directions to confirm a minimum"
 
 
-def judge(
-    space: Space, point: Point, here: Sample, probe: Callable[[Point], Sample | None]
-) -> Verdict:
+def judge(space: Space, point: Point, here: Sample, probe: Probe) -> Verdict:
     """The verdict on a point.
 
     Args:
         space: The coordinates.
         point: The point.
         here: The objective there, along a first axis of keys.
-        probe: The same anywhere, with other keys that are the same each time. It gives None where
-            the objective or its gradient is not finite.
+        probe: The same anywhere, with other keys.
     """
     lines = _Lines(space, point, here, probe)
     slope = lines.slopes(here).mean(0)
@@ -67,9 +68,7 @@ class _Lines:
         owners: `[P]`, the parameter that each entry is part of.
     """
 
-    def __init__(
-        self, space: Space, point: Point, here: Sample, probe: Callable[[Point], Sample | None]
-    ) -> None:
+    def __init__(self, space: Space, point: Point, here: Sample, probe: Probe) -> None:
         self._point, self._probe = point, probe
         units = space.free_units(point, [x.mean(0) for x in here.slope])
         self.units = np.concatenate([x.ravel() for x in units])
@@ -81,11 +80,11 @@ class _Lines:
         """`[K, P]`, a sample's gradients."""
         return np.hstack([x.reshape(len(x), -1) for x in sample.slope]) * self.units
 
-    def at(self, shift: np.ndarray) -> Sample | None:
+    def at(self, shift: np.ndarray, *, sloped: bool = True) -> Sample | None:
         """The objective at a distance from the point."""
         parts = np.split(shift * self.units, np.cumsum([x.size for x in self._point])[:-1])
         pairs = zip(self._point, parts, strict=True)
-        return self._probe([np.asarray(x + y.reshape(x.shape), x.dtype) for x, y in pairs])
+        return self._probe([np.asarray(x + y.reshape(x.shape), x.dtype) for x, y in pairs], sloped)
 
     def follow(self, slope: np.ndarray, direction: np.ndarray) -> Verdict:
         """Looks for the minimum along `direction`, and then along conjugate ones."""
@@ -118,7 +117,7 @@ class _Lines:
         if 2 * len(axes) * len(near.value) > _MOST_EVALUATIONS:
             return Verdict.UNCLEAR
         for axis, distance in itertools.product(axes, (_FAR, -_FAR)):
-            far = self.at(distance * (np.arange(len(self.units)) == axis))
+            far = self.at(distance * (np.arange(len(self.units)) == axis), sloped=False)
             rise = np.zeros(1) if far is None else far.value.astype(float) - near.value
             if not exceeds(rise, self._rounding, _RISES):
                 return Verdict.DESCENDING if exceeds(-rise, self._rounding) else Verdict.LEVEL

@@ -11,6 +11,7 @@ from jax import Array
 from dfpd_jax.core import display
 from dfpd_jax.search.compiling import Batched, rows_of, run_rows
 from dfpd_jax.search.coordinates import Space
+from dfpd_jax.search.differences import by_differences
 from dfpd_jax.search.objectives import Objective, Point, Sample
 from dfpd_jax.search.optimisers import Driver
 from dfpd_jax.search.parameters import dotted
@@ -23,12 +24,14 @@ class Places(NamedTuple):
         attempts: Their numbers.
         trained: The points at which the optimiser wants gradients.
         answers: The points that it offers as results.
+        paces: The size of its steps in each leaf, if it is the default one.
         states: The leaves of its state, with each random key as its data.
     """
 
     attempts: np.ndarray
     trained: Point
     answers: Point
+    paces: list[Any]
     states: list[Any]
 
 
@@ -50,19 +53,32 @@ class Descent:
         init, self._form = self._compile(lambda x: driver.init(space.moving(x)), space.first)
         self.places = Places(np.arange(len(starts[0])), *run_rows(init, size, starts))
 
-    def sample(self, points: Point, numbers: np.ndarray) -> Sample:
-        """The objective at `N` points with the keys of `K` `numbers`, along axes `[N, K]`."""
-        shape = len(points[0]), len(numbers)
-        rows, columns = np.indices(shape).reshape(2, -1)
-        inputs = numbers.astype(np.int32)[columns], rows_of(points, rows)
-        found = run_rows(self._sample, self._size, *inputs)
-        return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), found)
+    def sample(
+        self, points: Point, numbers: np.ndarray, rows: Any, *, sloped: bool = True
+    ) -> Sample:
+        """The objective at `N` points with the keys of `K` `numbers`, along axes `[N, K]`.
 
-    def checked(self, points: Point, numbers: np.ndarray, when: str, attempts: Any) -> Sample:
-        """`sample`, which must be finite. An error says `when`, and names one of the `attempts`."""
-        found = self.sample(points, numbers)
-        self._require_finite("objective", found.value, points, when, attempts)
-        self._require_finite("gradient", found.slope, points, when, attempts)
+        The points belong to some `rows` of `places`. Unless `sloped`, the gradient may be left out.
+        """
+
+        def computed(points: Point) -> Sample:
+            shape = len(points[0]), len(numbers)
+            which, columns = np.indices(shape).reshape(2, -1)
+            inputs = numbers.astype(np.int32)[columns], rows_of(points, which)
+            found = run_rows(self._sample, self._size, *inputs)
+            return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), found)
+
+        if sloped and not self._objective.sloped:
+            return by_differences(computed, points, rows_of(self.places.paces, rows))
+        return computed(points)
+
+    def checked(
+        self, points: Point, numbers: np.ndarray, rows: Any, when: str, *, sloped: bool = True
+    ) -> Sample:
+        """`sample`, which must be finite. An error says `when` it was not."""
+        found, attempts = self.sample(points, numbers, rows, sloped=sloped), self.places.attempts
+        self._require_finite("objective", found.value, points, when, attempts[rows])
+        self._require_finite("gradient", found.slope, points, when, attempts[rows])
         return found
 
     def step(self, value: np.ndarray, slope: Point, number: int, rate: float, when: str) -> None:
@@ -114,7 +130,7 @@ class Descent:
             kinds = [((np.shape(x), jax.typeof(x).dtype), _impl(x)) for x in leaves]
             forms.append((structure, tuple(kinds)))
             data = [jax.random.key_data(x) if _impl(x) else x for x in leaves]
-            points = self._driver.trained(state), self._driver.answer(state)
+            points = Driver.trained(state), Driver.answer(state), Driver.paces(state)
             return *map(jax.tree.leaves, points), data
 
         return Batched(flat, *example).compile(self._size)[0], forms[-1]

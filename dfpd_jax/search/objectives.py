@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.tracing import depends, is_numeric
+from dfpd_jax.core.tracing import bodies, depends, is_numeric
 from dfpd_jax.search.compiling import Batched
 
 # One array for each leaf of the parameters that can move.
@@ -20,7 +20,7 @@ class Sample(NamedTuple):
 
     Attributes:
         value: `[]`.
-        slope: Its gradient, shaped like the point.
+        slope: Its gradient, shaped like the point, or an empty list if that was not computed.
         aux: The extra values, or None.
     """
 
@@ -34,6 +34,7 @@ class Objective:
 
     Attributes:
         sample: The trace of a function from a number and a point to a `Sample`.
+        sloped: Whether that has the gradient.
         noisy: Whether the value or the gradient depends on the key.
         noisy_aux: Whether the extra values do.
     """
@@ -46,8 +47,12 @@ class Objective:
         example: Point,
         *,
         has_aux: bool,
+        differences: bool = False,
     ) -> None:
-        """Traces the function at points shaped like `example`."""
+        """Traces the function at points shaped like `example`.
+
+        A caller that can take `differences` gets no gradient of a function that simulates.
+        """
         self._key, self._function, self._parameters = key, function, parameters
         self._has_aux = has_aux
 
@@ -55,9 +60,17 @@ class Objective:
             (value, aux), slope = jax.value_and_grad(self, 1, has_aux=True)(number, point)
             return Sample(value, slope, aux)
 
-        self.sample = Batched(sample, np.int32(0), example)
-        keyed = depends(self.sample.jaxpr, [True] + [False] * len(example))
-        self.noisy, self.noisy_aux = any(keyed[: 1 + len(example)]), any(keyed[1 + len(example) :])
+        def unsloped(number: Array, point: Point) -> Sample:
+            value, aux = self(number, point)
+            return Sample(value, [], aux)
+
+        plain = Batched(unsloped, np.int32(0), example) if differences else None
+        if plain and _simulates(plain.jaxpr) and _keyed(plain)[0]:
+            self.sample, self.sloped = plain, False
+        else:
+            self.sample, self.sloped = Batched(sample, np.int32(0), example), True
+        keyed, own = _keyed(self.sample), 1 + len(self.sample.results.slope)
+        self.noisy, self.noisy_aux = any(keyed[:own]), any(keyed[own:])
 
     def __call__(self, number: Array, point: Point) -> tuple[Array, Any]:
         """The value and the extra values."""
@@ -80,8 +93,24 @@ class Objective:
         return value, aux
 
 
+def _keyed(trace: Batched) -> list[bool]:
+    """Which results depend on the key's number, which is the first argument."""
+    return depends(trace.jaxpr, [i == 0 for i in range(len(trace.jaxpr.invars))])
+
+
+def _simulates(jaxpr: Any) -> bool:
+    """Whether a trace has a loop that is given a random key."""
+    equations = (x for body in (jaxpr, *bodies(jaxpr)) for x in body.eqns)
+    loops = (x for x in equations if x.primitive.name in ("scan", "while"))
+    return any(_is_key(var.aval) for loop in loops for var in loop.invars)
+
+
+def _is_key(kind: Any) -> bool:
+    return bool(jnp.issubdtype(getattr(kind, "dtype", bool), jax.dtypes.prng_key))
+
+
 def _is_array(x: Any) -> bool:
-    return is_numeric(x) and not jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    return is_numeric(x) and not _is_key(jax.typeof(x))
 
 
 def _is_real(x: Any) -> bool:

@@ -149,6 +149,11 @@ class Driver:
         return held.fast if isinstance(held, optax.LookaheadParams) else held
 
     @staticmethod
+    def paces(state: Any) -> list[Any]:
+        """The size of step that `paced_adam` has found for each leaf. Others have none."""
+        return [x.size for x in _within(state, _Pace)]
+
+    @staticmethod
     def answer(state: Any) -> Any:
         """The point that it offers as its result, which for some is an average of those."""
         held, inner = state

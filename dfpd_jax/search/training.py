@@ -150,9 +150,7 @@ class Training:
         places, when = self._descent.places, f"step {self.steps}"
         # A lone start takes two keys, for two cores. More would make the result depend on the host.
         numbers = self._fresh(2 if self._cools and len(places.attempts) == 1 else 1)
-        value, slope, aux = _mean(
-            self._descent.checked(places.trained, numbers, when, places.attempts), 1
-        )
+        value, slope, aux = _mean(self._descent.checked(places.trained, numbers, np.s_[:], when), 1)
         self._history.record(places.attempts, places.trained, value, aux)
         self._race.record(places.trained, value, slope)
         self._descent.step(value, slope, numbers[0], rate, when)
@@ -165,25 +163,27 @@ class Training:
         return stalled
 
     def _result(self) -> Result:
-        attempts, _, points, _ = self._descent.places
+        attempts, points = self._descent.places.attempts, self._descent.places.answers
         rivals = None
         if len(attempts) > 1:
             numbers = self._fresh(_CHOOSING_KEYS)
-            rivals = _mean(self._descent.checked(points, numbers, "the end", attempts), 1)
+            found = self._descent.checked(points, numbers, np.s_[:], "the end", sloped=False)
+            rivals = _mean(found, 1)
         # The winner's own average is the lowest of several, and so flatters it.
         row = [0 if rivals is None else rivals.value.argmin()]
         # Every result is scored on the same keys, which no step uses, so that two can be compared.
         numbers = _LAST_KEY - np.arange(_SCORING_KEYS if self._noisy else 1)
         best = rows_of(points, row)
-        scored = self._descent.checked(best, numbers, "the end", attempts[row])
+        scored = self._descent.checked(best, numbers, row, "the end")
         point, sample, numbers = (
             rows_of(best, 0),
             rows_of(scored, 0),
             numbers[:_PROBING_KEYS] - _SCORING_KEYS,
         )
 
-        def probe(point: Point) -> Sample | None:
-            found = rows_of(self._descent.sample([x[None] for x in point], numbers), 0)
+        def probe(point: Point, sloped: bool) -> Sample | None:
+            found = self._descent.sample([x[None] for x in point], numbers, row, sloped=sloped)
+            found = rows_of(found, 0)
             return found if all(np.isfinite(x).all() for x in [found.value, *found.slope]) else None
 
         verdict = judge(self._space, point, sample, probe)

@@ -19,6 +19,7 @@ from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import is_numeric
 from dfpd_jax.search.converging import Verdict
 from dfpd_jax.search.coordinates import Space
+from dfpd_jax.search.differences import MOST_ENTRIES
 from dfpd_jax.search.history import History
 from dfpd_jax.search.objectives import Objective
 from dfpd_jax.search.parameters import Parameters
@@ -126,7 +127,12 @@ def tune(
     starts = default_starts(space) if starts is None else check_count("starts", starts)
     require_memory(starts * bytes_of(space.first), f"{starts:,} starts", "Use fewer.")
     traced = Objective(
-        key, objective, lambda x: space.whole(space.values(x)), space.first, has_aux=has_aux
+        key,
+        objective,
+        lambda x: space.whole(space.values(x)),
+        space.first,
+        has_aux=has_aux,
+        differences=optimizer is None and space.entries <= MOST_ENTRIES,
     )
     _require_concrete(traced.sample.constants)
     history = History(space, starts, traced.sample.results.aux)

@@ -73,6 +73,7 @@ class _Lines:
         units = space.free_units(point, [x.mean(0) for x in here.slope])
         self.units = np.concatenate([x.ravel() for x in units])
         self.owners = np.repeat([path[0] for path in space.paths], [x.size for x in point])
+        self._felt = self.slopes(here).any(0)
         self._eps = max(float(np.finfo(x.dtype).eps) for x in point)
         self._rounding = 4 * float(np.spacing(abs(here.value).max()))
 
@@ -88,7 +89,7 @@ class _Lines:
 
     def follow(self, slope: np.ndarray, direction: np.ndarray) -> Verdict:
         """Looks for the minimum along `direction`, and then along conjugate ones."""
-        shift, floor = np.zeros_like(slope), self._rounding / NEAR
+        shift, floor = np.zeros_like(slope), 0.0
         earlier: list[tuple[np.ndarray, np.ndarray]] = []
         while len(earlier) < min(_LINES, int(np.count_nonzero(self.units))) and direction.any():
             direction = direction / np.hypot.reduce(direction, initial=0)
@@ -96,6 +97,9 @@ class _Lines:
                 return Verdict.DESCENDING
             slopes = self.slopes(near)
             ahead, bend = slopes @ direction, slopes.mean(0) - slope
+            # A slope that could gain less than the objective's rounding does not count.
+            hidden = (2 * self._rounding * abs(bend @ direction) / NEAR) ** 0.5
+            floor = max(floor, min(hidden, self._rounding / NEAR))
             if exceeds(-ahead, floor):
                 return Verdict.DESCENDING
             if earlier and abs(ahead).max() <= floor:
@@ -112,10 +116,11 @@ class _Lines:
     def _along_axes(self, near: Sample) -> Verdict:
         """One line would not do here: noise lies along steep directions, and hides gentle ones."""
         axes = np.flatnonzero(self.units)
-        if not np.any(self.slopes(near)):
-            return Verdict.LEVEL
-        if 2 * len(axes) * len(near.value) > _MOST_EVALUATIONS:
+        felt = (self._felt | self.slopes(near).any(0))[axes]
+        if felt.any() and 2 * len(axes) * len(near.value) > _MOST_EVALUATIONS:
             return Verdict.UNCLEAR
+        if not felt.all():
+            return Verdict.LEVEL
         for axis, distance in itertools.product(axes, (_FAR, -_FAR)):
             far = self.at(distance * (np.arange(len(self.units)) == axis), sloped=False)
             rise = np.zeros(1) if far is None else far.value.astype(float) - near.value

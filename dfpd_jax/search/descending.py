@@ -50,6 +50,7 @@ class Descent:
         self._sample, _ = objective.sample.compile(size)
         # Some optimisers change the types in their state at the first step.
         self._steps: dict[Any, Any] = {}
+        self._rate = 1.0
         init, self._form = self._compile(lambda x: driver.init(space.moving(x)), space.first)
         self.places = Places(np.arange(len(starts[0])), *run_rows(init, size, starts))
 
@@ -69,7 +70,9 @@ class Descent:
             return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), found)
 
         if sloped and not self._objective.sloped:
-            return by_differences(computed, points, rows_of(self.places.paces, rows))
+            # As the steps cool, differences shrink too and lose their bias, but more slowly.
+            lengths = [x[rows] * self._rate**0.5 for x in self.places.paces]
+            return by_differences(computed, points, lengths)
         return computed(points)
 
     def checked(
@@ -83,7 +86,7 @@ class Descent:
 
     def step(self, value: np.ndarray, slope: Point, number: int, rate: float, when: str) -> None:
         """Makes the optimiser's move times `rate`. A line search gets the key of `number`."""
-        old, count = self.places, len(value)
+        old, count, self._rate = self.places, len(value), float(rate)
         inputs = (
             old.states,
             value,

@@ -15,7 +15,7 @@ from dfpd_jax.search.objectives import Point, Sample
 MOST_ENTRIES = 10
 
 
-def by_differences(sample: Callable[[Point], Sample], points: Point, paces: list) -> Sample:
+def by_differences(sample: Callable[[Point], Sample], points: Point, paces: Point) -> Sample:
     """A sample with central differences for its slopes, or one-sided ones where an end fails.
 
     Args:

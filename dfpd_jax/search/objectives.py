@@ -35,6 +35,7 @@ class Objective:
     Attributes:
         sample: The trace of a function from a number and a point to a `Sample`.
         sloped: Whether that has the gradient.
+        dear: Whether that is the gradient of a simulation.
         noisy: Whether the value or the gradient depends on the key.
         noisy_aux: Whether the extra values do.
     """
@@ -71,6 +72,7 @@ class Objective:
             self.sample, self.sloped = Batched(sample, np.int32(0), example), True
         keyed, own = _keyed(self.sample), 1 + len(self.sample.results.slope)
         self.noisy, self.noisy_aux = any(keyed[:own]), any(keyed[own:])
+        self.dear = self.noisy and self.sloped and _simulates(self.sample.jaxpr)
 
     def __call__(self, number: Array, point: Point) -> tuple[Array, Any]:
         """The value and the extra values."""

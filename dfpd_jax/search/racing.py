@@ -1,6 +1,7 @@
-"""Which of several attempts are worth going on with, and whether any is still gaining."""
+"""Which attempts are worth going on with, whether any is gaining, and whether one has strayed."""
 
 import collections
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -8,9 +9,15 @@ from dfpd_jax.search.compiling import rows_of
 from dfpd_jax.search.converging import exceeds
 from dfpd_jax.search.objectives import Point
 
+T = TypeVar("T")
+
 _WINDOW = 10
 _LAG = 5
 _MOST_PATIENCE = 8
+# Tuning has faded once a third of its steps bring less than this share of its whole gain.
+_FADED = 0.15
+# How many times the usual change between two steps a loss must be, to be worth checking.
+_STRAYED = 3
 
 
 class Race:
@@ -65,14 +72,52 @@ class Race:
         noise = 2 * gains.std(0, ddof=1) / np.sqrt(_WINDOW)
         going = gains.mean(0) > np.maximum(noise, 0.1 * values.std(0))
         self._quiet = 0 if going.any() else self._quiet + 1
-        return going | self.leading(safe), self._quiet >= self._patience and not self._creeps()
+        stalled = self._quiet >= self._patience and not exceeds(self._late_gains(), 0, 2)
+        return going | self.leading(safe), stalled
 
-    def _creeps(self) -> bool:
-        """Whether the last third of the steps did better than the third before, however slowly."""
+    def has_faded(self) -> bool:
+        """Whether there is a fair record, and the gains have become small beside the whole."""
+        if len(self._lowest) < _WINDOW + _LAG * (1 + self._patience):
+            return False
+        whole = self._lowest[0] - np.mean(self._lowest[-_WINDOW:])
+        return exceeds(_FADED * whole - self._late_gains(), 0, 1)
+
+    def _late_gains(self) -> np.ndarray:
+        """How much better each of the last third of the steps did than one of the third before."""
         third = len(self._lowest) // 3
-        return exceeds(np.subtract(self._lowest[-2 * third : -third], self._lowest[-third:]), 0, 2)
+        return np.subtract(self._lowest[-2 * third : -third], self._lowest[-third:])
 
     def leading(self, count: int) -> np.ndarray:
         """`[N]`, which attempts are among the best `count`. All are, without a record to go by."""
         ranks = np.mean(self._values, 0).argsort().argsort()
         return (ranks < count) | (len(self._values) < _WINDOW)
+
+
+class Lifeline(Generic[T]):
+    """The way back to a lone attempt's best stretch of steps.
+
+    Noise can carry a parameter onto level ground, such as a temperature at which an agent is
+    greedy. No gradient leads back from there, and only the values show what was lost.
+    """
+
+    def __init__(self) -> None:
+        """Has no record yet."""
+        self._values: collections.deque[float] = collections.deque(maxlen=2 * _WINDOW)
+        self._places: collections.deque[T] = collections.deque(maxlen=_LAG)
+        self._best: tuple[float, T] | None = None
+
+    def suspect(self, value: float, place: T) -> T | None:
+        """Notes a step. If the last few seem worse than the best few, gives a place among those."""
+        self._values.append(float(value))
+        self._places.append(place)
+        recent = np.array(self._values)[-len(self._places) :]
+        if self._best is None or recent.mean() < self._best[0]:
+            self._best = recent.mean(), self._places[recent.argmin()]
+        if len(recent) < _LAG:
+            return None
+        if recent.mean() - self._best[0] <= _STRAYED * np.median(abs(np.diff(self._values))):
+            return None
+        # Whether the loss is real or the best was lucky, the record starts again.
+        (_, back), self._best = self._best, None
+        self._places.clear()
+        return back

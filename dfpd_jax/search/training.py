@@ -10,20 +10,22 @@ import optax
 from dfpd_jax.search.compiling import rows_of, worker_count
 from dfpd_jax.search.converging import Verdict, exceeds, judge
 from dfpd_jax.search.coordinates import Space
-from dfpd_jax.search.descending import Descent
+from dfpd_jax.search.descending import Descent, Places
 from dfpd_jax.search.history import History
 from dfpd_jax.search.objectives import Objective, Point, Sample
 from dfpd_jax.search.optimisers import Driver, paced_adam, without_units
-from dfpd_jax.search.racing import Race
+from dfpd_jax.search.racing import Lifeline, Race
 
 _MOST_STEPS = 500
 # For one or two numbers. Both fall with the root of the count, since a step of so much in each
 # entry is that much longer, and a few more starts cover ever less of the space.
 _STARTS, _FIRST_STEP = 8, 0.4
 _COOLING_STEPS = 30
+# The factor on the steps after going back, and its growth at each later step.
+_BRAKE, _RELEASE = 0.25, 1.02
 _LAST_KEY = 2**31 - 1
 _COLDEST, _FINAL_RATE = 0.03, 0.2
-_CHOOSING_KEYS, _SCORING_KEYS, _PROBING_KEYS = 8, 32, 16
+_CHOOSING_KEYS, _SCORING_KEYS = 8, 32
 
 
 def default_starts(space: Space) -> int:
@@ -93,7 +95,9 @@ class Training:
             _default_optimizer(space, noisy=self._noisy) if self._default else optimizer
         )
         self._descent = Descent(objective, space, driver, starts, size)
-        self._race = Race(space.entries)
+        self._race, self._dear = Race(space.entries), objective.dear
+        self._lifeline = Lifeline[Places]() if self._cools and count == 1 else None
+        self._brake = 1.0
         self.steps = self._keys = 0
         self.exhausted = False
 
@@ -131,7 +135,7 @@ class Training:
     def _is_final(self, result: Result, before: Result | None) -> bool:
         if not self._default:
             return result.verdict is Verdict.CONVERGED
-        if result.verdict is not Verdict.DESCENDING:
+        if result.verdict is not Verdict.DESCENDING or self._has_faded():
             return True
         if not self._noisy:
             return self._race.at_rest()
@@ -153,14 +157,26 @@ class Training:
         value, slope, aux = _mean(self._descent.checked(places.trained, numbers, np.s_[:], when), 1)
         self._history.record(places.attempts, places.trained, value, aux)
         self._race.record(places.trained, value, slope)
-        self._descent.step(value, slope, numbers[0], rate, when)
+        self._descent.step(value, slope, numbers[0], self._brake * rate, when)
+        self._brake = min(1.0, _RELEASE * self._brake)
+        if self._lifeline and (back := self._lifeline.suspect(value[0], places)):
+            self._return_if_better(back, places, when)
         self.steps += 1
         self._on_step()
         if not self._noisy:
             return self._race.at_rest()
         worthy, stalled = self._race.review(2 * self._finalists)
         self._keep(worthy)
-        return stalled
+        return stalled or self._has_faded()
+
+    def _return_if_better(self, back: Places, now: Places, when: str) -> None:
+        both = jax.tree.map(lambda *x: np.concatenate(x), back.trained, now.trained)
+        found = self._descent.checked(both, self._fresh(_CHOOSING_KEYS), [0, 0], when, sloped=False)
+        if exceeds(found.value[1] - found.value[0]):
+            self._descent.places, self._brake = back, _BRAKE * self._brake
+
+    def _has_faded(self) -> bool:
+        return self._dear and self._default and self._race.has_faded()
 
     def _result(self) -> Result:
         attempts, points = self._descent.places.attempts, self._descent.places.answers
@@ -172,13 +188,14 @@ class Training:
         # The winner's own average is the lowest of several, and so flatters it.
         row = [0 if rivals is None else rivals.value.argmin()]
         # Every result is scored on the same keys, which no step uses, so that two can be compared.
-        numbers = _LAST_KEY - np.arange(_SCORING_KEYS if self._noisy else 1)
+        count = _SCORING_KEYS // (2 if self._dear else 1) if self._noisy else 1
+        numbers = _LAST_KEY - np.arange(count)
         best = rows_of(points, row)
         scored = self._descent.checked(best, numbers, row, "the end")
         point, sample, numbers = (
             rows_of(best, 0),
             rows_of(scored, 0),
-            numbers[:_PROBING_KEYS] - _SCORING_KEYS,
+            numbers[::2] - _SCORING_KEYS,
         )
 
         def probe(point: Point, sloped: bool) -> Sample | None:

@@ -76,7 +76,7 @@ def test_a_parameter_without_a_gradient_has_not_converged(key):
     def objective(key, x, y):
         return exact(key, x) + exact(key, jnp.round(y))
 
-    assert not dfpd.tune(key, objective, {"x": 0.4, "y": 0.4}, starts=1).converged
+    assert not dfpd.tune(key, objective, {"x": 0.4, "y": 2.4}, starts=1).converged
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

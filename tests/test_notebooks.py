@@ -8,6 +8,8 @@ import pytest
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 HEAVY = "tuning", "two_papers"
+# Training takes minutes, so the test runs every cell on a few short runs.
+SHORTENED = {"training": {"1000, 80": "8, 2", "STEPS = 300": "STEPS = 8", "runs=16": "runs=2"}}
 each_notebook = pytest.mark.parametrize(
     "path",
     [
@@ -54,6 +56,9 @@ def test_a_notebook_is_saved_after_one_clean_run(path):
 def test_a_notebook_runs_and_draws_the_figures_that_it_is_saved_with(path):
     notebook = nbformat.read(path, 4)
     saved = figures(notebook)
+    for full, short in SHORTENED.get(path.stem, {}).items():
+        (cell,) = (cell for cell in code_cells(notebook) if full in cell.source)
+        cell.source = cell.source.replace(full, short)
     nbclient.execute(notebook, cwd=FOLDER, timeout=300)
     assert figures(notebook) == saved
     assert sum(saved) > 0

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -48,11 +49,15 @@ class Batched:
         """The function for one instance, which may be traced."""
         return self._replay(self.constants, *args)
 
-    def compile(self, size: int, mesh: Mesh | None = None) -> tuple[Callable[..., Any], int]:
+    def compile(
+        self, size: int, mesh: Mesh | None = None, *, busy: bool = False
+    ) -> tuple[Callable[..., Any], int]:
         """The function over a first axis of `size`, and the bytes that a call needs on a device.
 
-        The devices of a `mesh` each take an equal part of the batch.
+        The devices of a `mesh` each take an equal part of the batch. `busy` says that the cores
+        will each have a batch, even if it is a batch of one.
         """
+        busy = busy or size > (mesh.size if mesh else 1)
         place = None if mesh is None else NamedSharding(mesh, PartitionSpec())
         constants = jax.device_put(self.constants, place)
 
@@ -61,31 +66,37 @@ class Batched:
 
         def by_text() -> tuple[Any, int]:
             batched = vmap_over(mesh, self._replay, (None, *(0 for _ in self._example)))
+            batched = self._alone if size == 1 and mesh is None else batched
             traced = jax.jit(batched).trace(constants, *jax.tree.map(batch, self._example))
             lowered = traced.lower()
             text = lowered.as_text()
-            build = functools.partial(_build, lowered, text, _compiler_options(size, mesh))
+            build = functools.partial(_build, lowered, text, _compiler_options(busy=busy))
             if "callback" in text:  # The text does not show which Python function is called.
                 return build()
             # Nor does it show which arguments are read, since the others are left out of it.
             _, read = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
             digest = hashlib.sha256(text.encode()).digest()
-            return _remember((digest, tuple(read), self._identity[1], device), build)
+            return _remember((digest, tuple(read), self._identity[1], device, busy), build)
 
         # Lowering a simulator takes as long as a small sweep, so the identity is tried first.
         device = mesh or jax.config.values["jax_default_device"]
-        executable, needed = _remember((self._identity, size, device), by_text)
+        executable, needed = _remember((self._identity, size, device, busy), by_text)
         return functools.partial(executable, constants), needed
 
+    def _alone(self, constants: Any, *batch: Any) -> Any:
+        """A batch of one. Under `vmap` every branch would be taken, and every loop masked."""
+        results = self._replay(constants, *rows_of(batch, 0))
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], results)
 
-def _compiler_options(size: int, mesh: Mesh | None) -> dict[str, Any]:
+
+def _compiler_options(*, busy: bool) -> dict[str, Any]:
     """Asks a CPU for its widest vectors, and for no second thread where the batches fill the cores.
 
     Handing half of a small kernel to a core that is busy takes many times as long as the kernel.
     """
     if jax.default_backend() != "cpu":
         return {}
-    busy = size > (mesh.size if mesh else 1) and runs_mesh.value is None
+    busy = busy and runs_mesh.value is None
     single = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if busy else {}
     return {"xla_cpu_prefer_vector_width": 512} | single
 

@@ -47,7 +47,7 @@ class Descent:
     ) -> None:
         """Begins at `starts`, whose arrays have a first axis, in batches of `size`."""
         self._objective, self._space, self._driver, self._size = objective, space, driver, size
-        self._sample, _ = objective.sample.compile(size)
+        self._sample, _ = objective.sample.compile(size, busy=objective.noisy)
         # Some optimisers change the types in their state at the first step.
         self._steps: dict[Any, Any] = {}
         self._rate = 1.0

@@ -123,7 +123,7 @@ def gradient(
 
 
 def _on_all_cores(objective: Objective, given: Parameters, count: int) -> tuple[Sample, Any]:
-    executable, _ = objective.sample.compile(1)
+    executable, _ = objective.sample.compile(1, busy=count > 1)
     point = [x[None] for x in given.leaves]
     batches = ((np.array([number], np.int32), point) for number in range(count))
     moments = _no_moments(objective)

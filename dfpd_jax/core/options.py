@@ -9,7 +9,7 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_choice, check_constant, check_count, check_shape
 from dfpd_jax.core.precision import complement, remainder, require_held
-from dfpd_jax.core.records import Domain, as_numbers, is_traced, leaf, record, static
+from dfpd_jax.core.records import as_numbers, is_traced, record, static
 
 NUMBERS = "weight", "model_weight", "rule_weight", "gamma", "temperature", "tolerance"
 
@@ -21,13 +21,13 @@ class Options:
     `remainders` holds 1 less each weight and gamma, from before they were rounded.
     """
 
-    weight: Any = leaf(Domain.UNIT)
-    model_weight: Any = leaf(Domain.UNIT, default=None)
-    rule_weight: Any = leaf(Domain.UNIT, default=None)
-    temperature: Any = leaf(Domain.POSITIVE)
-    gamma: Any = leaf(Domain.UNIT)
-    tolerance: Any = leaf(Domain.SETTING)
-    remainders: Any = leaf(Domain.SETTING, default=None)
+    weight: Any
+    model_weight: Any = None
+    rule_weight: Any = None
+    temperature: Any
+    gamma: Any
+    tolerance: Any
+    remainders: Any = None
     pointer: str = static()
     ties: str = static()
     horizon: int | None = static()

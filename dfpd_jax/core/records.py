@@ -1,7 +1,6 @@
 """Frozen dataclasses that are pytrees, and the numbers that they hold."""
 
 import dataclasses
-import enum
 from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
@@ -12,30 +11,17 @@ import numpy as np
 T = TypeVar("T")
 
 
-class Domain(enum.Enum):
-    """Where a leaf's values live, which decides how a difference quotient may move them."""
-
-    REAL = enum.auto()
-    SENSITIVE = enum.auto()  # Real, but a change of 1% may make a stable loop unstable.
-    UNIT = enum.auto()
-    POSITIVE = enum.auto()
-    ROWS = enum.auto()
-    COVARIANCE = enum.auto()
-    SETTING = enum.auto()
-    INDEX = enum.auto()
-
-
 def static(**options: Any) -> Any:
     """Declares a field that is part of the pytree's structure, and so is never traced."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-def leaf(domain: Domain, **options: Any) -> Any:
-    """Declares a numeric field whose values are confined to `domain`."""
-    return dataclasses.field(metadata={"domain": domain}, **options)
+def indices(**options: Any) -> Any:
+    """Declares a field of whole numbers, which `map_values` leaves alone."""
+    return dataclasses.field(metadata={"indices": True}, **options)
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(static, leaf))
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(static, indices))
 def record(cls: type[T]) -> type[T]:
     """Makes a class a frozen, keyword-only dataclass and registers it as a pytree.
 
@@ -53,17 +39,17 @@ def record(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(frozen)
 
 
-def domains(tree: Any, inherited: Domain = Domain.REAL) -> list[Domain]:
-    """The domain of each leaf of `tree`, in the order of `jax.tree.leaves`."""
+def are_indices(tree: Any) -> list[bool]:
+    """Whether each leaf of `tree` is declared as `indices`, in the order of `jax.tree.leaves`."""
     children, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
     if jax.tree_util.treedef_is_leaf(structure):
-        return [inherited] * len(children)
+        return [False] * len(children)
     fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
-    declared = {f".{field.name}": field.metadata.get("domain", inherited) for field in fields}
+    declared = {f".{field.name}" for field in fields if field.metadata.get("indices")}
     return [
-        domain
+        flag or jax.tree_util.keystr(path) in declared
         for path, child in children
-        for domain in domains(child, declared.get(jax.tree_util.keystr(path), inherited))
+        for flag in are_indices(child)
     ]
 
 
@@ -104,13 +90,15 @@ def float_dtype(tree: Any) -> Any:
 
 def map_values(function: Callable[..., Any], tree: T, *others: Any) -> T:
     """Like `jax.tree.map`, but leaves alone the leaves that are declared as indices."""
-    kinds = jax.tree.unflatten(jax.tree.structure(tree), domains(tree))
+    flags = jax.tree.unflatten(jax.tree.structure(tree), are_indices(tree))
     return jax.tree.map(
-        lambda x, kind, *rest: x if kind is Domain.INDEX else function(x, *rest),
-        tree,
-        kinds,
-        *others,
+        lambda x, flag, *rest: x if flag else function(x, *rest), tree, flags, *others
     )
+
+
+def either(first: Any, a: T, b: T) -> T:
+    """`a` if `first`, and otherwise `b`, for a flag that may be traced."""
+    return jax.tree.map(lambda x, y: jnp.where(first, x, y), a, b)
 
 
 def detached(tree: T) -> T:

@@ -14,7 +14,7 @@ from jax import Array
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.kernels import dot
 from dfpd_jax.core.options import Options
-from dfpd_jax.core.records import Domain, leaf, record
+from dfpd_jax.core.records import record
 from dfpd_jax.core.timing import common_duration
 from dfpd_jax.linear.algebra import diagonal, half_log_determinant, product
 from dfpd_jax.linear.arrays import (
@@ -37,12 +37,12 @@ class Ideal:
 
     default_pointer: ClassVar[str] = "fixed"
 
-    state_covariance: Any = leaf(Domain.COVARIANCE)
-    action_covariance: Any = leaf(Domain.COVARIANCE)
+    state_covariance: Any
+    action_covariance: Any
     state_target: Any
     action_target: Any
-    A: Any = leaf(Domain.SENSITIVE)
-    B: Any = leaf(Domain.SENSITIVE)
+    A: Any
+    B: Any
     feedback: Any
 
     @property

@@ -22,7 +22,7 @@ from jax.scipy.special import gammaln
 
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
 from dfpd_jax.core.kernels import dot
-from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record
+from dfpd_jax.core.records import as_numbers, cast, float_dtype, record
 from dfpd_jax.core.timing import at_time, durations
 from dfpd_jax.linear.algebra import (
     by_columns,
@@ -69,9 +69,9 @@ class Regression:
     """A learner of linear models. Build it with `regression`, which describes the fields."""
 
     prior: Model
-    precision: Any = leaf(Domain.POSITIVE)
-    noise_count: Any = leaf(Domain.POSITIVE)
-    forgetting: Any = leaf(Domain.UNIT)
+    precision: Any
+    noise_count: Any
+    forgetting: Any
 
     @property
     def size(self) -> Size:

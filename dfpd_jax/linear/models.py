@@ -8,7 +8,7 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.kernels import dot
-from dfpd_jax.core.records import Domain, leaf, record, static
+from dfpd_jax.core.records import record, static
 from dfpd_jax.core.timing import common_duration, step_shape
 from dfpd_jax.linear.arrays import (
     Size,
@@ -25,10 +25,10 @@ from dfpd_jax.linear.arrays import (
 class Model:
     """How a linear system moves. Build it with `model`, which describes the fields."""
 
-    A: Any = leaf(Domain.SENSITIVE)
-    B: Any = leaf(Domain.SENSITIVE)
+    A: Any
+    B: Any
     offset: Any
-    noise: Any = leaf(Domain.COVARIANCE)
+    noise: Any
     hidden: int = static(default=0)
 
     @property

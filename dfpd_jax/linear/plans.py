@@ -13,7 +13,7 @@ from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_index, spoil
 from dfpd_jax.core.choices import drawn
 from dfpd_jax.core.kernels import dot
-from dfpd_jax.core.records import Domain, as_numbers, leaf, record, static
+from dfpd_jax.core.records import as_numbers, record, static
 from dfpd_jax.core.sampling import as_key, derive, normal, uniform
 from dfpd_jax.core.timing import Varying, at_time
 from dfpd_jax.linear.algebra import product
@@ -89,10 +89,10 @@ class Rule:
 
     feedback: Array
     offset: Array
-    covariance: Array = leaf(Domain.COVARIANCE)
+    covariance: Array
     free_feedback: Array
     free_offset: Array
-    weight: Array = leaf(Domain.UNIT)
+    weight: Array
     excess: Quadratic | None
 
     def optimal_weight(self, state: Any) -> Array:

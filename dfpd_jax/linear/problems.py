@@ -11,7 +11,7 @@ from jax import Array
 
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, as_labels, check_constant, check_count
-from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record, static
+from dfpd_jax.core.records import as_numbers, cast, float_dtype, record, static
 from dfpd_jax.core.timing import check_durations, durations, is_varying, unwrap
 from dfpd_jax.linear.aims import Ideal, require_ideal
 from dfpd_jax.linear.arrays import Size, as_array, as_covariance, check_array, check_covariance
@@ -53,7 +53,7 @@ class Problem:
     design_model: Model | None
     ideal: Ideal
     start: Any
-    start_covariance: Any = leaf(Domain.COVARIANCE)
+    start_covariance: Any
     steps: int = static()
     state_names: tuple[str, ...] | None = static()
     action_names: tuple[str, ...] | None = static()

@@ -13,12 +13,10 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
 from dfpd_jax.core.precision import least_probability
 from dfpd_jax.core.records import (
-    Domain,
+    are_indices,
     as_numbers,
     detached,
-    domains,
     float_dtype,
-    leaf,
     map_values,
     record,
 )
@@ -63,8 +61,8 @@ class Mixture:
     """
 
     learners: tuple[Any, ...]
-    exchange: Any = leaf(Domain.UNIT)
-    imposed: Any = leaf(Domain.UNIT, default=None)
+    exchange: Any
+    imposed: Any = None
 
     @property
     def size(self) -> Any:
@@ -211,8 +209,10 @@ def _average(shares: Array, models: list[Any]) -> Any:
         return sum((shares[j].astype(x.dtype) * x for j, x in enumerate(tables)), 0 * tables[0])
 
     checks = Checks(traced=True)
-    for kind, first, *others in zip(domains(models[0]), *map(jax.tree.leaves, models), strict=True):
-        for other in others if kind is Domain.INDEX else ():
+    for index, first, *others in zip(
+        are_indices(models[0]), *map(jax.tree.leaves, models), strict=True
+    ):
+        for other in others if index else ():
             checks.require(operator.eq, lambda _: _DIFFERENT_SLOTS, first, other)
     return spoil(map_values(average, *models), checks.passed)
 

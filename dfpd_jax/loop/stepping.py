@@ -9,7 +9,7 @@ from jax import Array
 
 from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.choices import drawn
-from dfpd_jax.core.records import record
+from dfpd_jax.core.records import either, record
 from dfpd_jax.core.sampling import derive
 from dfpd_jax.core.timing import check_durations
 from dfpd_jax.loop.protocols import Agent, Decision, require_methods
@@ -76,7 +76,7 @@ def closed_loop(
         state = next_state
         if restarts and done is not False:
             fresh = world.reset(derive(reset_key, t + 1))
-            state = jax.tree.map(lambda a, b: jnp.where(done, a, b), fresh, next_state)
+            state = either(done, fresh, next_state)
         happened = Transition(
             decision=decision, next_state=next_state, done=done, measures=measures
         )

@@ -13,7 +13,7 @@ from jax import Array
 
 from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.kernels import one_hot
-from dfpd_jax.core.records import Domain, leaf, record, static
+from dfpd_jax.core.records import indices, record, static
 from dfpd_jax.core.widening import in_float64
 
 
@@ -28,7 +28,7 @@ class Visits:
         shape: The table's shape.
     """
 
-    places: Array = leaf(Domain.INDEX)
+    places: Array = indices()
     amount: Array
     shape: tuple[int, ...] = static()
 

@@ -15,13 +15,11 @@ from dfpd_jax.core.kernels import log_or_zero
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.precision import least_probability, require_held
 from dfpd_jax.core.records import (
-    Domain,
     as_numbers,
     cast,
     detached,
     float_dtype,
     is_traced,
-    leaf,
     record,
     static,
 )
@@ -49,8 +47,8 @@ class Ideal:
     in nats, is in `model_excess` or `rule_excess`, which are None if there is no such entry.
     """
 
-    model: Any = leaf(Domain.ROWS)
-    rule: Any = leaf(Domain.ROWS)
+    model: Any
+    rule: Any
     loss: Any
     arrival_loss: Any
     final_loss: Any
@@ -58,7 +56,7 @@ class Ideal:
     forbid: bool = static()
     state_names: tuple[str, ...] | None = static(default=None)
     action_names: tuple[str, ...] | None = static(default=None)
-    model_excess: Any = leaf(Domain.SETTING, default=None)
+    model_excess: Any = None
     rule_excess: Any = None
 
     @property

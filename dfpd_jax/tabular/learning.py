@@ -20,12 +20,11 @@ from dfpd_jax.core.kernels import one_hot, pick
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.precision import complement, floored, remainder, require_held
 from dfpd_jax.core.records import (
-    Domain,
     as_numbers,
     cast,
     detached,
     float_dtype,
-    leaf,
+    indices,
     record,
     static,
 )
@@ -68,7 +67,7 @@ class Belief:
     prior: Array
     evidence: Array
     step: Array
-    successors: Array | None = leaf(Domain.INDEX, default=None)
+    successors: Array | None = indices(default=None)
     lost: Array | None = None
 
     @property
@@ -86,11 +85,11 @@ class Belief:
 class Dirichlet:
     """A learner of transition tables. Build it with `dirichlet`, which describes the fields."""
 
-    prior: Any = leaf(Domain.POSITIVE)
-    forgetting: Any = leaf(Domain.UNIT)
-    counts: Any = leaf(Domain.POSITIVE)
-    successors: Any = leaf(Domain.INDEX)
-    remainder: Any = leaf(Domain.SETTING, default=None)
+    prior: Any
+    forgetting: Any
+    counts: Any
+    successors: Any = indices()
+    remainder: Any = None
     state_names: tuple[str, ...] | None = static(default=None)
     action_names: tuple[str, ...] | None = static(default=None)
 

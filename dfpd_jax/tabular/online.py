@@ -15,7 +15,7 @@ from jax import Array
 from dfpd_jax.core.checks import Checks, check_constant, check_count, check_shape, spoil
 from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.options import Options
-from dfpd_jax.core.records import Domain, as_numbers, cast, leaf, record, static
+from dfpd_jax.core.records import as_numbers, cast, record, static
 from dfpd_jax.core.sampling import as_key, derive
 from dfpd_jax.core.timing import at_time
 from dfpd_jax.loop.adaptive import AdaptiveAgent, Memory
@@ -54,7 +54,7 @@ class SelfTuningAgent:
     """Build it with `self_tuning`, which describes the fields."""
 
     agent: AdaptiveAgent
-    rate: Any = leaf(Domain.POSITIVE)
+    rate: Any
     draws: int = static()
     lookahead: int = static()
 

@@ -15,13 +15,11 @@ from dfpd_jax.core.choices import drawn
 from dfpd_jax.core.kernels import cumulate, pick
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import (
-    Domain,
     as_numbers,
     cast,
     detached,
     float_dtype,
     is_traced,
-    leaf,
     record,
     static,
 )
@@ -67,10 +65,10 @@ def in_range(t: Any, state: Any, states: int, steps: int | None) -> Array:
 class Rules:
     """A plan's tables, at one step or with a first axis for time. `Plan` describes them."""
 
-    optimal_weight: Array = leaf(Domain.UNIT)
-    soft_rule: Array = leaf(Domain.ROWS)
-    free_rule: Array = leaf(Domain.ROWS)
-    model_share: Array | None = leaf(Domain.UNIT, default=None)
+    optimal_weight: Array
+    soft_rule: Array
+    free_rule: Array
+    model_share: Array | None = None
 
     @classmethod
     def of(cls, result: Backup, soft_rule: Array, free_rule: Array) -> "Rules":

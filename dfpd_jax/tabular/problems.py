@@ -18,7 +18,7 @@ from dfpd_jax.core.checks import (
     check_shape,
 )
 from dfpd_jax.core.kernels import one_hot
-from dfpd_jax.core.records import Domain, as_numbers, cast, float_dtype, leaf, record, static
+from dfpd_jax.core.records import as_numbers, cast, float_dtype, record, static
 from dfpd_jax.core.timing import check_durations, durations, is_varying
 from dfpd_jax.core.tracing import unfolded
 from dfpd_jax.loop.failures import decision_fault
@@ -39,10 +39,10 @@ from dfpd_jax.tabular.worlds import World, build_world
 class Problem:
     """A tabular closed loop. Build it with `problem`, which describes the fields."""
 
-    true_model: Any = leaf(Domain.ROWS)
-    design_model: Any = leaf(Domain.ROWS)
+    true_model: Any
+    design_model: Any
     ideal: Ideal
-    start: Array = leaf(Domain.ROWS)
+    start: Array
     steps: int = static()
     state_names: tuple[str, ...] | None = static()
     action_names: tuple[str, ...] | None = static()

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.kernels import SMALL, dot, take
-from dfpd_jax.core.records import Domain, leaf, record
+from dfpd_jax.core.records import indices, record
 from dfpd_jax.core.reductions import computed_once, fold, row_sum
 
 
@@ -28,9 +28,9 @@ class SparseModel:
             raised. It is None if none is, and matters only in an ideal model.
     """
 
-    successors: Array = leaf(Domain.INDEX)
-    probabilities: Any = leaf(Domain.ROWS)
-    excess: Any = leaf(Domain.SETTING, default=None)
+    successors: Array = indices()
+    probabilities: Any
+    excess: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:

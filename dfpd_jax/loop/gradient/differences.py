@@ -14,6 +14,7 @@ from jax import Array
 
 from dfpd_jax.core.batching import batched_well, block_length, even_blocks
 from dfpd_jax.core.devices import vmap_over
+from dfpd_jax.core.records import either
 from dfpd_jax.loop.gradient import steps
 from dfpd_jax.loop.gradient.programs import flattened
 from dfpd_jax.loop.summaries import Measures
@@ -64,7 +65,8 @@ def differences(
 
     def turn(state: Any) -> Any:
         searches, trials, number, samples, total = state
-        trying = ~searches.done.all() & (trials < steps.MOST_TRIALS)
+        searches = either(trials < steps.MOST_TRIALS, searches, steps.finished(searches))
+        trying = ~searches.done.all()
         # The trials have keys of their own, so that the steps do not depend on the runs that count.
         found = block(searches, jnp.where(trying, count, number))
         refine = jax.vmap(steps.refined, (0, 0, None, None, 0, 0))
@@ -72,7 +74,7 @@ def differences(
         counted = ~trying & (number * size + jnp.arange(size) < runs)
         part = jax.vmap(_summed, (0, None, None, 0, 0))(searches, counted, *(x[0] for x in found))
         return (
-            jax.tree.map(lambda x, y: jnp.where(trying, x, y), better, searches),
+            either(trying, better, searches),
             trials + trying,
             number + ~trying,
             jax.tree.map(lambda x, y: x.at[number].set(y), samples, found[0][0]),

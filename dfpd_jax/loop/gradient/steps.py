@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core.records import either
 from dfpd_jax.loop.measuring import Sample
 from dfpd_jax.loop.visits import is_visits
 
@@ -111,10 +112,16 @@ def refined(search: Search, guess: Array, runs: int, *trial: Sample) -> Search:
         step=search.step / 8, most=search.step / 2, failures=search.failures + 1
     )
     for condition, way in reversed(ways):
-        result = jax.tree.map(
-            lambda x, y, c=condition: jnp.where(c, x, y).astype(y.dtype), way, result
-        )
-    return result
+        result = either(condition, way, result)
+    return jax.tree.map(lambda x, y: x.astype(y.dtype), result, search)
+
+
+def finished(search: Search) -> Search:
+    """A search that has run out of trials, with the last step that was valid."""
+    unsure = ~search.done & (search.last > 0)
+    return search._replace(
+        step=jnp.where(unsure, search.last, search.step), done=search.done | True
+    )
 
 
 def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -> Search:
@@ -138,7 +145,7 @@ def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -
     done = (last > 0) & (wanted <= 1.25 * longer) & (wanted >= longer / 3)
     # A second step that is too like the first would not show a bend.
     repeats = ~done & (wanted > step / 1.5) & (wanted < step * 1.25)
-    wanted = jnp.where(repeats, step / 2, wanted)
+    wanted = jnp.where(repeats, step / 2, jnp.where(done, jnp.minimum(wanted, longer), wanted))
     return Search(wanted, search.side, most, 0, 0, least, step, slopes, same, done)
 
 

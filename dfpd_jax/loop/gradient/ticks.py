@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.kernels import pick
+from dfpd_jax.core.records import either
 from dfpd_jax.core.tracing import Hoisted
 from dfpd_jax.loop.protocols import Agent
 from dfpd_jax.loop.spans import Span
@@ -54,11 +55,11 @@ def trace_ticks(key: Array, problem: Any, agent: Agent, span: Span, numbers: Hoi
     def by_episode(key: Array, n: Array, carry: Any) -> Any:
         world, t = prepared(problem), n % steps
         step, first = closed_loop(episode_key(key, n // steps), world, agent, restarts=False)
-        state, live = _either(t == 0, first, carry[0]), (t == 0) | ~carry[2]
+        state, live = either(t == 0, first, carry[0]), (t == 0) | ~carry[2]
         (following, memory), happened = step((state, carry[1]), t)
         done = ~live | happened.done
         # An idle tick repeats the last step, since a step from a terminal state may be invalid.
-        carry = _either(done, state, following), _either(live, memory, carry[1]), done
+        carry = either(done, state, following), either(live, memory, carry[1]), done
         last = live & (done | (t == steps - 1))
         return carry, (happened.measures, live, ending(world, following, happened.done), last)
 
@@ -77,10 +78,6 @@ def trace_ticks(key: Array, problem: Any, agent: Agent, span: Span, numbers: Hoi
         span=span,
         averaged=tuple(getattr(problem, "averaged", ())),
     )
-
-
-def _either(first: Array, a: Any, b: Any) -> Any:
-    return jax.tree.map(lambda x, y: jnp.where(first, x, y), a, b)
 
 
 def rewarded(ticks: Ticks, dtype: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:

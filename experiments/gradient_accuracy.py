@@ -45,7 +45,7 @@ def network(seed, sizes):
 
 
 def objective_for(problem, measure, pointer):
-    """The score as a function of a key, the networks and the temperature, and the first networks."""
+    """The score of a key, the networks and the temperature, and the networks to start from."""
     states = problem.size[0]
     start, networks = zip(
         *(network(i, (states + 2, *x, 2)) for i, x in enumerate(HIDDEN)), strict=True

@@ -62,5 +62,5 @@ def contested(
         soft: Whether the rule is a softmax of `-gaps * sizes`, which jumps only if it is steep.
     """
     parts = gaps, rivals, sizes, jnp.asarray(stake)[..., None]
-    parts = (jnp.broadcast_to(x, rule.shape).astype(rule.dtype) for x in parts)
-    return CONTEST.bind(rule, *parts, soft=soft)
+    tables = (jnp.broadcast_to(x, rule.shape).astype(rule.dtype) for x in parts)
+    return CONTEST.bind(rule, *tables, soft=soft)

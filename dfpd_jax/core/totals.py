@@ -83,7 +83,7 @@ def _joined(equation: Any, bind: Any, inputs: Sequence[Any], place: int, terms: 
 
 def _scattered(equation: Any, bind: Any, inputs: Sequence[Any], place: int, size: int) -> Array:
     """For each member's own update, at its own index, to a table that all share."""
-    updates, kept = inputs[place].array, size
+    updates, kept = inputs[place].array, jnp.asarray(size)
     if equation.primitive.name == "dynamic_update_slice":
         kept -= _joined(equation, bind, inputs, place, jnp.ones_like(updates))
     return inputs[0].array * kept + _joined(equation, bind, inputs, place, updates)

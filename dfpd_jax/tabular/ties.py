@@ -84,6 +84,7 @@ def rules(
         size: `[S]`, the size of the values whose rounding is in the cost of the future.
         unit: Their relative error.
         faint: What tells apart actions that would otherwise tie, if the model was learnt.
+        whole: The whole stage, if `stage` is a row.
     """
     dtype, growth = result.value.dtype, _growth(whole or stage)
 

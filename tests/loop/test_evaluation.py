@@ -1,7 +1,6 @@
 """Monte Carlo scores and their gradients, against exact expectations."""
 
 import dataclasses
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -137,8 +136,6 @@ def test_gradients_reach_every_leaf_of_a_problem_and_an_agent():
     samples = jax.vmap(jax.grad(sampled, (1, 2)), (0, None, None))(
         jax.random.split(KEY, 25), problem, agent
     )
-    # A probability of exactly 0 is held there.
-    truth = dataclasses.replace(truth[0], start=truth[0].start.at[2].set(0)), truth[1]
     for (path, expected), slopes in zip(
         jax.tree.leaves_with_path(truth), jax.tree.leaves(samples), strict=True
     ):
@@ -172,38 +169,25 @@ def test_the_gradient_in_a_loss_does_not_depend_on_its_zero():
 
 @pytest.mark.heavy
 def test_many_parameters_at_once_agree_with_enumeration():
-    """A forgetting factor for each pair and a weight for each state are moved as two arrays."""
-    x = np.array([0.5, 0.6, 0.7, 0.7, 0.8, 0.75, 0.85, 0.65, 0.6])
+    """At weight 1 the score of a few steps has no jumps, so its exact slope is the truth."""
+    x = np.r_[0.7, 0.8, 0.75, 0.85, 0.65, 0.6, np.linspace(0.3, 0.6, 18)]
 
     def truth(x):
-        settings = {
-            "weight": x[:3],
-            "forgetting": x[3:].reshape(3, 2, 1),
-            "prior": np.full((3, 2, 3), 0.4),
-        }
+        settings = {"forgetting": x[:6].reshape(3, 2, 1), "prior": x[6:].reshape(3, 2, 3)}
         return oracles.enumerate_adaptive(
-            MODEL, IDEAL_MODEL, IDEAL_RULE, **settings, steps=4, horizon=3
-        )[1]
+            MODEL, IDEAL_MODEL, IDEAL_RULE, weight=1.0, **settings, steps=4, horizon=3
+        )[0][0]
 
     def estimate(x, key):
-        learner = dfpd.dirichlet(prior=0.4, forgetting=x[3:].reshape(3, 2))
-        agent = dfpd.adaptive_agent(IDEAL, learner, weight=x[:3], horizon=3)
-        return dfpd.evaluate(key, PROBLEM, agent, runs=8000).cost
+        learner = dfpd.dirichlet(prior=x[6:].reshape(3, 2, 3), forgetting=x[:6].reshape(3, 2))
+        agent = dfpd.adaptive_agent(IDEAL, learner, horizon=3)
+        return dfpd.evaluate(key, PROBLEM, agent, runs=8000).state_share[0]
 
     slopes = jax.vmap(jax.grad(estimate), (None, 0))(x, jax.random.split(KEY, 25))
-    exact = np.zeros(9)
-    for part in (np.arange(3), np.arange(3, 9)):
-        # The expectation of the documented estimate, over all signs. The steps cross jumps.
-        step = 0.02 * np.sqrt(len(part))
-        for signs in itertools.product((-1, 1), repeat=len(part)):
-            exact[part] += (
-                truth(x + step * (signs @ np.eye(9)[part]))
-                * np.array(signs)
-                / (step * 2 ** len(part))
-            )
+    exact = np.array([oracles.central_difference(truth, x, e) for e in np.eye(len(x))])
     noise = slopes.std(0, ddof=1) / 5
-    oracles.assert_within_noise(slopes.mean(0), exact, noise)
-    assert abs(exact[0]) > 20 * noise[0]
+    oracles.assert_within_noise(slopes.mean(0), exact, noise + 1e-9)
+    assert np.linalg.norm(exact) > 20 * np.linalg.norm(noise)
 
 
 @pytest.mark.heavy

@@ -1,7 +1,7 @@
 """A Monte Carlo score whose derivative is that of its expectation, and the choice of estimator.
 
 forward mode                        a difference along the tangent
-a few scalars that cause jumps      a difference in each
+a few scalars                       a difference in each
 anything else                       twins and reverse mode
 ... unless a jump is hidden         a difference in each entry, or for many a refusal
 """
@@ -22,7 +22,7 @@ from dfpd_jax.core.tracing import is_moving, not_differentiable
 from dfpd_jax.loop.gradient.differences import differences
 from dfpd_jax.loop.gradient.linear_maps import linear_map
 from dfpd_jax.loop.gradient.reverse import pull_back
-from dfpd_jax.loop.gradient.stretches import Course, chart, chosen, merged
+from dfpd_jax.loop.gradient.stretches import chart, chosen, merged
 from dfpd_jax.loop.gradient.ticks import Ticks
 from dfpd_jax.loop.summaries import Measures, summarise
 
@@ -71,9 +71,7 @@ class Sampler:
         numbers, key = _final(primals[0]), primals[1]
         moving = [is_moving(x) and x.size > 0 for x in tangents[0]]
         directions = chosen(tangents[0], moving)
-        means, _ = jax.eval_shape(self._estimate, numbers, key)
-        few = 0 < sum(x.size for x in directions) == len(directions) <= _FEW
-        if few and not self._chart(numbers, moving, means, key).is_smooth:
+        if 0 < sum(x.size for x in directions) == len(directions) <= _FEW:
             samples, slopes = self._by_entry(numbers, moving, key)
             results, direction = (
                 summarise(samples),
@@ -84,7 +82,8 @@ class Sampler:
                 for name, x in slopes.items()
             }
         elif directions:
-            results, names = self._estimate(numbers, key), list(means)
+            results = self._estimate(numbers, key)
+            means, names = results[0], list(results[0])
 
             def forward(point: Sequence[Any], directions: Sequence[Any]) -> list[Any]:
                 found = self._along(list(point[:-1]), moving, point[-1], directions)
@@ -103,10 +102,6 @@ class Sampler:
             changes = jax.custom_derivatives.zero_from_primal(results[0], symbolic_zeros=True)
         still = jax.custom_derivatives.zero_from_primal(results[1], symbolic_zeros=True)
         return results, (changes, still)
-
-    def _chart(self, numbers: list[Array], moving: list[bool], weights: Any, key: Array) -> Course:
-        assert self.ticks is not None
-        return chart(self.ticks, numbers, moving, weights, key, float_dtype(weights))
 
     def _differences(self, moved: Callable[[Array], Any], sizes: Array, key: Array) -> Any:
         guesses = _FIRST_STEP * jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, 1)
@@ -135,7 +130,9 @@ class Sampler:
         self, numbers: list[Array], moving: list[bool], key: Array, weights: Measures
     ) -> list[Array]:
         point, given = chosen(numbers, moving), jax.tree.leaves(weights)
-        course, entries = self._chart(numbers, moving, weights, key), sum(x.size for x in point)
+        assert self.ticks is not None
+        course = chart(self.ticks, numbers, moving, weights, key, float_dtype(weights))
+        entries = sum(x.size for x in point)
         if not course.hidden:
             flags = moving + [False] * len(given)
             found = pull_back(course, numbers + given, flags, key, self.runs, self.mesh)

@@ -12,7 +12,7 @@ from jax import Array
 
 from dfpd_jax.core.sampling import derive
 from dfpd_jax.loop.gradient import lifetimes, sites, twins
-from dfpd_jax.loop.gradient.stretches import Course, Played, chosen, merged, partly
+from dfpd_jax.loop.gradient.stretches import Course, Played, Stretch, chosen, merged, partly
 from dfpd_jax.loop.stepping import FORKING
 
 # One probe alone would too often all but miss a choice, whose twin would then weigh too much.
@@ -32,14 +32,14 @@ class State(NamedTuple):
     Attributes:
         carry: The run's own carry.
         changes: Those of its moving leaves, along the probes.
-        counts: Each site's tally.
+        tallies: Each site's.
         twins: The twins.
         watch: What decides their lifetime.
     """
 
     carry: list[Any]
     changes: Any = None
-    counts: Any = None
+    tallies: Any = None
     twins: Any = None
     watch: Any = None
 
@@ -71,11 +71,46 @@ def advance(
     Returns:
         The next state, a note, and the birth and the credit of the twin that made room.
     """
-    moves, lucky = [x.moves for x in course.carry], [x.lucky for x in course.carry]
     stretch, carry = (course.begin, []) if state is None else (course.tick, state.carry)
     fixed = [*shared.arrays, key] + ([] if state is None else [now - 1])
     if not course.begin.marks and not course.tick.marks:
         return State(stretch.play(fixed + carry).carry), (Note(), None)
+
+    probes = shared.probes + ([] if state is None else state.changes)
+    run, changes, speeds = _probed(course, stretch, fixed + carry, probes)
+    lucky, luck = [x.lucky for x in course.carry], derive(derive(key, FORKING), now)
+    own, near = chosen(run.carry, lucky), sites.near_share(runs * course.length)
+    pool = twins.no_twins(own, run.reward.dtype) if state is None else state.twins
+    tallies = list(map(sites.first_tally, stretch.marks)) if state is None else state.tallies
+    rows = zip(stretch.marks, run.operands, speeds, tallies, strict=False)
+    offers = [sites.offer(*row, near) for row in rows]
+    newest, option = pool.free, jnp.int32(-1)
+    if offers:
+        gain, rate = map(jnp.concatenate, ([x.gain for x in offers], [x.rate for x in offers]))
+        pool, option = twins.fork(luck, pool, chosen(carry, lucky) or own, now, gain, rate)
+
+    def twin(own: list[Any], option: Array) -> tuple[list[Any], Array]:
+        played = stretch.play(fixed + (merged(own, carry, lucky) if carry else []), option=option)
+        return chosen(played.carry, lucky), played.reward - run.reward
+
+    moved, extra = jax.vmap(twin)(pool.carry, jnp.where(newest, option, -1))
+    pool, places = pool._replace(carry=moved), chosen(course.places, lucky)
+    if state is None:
+        watch = lifetimes.first_watch(pool, own)
+        tallies = list(map(sites.first_tally, course.tick.marks))
+    else:
+        watch, tallies = lifetimes.watched(state.watch, pool, own, now), [x.tally for x in offers]
+    pool, ended = twins.review(derive(luck, 1), pool, own, places, extra, now, watch.lifetime)
+    note = Note(option, [x.steep for x in offers])
+    return State(run.carry, changes, tallies, pool, watch), (note, ended)
+
+
+def _probed(
+    course: Course, stretch: Stretch, arrays: list[Any], probes: list[Any]
+) -> tuple[Played, list[Any], list[Array]]:
+    """A stretch's results, its carry's changes along the probes, and each site's speeds."""
+    moves = [x.moves for x in course.carry]
+    flags = [*stretch.moving, False] + ([False, *moves] if stretch is course.tick else [])
 
     def smooth(arrays: list[Any]) -> Any:
         played = stretch.play(arrays)
@@ -84,43 +119,8 @@ def advance(
         return (chosen(played.carry, moves), pair), played
 
     def push(probe: list[Any]) -> tuple[Any, Played]:
-        flags = [*stretch.moving, False] + ([] if state is None else [False, *moves])
-        along = partly(smooth, fixed + carry, flags)
-        return jax.jvp(along, (chosen(fixed + carry, flags),), (probe,), has_aux=True)[1:]
+        along = partly(smooth, arrays, flags)
+        return jax.jvp(along, (chosen(arrays, flags),), (probe,), has_aux=True)[1:]
 
-    probes = shared.probes + ([] if state is None else state.changes)
     (changes, pulls), run = jax.vmap(push, out_axes=(0, None), axis_size=PROBES)(probes)
-    own, luck = chosen(run.carry, lucky), derive(derive(key, FORKING), now)
-    pool = twins.no_twins(own, run.reward.dtype) if state is None else state.twins
-    counts = list(map(sites.first_counts, stretch.marks)) if state is None else state.counts
-    speeds, near = (
-        jnp.split(abs(pulls).mean(0), stretch.offsets[1:], 1),
-        sites.near_share(runs * course.count),
-    )
-    offers = [
-        sites.offer(*x, near)
-        for x in zip(stretch.marks, run.operands, speeds, counts, strict=False)
-    ]
-    newest, option = pool.free, jnp.int32(-1)
-    if offers:
-        gain, rate = (jnp.concatenate([x[i] for x in offers]) for i in (0, 1))
-        pool, option = twins.fork(luck, pool, chosen(carry, lucky) or own, now, gain, rate)
-
-    def twin(own: list[Any], option: Array) -> tuple[list[Any], Array]:
-        played = stretch.play(fixed + (merged(own, carry, lucky) if carry else []), option=option)
-        return chosen(played.carry, lucky), played.reward
-
-    moved, rewards = jax.vmap(twin)(pool.carry, jnp.where(newest, option, -1))
-    pool = pool._replace(carry=moved)
-    if state is None:
-        watch, counts = (
-            lifetimes.first_watch(pool),
-            list(map(sites.first_counts, course.tick.marks)),
-        )
-    else:
-        watch, counts = lifetimes.watched(state.watch, pool, own, now), [x.counts for x in offers]
-    pool, ended = twins.review(
-        derive(luck, 1), pool, own, rewards - run.reward, now, watch.lifetime
-    )
-    note = Note(option, [x.steep for x in offers])
-    return State(run.carry, changes, counts, pool, watch), (note, ended)
+    return run, changes, jnp.split(abs(pulls).mean(0), stretch.offsets[1:], 1)

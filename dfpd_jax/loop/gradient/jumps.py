@@ -31,8 +31,8 @@ class Flow(NamedTuple):
 
     Attributes:
         moves: Whether it has a derivative in the numbers.
-        lucky: `FRESH` if it depends on this step's key, `PAST` if only on earlier ones, or 0. A jump
-            that all runs share lies at isolated values of the numbers, and adds nothing elsewhere.
+        lucky: `FRESH` if it depends on this step's key, `PAST` if only on earlier ones, or 0. A
+            jump that all runs share lies at isolated values of the numbers, and has no slope.
         causes: The marks and the hidden jumps that it depends on.
     """
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dfpd_jax.core.totals import across
@@ -25,7 +26,7 @@ class Watch(NamedTuple):
     """A measurement of how much of the twins' differences from their runs lasts for `lag` ticks.
 
     Attributes:
-        first: The differences in the real leaves when it began.
+        first: The differences when it began.
         since: The tick at which it began.
         lag: Its length.
         faded: By how many nats the differences faded in the last few measurements.
@@ -44,9 +45,9 @@ class Watch(NamedTuple):
         return jnp.maximum(_CONSTANTS * self.ticks / self.faded, 1.5 * self.lag)
 
 
-def first_watch(twins: Twins) -> Watch:
+def first_watch(twins: Twins, carry: list[Any]) -> Watch:
     """Before any measurement, twins live for ever."""
-    first = [jnp.zeros_like(x) for x in twins.carry if jnp.issubdtype(x.dtype, jnp.floating)]
+    first = list(map(jnp.zeros_like, _differences(twins, carry)))
     return Watch(first, jnp.int32(0), jnp.int32(_SHORTEST_LAG), jnp.float32(0), jnp.float32(1))
 
 
@@ -54,8 +55,7 @@ def watched(watch: Watch, twins: Twins, carry: list[Any], now: Array) -> Watch:
     """The watch after a tick, at which it may end and begin again."""
 
     def measure() -> Watch:
-        pairs = zip(twins.carry, carry, strict=True)
-        last = [x - y[None] for x, y in pairs if jnp.issubdtype(x.dtype, jnp.floating)]
+        last = _differences(twins, carry)
         same = (twins.birth <= watch.since) & (twins.worth > 0)
         shares = [_lasting(same, *pair) for pair in zip(watch.first, last, strict=True)]
         share = jnp.stack([jnp.float32(0.05), *shares]).max()
@@ -69,6 +69,15 @@ def watched(watch: Watch, twins: Twins, carry: list[Any], now: Array) -> Watch:
         return Watch(last, now, lag, faded, ticks)
 
     return jax.lax.cond(now >= watch.since + watch.lag, measure, lambda: watch)
+
+
+def _differences(twins: Twins, carry: list[Any]) -> list[Array]:
+    pairs = (
+        x
+        for x in zip(twins.carry, carry, strict=True)
+        if not jnp.issubdtype(x[1].dtype, jax.dtypes.prng_key)
+    )
+    return [x.astype(jnp.result_type(x, np.float32)) - y[None] for x, y in pairs]
 
 
 def _lasting(same: Array, first: Array, last: Array) -> Array:

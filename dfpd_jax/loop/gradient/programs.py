@@ -59,7 +59,8 @@ class Program:
         The second program takes the outputs of the first, and then the other inputs.
         """
         early = dict.fromkeys([*self.inputs[:count], *self.fixed])
-        first, second = [], []
+        first: list[Any] = []
+        second: list[Any] = []
         for operation in self.operations:
             ready = all(x in early for x in variables(operation.invars)) and not operation.effects
             (first if ready else second).append(operation)

@@ -49,11 +49,11 @@ def pull_back(
     shapes = chosen([x.aval for x in course.begin.body.outputs], [x.lucky for x in course.carry])
     width = (1 + PROBES + SLOTS) * max(1, sum(x.size for x in shapes))
     count, size = even_blocks(runs, block_length(width))
-    fits = course.count * size * bytes_of(shapes) <= _MOST_STORED_BYTES
-    every = 1 if fits else math.isqrt(course.count)
+    fits = course.length * size * bytes_of(shapes) <= _MOST_STORED_BYTES
+    every = 1 if fits else math.isqrt(course.length)
     require_memory(
-        size * ((course.count // every + every) * bytes_of(shapes) + course.count * _NOTE_BYTES),
-        f"The gradient of a run of {course.count:,} steps",
+        size * ((course.length // every + every) * bytes_of(shapes) + course.length * _NOTE_BYTES),
+        f"The gradient of a run of {course.length:,} steps",
         "Use fewer steps.",
     )
 
@@ -84,7 +84,7 @@ def _one_run(
 ) -> list[list[Array]]:
     """The cotangents of what each stretch shares, summed over the runs of a block that count."""
     moves, arrays = [x.moves for x in course.carry], [*shared[1].arrays, key]
-    rounds = -(-course.count // every)
+    rounds = -(-course.length // every)
     ticks = jnp.arange(rounds * every, dtype=jnp.int32).reshape(rounds, every)
 
     def scan(step: Any, start: Any, rows: Any, reverse: bool = False) -> Any:
@@ -92,13 +92,13 @@ def _one_run(
 
         def real(state: Any, row: Any) -> Any:
             idle = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced, state, row)[1])
-            return jax.lax.cond(row[0] < course.count, traced, lambda x, _: (x, idle), state, row)
+            return jax.lax.cond(row[0] < course.length, traced, lambda x, _: (x, idle), state, row)
 
         if every == 1:
             last, found = step(start, jax.tree.map(lambda x: x[0], rows))
             return last, jax.tree.map(lambda x: jnp.asarray(x)[None], found)
         traced = jax.jit(step)
-        return jax.lax.scan(real if course.count % every else step, start, rows, reverse=reverse)
+        return jax.lax.scan(real if course.length % every else step, start, rows, reverse=reverse)
 
     def forward(state: Any, numbers: Array) -> Any:
         def step(state: Any, row: Any) -> Any:

@@ -22,6 +22,21 @@ _STEEP = 8
 # A gap is taken to be linear in the numbers only until its terms have changed by this many nats.
 _LINEAR = 4
 _DISTANCES = 2.0 ** np.arange(-24, 8)
+_FIRST_TICKS = 16
+
+
+class Tally(NamedTuple):
+    """How far a site's decisions have been from a jump, in lengths of a probe.
+
+    Attributes:
+        counts: Of those within each of the `_DISTANCES`, and of all, over the block.
+        reach: The distance that counts as near.
+        ticks: How many have passed.
+    """
+
+    counts: Array
+    reach: Array
+    ticks: Array
 
 
 class Offer(NamedTuple):
@@ -31,13 +46,13 @@ class Offer(NamedTuple):
         gain: The probability that each gains per unit of its lever.
         rate: About how much hangs on each, for a typical move of the numbers.
         steep: Whether a soft rule counts as a jump, for each of its rows, or None.
-        counts: The site's tally of distances, or None.
+        tally: The site's, or None.
     """
 
     gain: Array
     rate: Array
     steep: Array | None = None
-    counts: Array | None = None
+    tally: Tally | None = None
 
 
 def options(mark: Any) -> int:
@@ -45,9 +60,10 @@ def options(mark: Any) -> int:
     return int(mark.invars[1].aval.size)
 
 
-def first_counts(mark: Any) -> Array | None:
-    """A site's tally before any decision: of those within each distance of a jump, and of all."""
-    return None if mark.primitive is DRAW else jnp.zeros(len(_DISTANCES) + 1, jnp.float32)
+def first_tally(mark: Any) -> Tally | None:
+    """A site's tally before any decision."""
+    counts = jnp.zeros(len(_DISTANCES) + 1, jnp.float32)
+    return None if mark.primitive is DRAW else Tally(counts, jnp.float32(0), jnp.int32(0))
 
 
 def levers(mark: Any, operands: list[Any]) -> Array:
@@ -92,28 +108,26 @@ def near_share(decisions: int) -> float:
     return min(0.1, 0.05 * (200_000 / decisions) ** 0.2)
 
 
-def offer(mark: Any, operands: list[Any], speeds: Array, counts: Any, share: float) -> Offer:
-    """What a site offers, given the `speeds` of its levers and scales, `[2, N]`, and `near_share`."""
-    speed, growth = speeds
+def offer(mark: Any, operands: list[Any], speeds: Array, tally: Any, share: float) -> Offer:
+    """What a site offers, given the `speeds` of its levers and scales, `[2, N]`.
+
+    `share` of the decisions in its `tally` count as near to a jump.
+    """
     if mark.primitive is DRAW:
         index, chances = operands
-        taken = one_hot_rows(index, chances.shape[-1])
-        gain = (~taken).astype(speed.dtype).ravel()
+        taken = _one_hot_rows(index, chances.shape[-1])
+        gain = (~taken).astype(speeds.dtype).ravel()
         if mark.params["whole"]:  # Any other rule is not what it was taken for.
             fits = (abs(chances.sum() - 1) <= RULE_SLACK) & (taken & (chances > 0)).any()
             gain *= jnp.where(fits, 1, np.nan)
-        return Offer(gain, gain * speed)
+        return Offer(gain, gain * speeds[0])
 
     rule, gaps, rivals, sizes, stake = operands
-    speed, rivals = speed.reshape(gaps.shape), (rivals > 0) & (stake > 0)
-    gaps = jnp.maximum(gaps, 0)
-    apart = rivals & (gaps > 0) & (speed > 0)
-    distance = jnp.where(apart, gaps / jnp.where(apart, speed, 1), np.inf).min(-1).ravel()
-    within = distance[:, None] < _DISTANCES[None].astype(distance.dtype)
-    seen = jnp.append(within.sum(0, jnp.float32), np.float32(len(distance)))
-    counts += across.bind(seen)
-    reach = _reach(counts, share).astype(speed.dtype)
-    width = jnp.minimum(reach, _LINEAR / growth.reshape(gaps.shape)) * speed
+    speed, growth = speeds.reshape(2, *gaps.shape)
+    gaps, rivals = jnp.maximum(gaps, 0), (rivals > 0) & (stake > 0)
+    distances = jnp.where(rivals & (gaps > 0), gaps / speed, np.inf).min(-1).ravel()
+    tally = _tallied(tally, distances, share)
+    width = jnp.minimum(tally.reach.astype(speed.dtype), _LINEAR / growth) * speed
 
     near, steep = rivals & (gaps < width), None
     if mark.params["soft"]:
@@ -122,15 +136,28 @@ def offer(mark: Any, operands: list[Any], speeds: Array, counts: Any, share: flo
     # Only the nearest rival takes over. Several that tie share the gain.
     behind = jnp.where(near, gaps * sizes, np.inf)
     near &= behind <= behind.min(-1, keepdims=True) * (1 + 2.0**-10)
-    width = jnp.where(near, width, 1)
     # The kernel's negative tail cancels half of the bias from the density's own slope.
     kernel = (1 - gaps / width) * (2 - 3 * gaps / width) / width
     shared = near.sum(-1, speed.dtype, keepdims=True) * (1 - rule)
-    gain = jnp.where(near, kernel / jnp.where(near, shared, 1), 0)
-    return Offer(gain.ravel(), (abs(gain) * speed * stake).ravel(), steep, counts)
+    gain = jnp.where(near, kernel / shared, 0)
+    rate = jnp.where(near, abs(gain) * speed * stake, 0)
+    return Offer(gain.ravel(), rate.ravel(), steep, tally)
 
 
-def one_hot_rows(index: Array, size: int) -> Array:
+def _tallied(tally: Tally, distances: Array, share: float) -> Tally:
+    """The tally after one more tick. Once it is large, it takes only some ticks, to save time."""
+
+    def counted() -> Tally:
+        within = distances[:, None] < _DISTANCES[None].astype(distances.dtype)
+        seen = jnp.append(within.sum(0, jnp.float32), np.float32(len(distances)))
+        counts = tally.counts + across.bind(seen)
+        return Tally(counts, _reach(counts, share), tally.ticks)
+
+    due = (tally.ticks < _FIRST_TICKS) | (tally.ticks % 7 == 0)
+    return jax.lax.cond(due, counted, lambda: tally)._replace(ticks=tally.ticks + 1)
+
+
+def _one_hot_rows(index: Array, size: int) -> Array:
     """`one_hot` for an index of any shape."""
     places = jax.lax.broadcasted_iota(jnp.int32, (*index.shape, size), index.ndim)
     return places == index.astype(jnp.int32)[..., None]

@@ -2,8 +2,8 @@
 
 A step should be as long as it can be, for less noise. But the runs at its two ends must stay alike,
 the slope must be the same as over a shorter step, and both ends must be valid. And some runs must
-choose otherwise, or the jumps would be missed. None of that has units, so it does not matter how the
-number is written.
+choose otherwise, or the jumps would be missed. None of that has units, so it does not matter how
+the number is written.
 """
 
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ from dfpd_jax.loop.measuring import Sample
 from dfpd_jax.loop.visits import is_visits
 
 MOST_TRIALS = 20
-# How unlike the runs at the two ends may be. Independent runs have 1.
-_UNLIKE = 0.3
-# By what share a slope may differ from that over a very short step.
+# How unlike the runs at the two ends may be, where independent runs have 1, and by what share a
+# slope may differ from that over a very short step. Both are lower where there is little noise.
+_UNLIKE = 0.55
 _BEND = 0.06
 # How many runs, at the least, should choose otherwise at the two ends.
 _CHANGED = 400
@@ -120,7 +120,7 @@ def finished(search: Search) -> Search:
     """A search that has run out of trials, with the last step that was valid."""
     unsure = ~search.done & (search.last > 0)
     return search._replace(
-        step=jnp.where(unsure, search.last, search.step), done=search.done | True
+        step=jnp.where(unsure, search.last, search.step), done=jnp.ones_like(unsure)
     )
 
 
@@ -134,11 +134,12 @@ def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -
     tables = list(zip(slopes, search.slopes, values, strict=True))
     bend = jnp.array([0.0, *(_bend(*x, shorter, group) for x in tables for group in groups)]).max()
 
-    care = min(1.0, (2000 / runs) ** 0.2)  # More runs have less noise, and so deserve less bias.
-    straight = longer * jnp.sqrt(_BEND * care**2 * (1 - (shorter / longer) ** 2) / bend)
+    noise = _noise(slopes[: len(_reals(trial[0].measures))], runs)
+    straight = longer * jnp.sqrt(jnp.minimum(noise, _BEND) * (1 - (shorter / longer) ** 2) / bend)
     most = jnp.where((last > 0) & (bend > 0), jnp.minimum(search.most, straight), search.most)
     near = jax.tree.map(lambda x, y: jnp.where(search.side == 0, x, y), trial[1], trial[0])
-    alike = step * jnp.clip(_UNLIKE * care / _unlike(near.measures, trial[2].measures), 1 / 8, 64)
+    unlike = jnp.minimum(2 * jnp.sqrt(noise), _UNLIKE)
+    alike = step * jnp.clip(unlike / _unlike(near.measures, trial[2].measures), 1 / 8, 64)
     plenty = -jnp.log(same.mean() + 0.5 / len(same)) / min(0.25, _CHANGED / runs)
     least = jnp.where(same.all(), 0, step / plenty)
     wanted = jnp.minimum(alike, jnp.maximum(most, jnp.minimum(least, step)))
@@ -183,6 +184,13 @@ def _unlike(first: Any, second: Any) -> Array:
 
     shares = jnp.array(jax.tree.leaves(jax.tree.map(share, first, second, is_leaf=is_visits)))
     return shares.sum() / jnp.maximum((shares > 0).sum(), 1)
+
+
+def _noise(slopes: list[Array], runs: int) -> Array:
+    """The typical error of the measures' slopes after all the `runs`, as a share of their size."""
+    tables = [_scaled(x)[0] for x in slopes]
+    shares = jnp.array([jnp.sqrt(x.var(0).sum() / runs / (x.mean(0) ** 2).sum()) for x in tables])
+    return jnp.nan_to_num(jnp.exp(jnp.nanmean(jnp.log(jnp.clip(shares, 0.002, 0.3)))), nan=0.3)
 
 
 def _bend(a: Array, b: Array, values: Array, step: Array, group: Array) -> Array:

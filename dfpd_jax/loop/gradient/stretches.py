@@ -13,7 +13,7 @@ from dfpd_jax.core.choices import DRAW
 from dfpd_jax.loop.gradient import sites
 from dfpd_jax.loop.gradient.jumps import FRESH, PAST, Flow, Hidden, follow, joined
 from dfpd_jax.loop.gradient.programs import Program, bind, flattened
-from dfpd_jax.loop.gradient.ticks import Ticks, rewarded
+from dfpd_jax.loop.gradient.ticks import Ticks, places, rewarded
 
 
 class Played(NamedTuple):
@@ -88,21 +88,18 @@ class Course(NamedTuple):
     Attributes:
         begin: Its start.
         tick: Its tick.
-        count: The number of ticks.
+        length: The number of ticks.
         carry: What reaches each leaf of the carry.
+        places: Which leaves are whole numbers that say where the world is.
         hidden: The jumps that cannot be allowed for, in words.
     """
 
     begin: Stretch
     tick: Stretch
-    count: int
+    length: int
     carry: list[Flow]
+    places: list[bool]
     hidden: list[str]
-
-    @property
-    def is_smooth(self) -> bool:
-        """Whether no jump depends on the numbers."""
-        return not (self.hidden or self.begin.marks or self.tick.marks)
 
 
 def chart(
@@ -128,9 +125,11 @@ def chart(
             break
     causes = joined(first + later).causes
     return Course(
-        *(_stretch(program, shared, causes) for program in programs),
-        count=ticks.count,
+        begin=_stretch(programs[0], shared, causes),
+        tick=_stretch(programs[1], shared, causes),
+        length=ticks.length,
         carry=flows,
+        places=jax.tree.leaves(places(carry)),
         hidden=sorted(x.where for x in causes if isinstance(x, Hidden)),
     )
 

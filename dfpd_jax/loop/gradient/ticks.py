@@ -26,7 +26,7 @@ class Ticks(NamedTuple):
     Attributes:
         begin: From the numbers and a key, the first carry.
         tick: From the numbers, a key, the tick's number and a carry, the next carry and the terms.
-        count: The number of ticks. An episode that ends early is idle for the rest of its own.
+        length: The number of ticks. An episode that ends early is idle for the rest of its own.
         steps: The number in an episode.
         span: What the measures span.
         averaged: The measures that an episode averages.
@@ -34,7 +34,7 @@ class Ticks(NamedTuple):
 
     begin: Callable[..., Any]
     tick: Callable[..., Any]
-    count: int
+    length: int
     steps: int
     span: Span
     averaged: tuple[str, ...]
@@ -73,7 +73,7 @@ def trace_ticks(key: Array, problem: Any, agent: Agent, span: Span, numbers: Hoi
     return Ticks(
         begin=numbers.hoist(typed, key),
         tick=numbers.hoist(tick, key, n, carry),
-        count=steps * span.episodes,
+        length=steps * span.episodes,
         steps=steps,
         span=span,
         averaged=tuple(getattr(problem, "averaged", ())),
@@ -94,7 +94,7 @@ def rewarded(ticks: Ticks, dtype: Any) -> tuple[Callable[..., Any], Callable[...
         (numbers, weights), (inner, owed) = given, carry
         inner, terms = ticks.tick(numbers, key, n, inner)
         if ticks.span.axis is None:
-            return (inner, owed), zero + _weighed(weights, terms, dtype) / ticks.count
+            return (inner, owed), zero + _weighed(weights, terms, dtype) / ticks.length
         number = n if ticks.span.axis == "step" else n // ticks.steps
         weights = {name: pick(x, number) for name, x in weights.items()}
         if ticks.span.axis == "step":
@@ -110,6 +110,13 @@ def rewarded(ticks: Ticks, dtype: Any) -> tuple[Callable[..., Any], Callable[...
     return begin, tick
 
 
+def places(carry: Any) -> Any:
+    """For a carry of `rewarded`, true at the whole numbers that say where the world is."""
+    (state, memory, _), _ = carry
+    whole = jax.tree.map(lambda x: not jnp.issubdtype(x.dtype, jnp.inexact), state)
+    return (whole, jax.tree.map(lambda _: False, memory), True), False
+
+
 def _weighed(weights: dict[str, Array], measures: dict[str, Any], dtype: Any) -> Array:
     """An infinite measure counts as 0, as it does in a plan's exact gradient."""
     total = jnp.zeros((), dtype)
@@ -120,5 +127,5 @@ def _weighed(weights: dict[str, Array], measures: dict[str, Any], dtype: Any) ->
             term = pick(weights[name].ravel(), x.places) * x.amount
         else:
             term = jax.tree.map(lambda w, x: w * jnp.where(jnp.isinf(x), 0, x), weights[name], x)
-        total += sum(x.sum() for x in jax.tree.leaves(term)).astype(dtype)
+        total += sum(x.sum(dtype=dtype) for x in jax.tree.leaves(term))
     return total

@@ -63,18 +63,24 @@ def fork(
 
 
 def review(
-    key: Array, twins: Twins, carry: list[Any], extra: Array, now: Any, lifetime: Array
+    key: Array,
+    twins: Twins,
+    carry: list[Any],
+    places: list[bool],
+    extra: Array,
+    now: Any,
+    lifetime: Array,
 ) -> tuple[Twins, tuple[Array, Array]]:
     """Credits the twins' `extra` rewards, and frees a slot. Gives its birth and its credit.
 
-    A twin ends once its carry is the run's, or is older than `lifetime` and differs from the run's
-    only in real numbers.
+    A twin ends once its carry is the run's, or once it is older than `lifetime` and has the
+    run's `places`.
     """
     differs = strays = jnp.zeros(SLOTS, bool)
-    for own, run in zip(twins.carry, carry, strict=True):
+    for own, run, place in zip(twins.carry, carry, places, strict=True):
         other = (own != run[None]).reshape(SLOTS, -1).any(1)
         differs |= other
-        strays |= other & (not jnp.issubdtype(run.dtype, jnp.floating))
+        strays |= other & place
     credit = twins.credit + jnp.where(twins.weight == 0, 0, twins.weight * extra)
     idle, age = jnp.where(strays, 0, twins.idle + 1), now - twins.birth
     worth = jnp.where(differs & (strays | (age < lifetime)), twins.worth, 0)

@@ -1,4 +1,4 @@
-"""Inputs on which 0.3.0 gives a wrong or useless gradient, or `tune` fails. See ../gradients.md."""
+"""Gradients in numbers that are written in awkward ways, and in networks."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ def two_states():
 
 
 class Follows:
-    """Draws from a table. The library cannot know that, so it samples; `evaluate_exact` is the truth."""
+    """Draws from a table. The library cannot know that, and `evaluate_exact` is the truth."""
 
     def __init__(self, make_table):
         self.make_table = make_table
@@ -59,7 +59,7 @@ def network(key, sizes):
     keys = jax.random.split(key, len(sizes) - 1)
     return [
         (jax.random.normal(k, (m, n)) / m**0.5, jnp.zeros(n))
-        for k, m, n in zip(keys, sizes, sizes[1:])
+        for k, m, n in zip(keys, sizes, sizes[1:], strict=False)
     ]
 
 
@@ -68,9 +68,6 @@ def apply(layers, x):
         x = jnp.tanh(x @ w + jnp.broadcast_to(b, (*x.shape[:-1], len(b))))
     w, b = layers[-1]
     return x @ w + jnp.broadcast_to(b, (*x.shape[:-1], len(b)))
-
-
-# 1. The answer depends on how the number is written
 
 
 @pytest.mark.parametrize("bias", [1e-3, 1e-8])
@@ -90,9 +87,12 @@ def test_a_parameter_far_from_zero():
 
 def test_a_python_float():
     problem = two_states()
-    cost = lambda p: (
-        dfpd.evaluate(jax.random.key(0), problem, Follows(lambda: coin(p)), runs=1024).stage_cost
-    )
+
+    def cost(p):
+        return dfpd.evaluate(
+            jax.random.key(0), problem, Follows(lambda: coin(p)), runs=1024
+        ).stage_cost
+
     exact = jax.grad(lambda p: dfpd.evaluate_exact(problem, coin(p)).stage_cost)(0.3)
     assert float(jax.grad(cost)(0.3)) == pytest.approx(float(exact), rel=0.1)
 
@@ -120,6 +120,7 @@ def slope_and_difference(score, x, step, runs):
     return float(np.mean(slopes)), float(far(x + step) - far(x - step)) / (2 * step)
 
 
+@pytest.mark.heavy
 def test_the_built_in_agent_inside_a_class():
     problem = dfpd.examples.switching()
 
@@ -135,6 +136,7 @@ def test_the_built_in_agent_inside_a_class():
     assert slope == pytest.approx(difference, rel=0.1)
 
 
+@pytest.mark.heavy
 def test_a_long_memory():
     before = np.tile([[0.55, 0.45], [0.45, 0.55]], (2, 1, 1))
     ideal = dfpd.preferences(2, 2, prefer=1, strength=3.0)
@@ -149,31 +151,32 @@ def test_a_long_memory():
     assert slope == pytest.approx(difference, rel=0.2)
 
 
-# 2. Many parameters
-
-
 def test_a_softmax_network():
     rng = np.random.default_rng(0)
     ideal = dfpd.ideal(loss=rng.random((10, 4)))
     problem = dfpd.problem(
         true_model=rng.dirichlet(np.full(10, 0.3), (10, 4)), ideal=ideal, steps=100
     )
-    table = lambda layers: jax.nn.softmax(apply(layers, jnp.eye(10)))
+
+    def table(layers):
+        return jax.nn.softmax(apply(layers, jnp.eye(10)))
+
     sampled, exact = sampled_and_exact(
         problem, table, network(jax.random.key(0), (10, 32, 32, 4)), runs=256
     )
     assert relative_error(sampled, exact) < 0.3
 
 
+@pytest.mark.heavy
 def test_a_network_that_gives_the_weight():
-    """Two independent gradients must agree, and the score must change along one as the other says."""
+    """Two independent gradients agree, and the score changes along one as the other says."""
     problem = dfpd.examples.switching()
     start, unravel = ravel_pytree(network(jax.random.key(0), (18, 32, 32, 1)))
 
     def score(flat, key, runs):
-        weight = lambda belief: jax.nn.sigmoid(
-            apply(unravel(flat), jnp.log1p(belief.evidence).ravel())[0]
-        )
+        def weight(belief):
+            return jax.nn.sigmoid(apply(unravel(flat), jnp.log1p(belief.evidence).ravel())[0])
+
         agent = dfpd.adaptive_agent(
             problem.ideal, dfpd.dirichlet(prior=0.3, forgetting=0.6), weight=weight
         )
@@ -186,3 +189,17 @@ def test_a_network_that_gives_the_weight():
     far = jax.jit(lambda flat: score(flat, jax.random.key(3), 16_384))
     difference = float(far(start + 0.1 * direction) - far(start - 0.1 * direction)) / 0.2
     assert float(second @ direction) == pytest.approx(difference, rel=0.15)
+
+
+def test_a_rare_action_with_a_lasting_effect():
+    """At or near a probability of 0, a central difference would see no run change."""
+    ideal = dfpd.ideal(loss=[[0, 0], [1, 1]], rule=np.full((2, 2), 0.5))
+    trap = dfpd.problem(true_model=np.eye(2)[[[0, 1], [1, 1]]], ideal=ideal, steps=50)
+
+    def sampled(p):
+        agent = Follows(lambda: coin(p))
+        return dfpd.evaluate(jax.random.key(0), trap, agent, runs=40_000).stage_cost
+
+    chances = jnp.array([0, 1e-9, 1e-4, 0.01, 0.3])
+    exact = jax.vmap(jax.grad(lambda p: dfpd.evaluate_exact(trap, coin(p)).stage_cost))(chances)
+    np.testing.assert_allclose(jax.vmap(jax.grad(sampled))(chances), exact, rtol=0.15)

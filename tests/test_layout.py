@@ -41,7 +41,7 @@ def test_every_part_has_its_place_in_the_order():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_part_imports_only_those_before_it_and_neither_family_the_other(layer):
     allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - ({"tabular"} if layer == "linear" else set())
-    paths = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/*.py")]
+    paths = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
     assert paths
     for path in paths:
         assert layers_imported(path) <= allowed, path

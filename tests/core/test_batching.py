@@ -8,7 +8,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dfpd_jax as dfpd
-from dfpd_jax.core import lanes, reductions
+from dfpd_jax.core import lanes, reductions, totals
 from dfpd_jax.core.batching import batched_well
 from tests.core import programs
 from tests.core.agents import Chooser, two_states
@@ -212,3 +212,28 @@ def test_a_function_with_the_name_of_one_of_ours():
 def test_an_agent_may_use_a_ref():
     share = share_of_action_0(lambda key: with_a_ref(jax.random.uniform(key))[0] > 2)
     assert share == pytest.approx(1)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_loop_under_an_inner_vmap_stops_for_each_member_of_that(shared):
+    """The arrays are square, so a test that was spread along the wrong axis would still fit."""
+
+    def doubled(x, limit):
+        return lax.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + 1, 2 * s[1]), (0, x))[1]
+
+    def function(table, n):
+        return jax.vmap(doubled)(table, jnp.arange(4) + (0 if shared else n))
+
+    xs = jax.random.normal(KEY, (9, 4, 4)), jnp.arange(9) % 3
+    assert_array_equal(lanes.vmap_last(function, xs), jax.vmap(function)(*xs))
+
+
+def test_a_sum_over_the_batch_is_that_of_each_members_gradient():
+    def value(flat, x, i):
+        table, matrix = flat[:30].reshape(5, 6), flat[30:].reshape(6, 3)
+        rows = table[i] + lax.dynamic_index_in_dim(table, 4 - i, keepdims=False) * table[2]
+        return jnp.tanh((rows * x) @ matrix).sum() + (2 * table.T).sum() * x[0]
+
+    flat, xs = jax.random.normal(KEY, (48,)), (jax.random.normal(KEY, (11, 6)), jnp.arange(11) % 5)
+    found = lanes.vmap_last(lambda *x: totals.across.bind(jax.grad(value)(flat, *x)), xs)
+    assert_allclose(found[0], jax.vmap(jax.grad(value), (None, 0, 0))(flat, *xs).sum(0))

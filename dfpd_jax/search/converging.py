@@ -19,7 +19,7 @@ from dfpd_jax.search.objectives import Point, Sample
 _FAR = 0.9
 # A narrow valley's floor shows only along a later line, once its walls are accounted for.
 _LINES = 5
-_MOST_EVALUATIONS = 320
+_MOST_AXES, _MOST_NOISY_AXES = 160, 10
 # Standard errors. Noise should seldom pass for a slope, and hardly ever for a minimum.
 _FALLS, _RISES = 2.5, 4.0
 
@@ -73,7 +73,7 @@ class _Lines:
         units = space.free_units(point, [x.mean(0) for x in here.slope])
         self.units = np.concatenate([x.ravel() for x in units])
         self.owners = np.repeat([path[0] for path in space.paths], [x.size for x in point])
-        self._felt = self.slopes(here).any(0)
+        self._felt = abs(self.slopes(here)).max(0) > 0
         self._eps = max(float(np.finfo(x.dtype).eps) for x in point)
         self._rounding = 4 * float(np.spacing(abs(here.value).max()))
 
@@ -116,8 +116,8 @@ class _Lines:
     def _along_axes(self, near: Sample) -> Verdict:
         """One line would not do here: noise lies along steep directions, and hides gentle ones."""
         axes = np.flatnonzero(self.units)
-        felt = (self._felt | self.slopes(near).any(0))[axes]
-        if felt.any() and 2 * len(axes) * len(near.value) > _MOST_EVALUATIONS:
+        felt = self._felt[axes] | self.slopes(near)[:, axes].any(0)
+        if felt.any() and len(axes) > (_MOST_NOISY_AXES if len(near.value) > 1 else _MOST_AXES):
             return Verdict.UNCLEAR
         if not felt.all():
             return Verdict.LEVEL

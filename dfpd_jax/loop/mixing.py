@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
+from dfpd_jax.core.choices import drawn
 from dfpd_jax.core.precision import least_probability
 from dfpd_jax.core.records import (
     are_indices,
@@ -146,7 +147,7 @@ class Mixture:
     def sample(self, key: Array, belief: MixedBelief) -> Any:
         """Draws a learner, and then a model from its posterior."""
         key = as_key(key)
-        chosen = draw(key, jnp.cumsum(belief.probabilities))
+        chosen = drawn(draw(key, jnp.cumsum(belief.probabilities)), belief.probabilities)
         pairs = zip(self.learners, belief.beliefs, strict=True)
         models = [learner.sample(derive(key, 1), own) for learner, own in pairs]
         return _average(

@@ -26,7 +26,8 @@ from dfpd_jax.tabular.worlds import build_world
 
 # The weight keeps about 0.001 away from its bounds, from where its logit could not come back.
 _REACH = 7.0
-_SCALING = optax.scale_by_adam(b1=0.9, b2=0.99)
+# Without `eps_root`, a slope of exactly 0 would give the step a NaN derivative.
+_SCALING = optax.scale_by_adam(b1=0.9, b2=0.99, eps_root=1e-24)
 
 
 @record

@@ -35,6 +35,7 @@ class State(NamedTuple):
         tallies: Each site's.
         twins: The twins.
         watch: What decides their lifetime.
+        sound: False once a probe has not been finite, and so may have hidden a choice.
     """
 
     carry: list[Any]
@@ -42,6 +43,7 @@ class State(NamedTuple):
     tallies: Any = None
     twins: Any = None
     watch: Any = None
+    sound: Any = True
 
 
 class Note(NamedTuple):
@@ -102,7 +104,8 @@ def advance(
         watch, tallies = lifetimes.watched(state.watch, pool, own, now), [x.tally for x in offers]
     pool, ended = twins.review(derive(luck, 1), pool, own, places, extra, now, watch.lifetime)
     note = Note(option, [x.steep for x in offers])
-    return State(run.carry, changes, tallies, pool, watch), (note, ended)
+    sound = jnp.isfinite(jnp.concatenate(speeds, 1)).all() & (state is None or state.sound)
+    return State(run.carry, changes, tallies, pool, watch, sound), (note, ended)
 
 
 def _probed(

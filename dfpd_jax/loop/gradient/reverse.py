@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.batching import MAX_WIDTH, block_length, even_blocks
+from dfpd_jax.core.checks import spoil
 from dfpd_jax.core.devices import vmap_over
 from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.lanes import vmap_last
@@ -135,7 +136,8 @@ def _one_run(
     (later, total), _ = jax.lax.scan(backward, zeros, rows, reverse=True)
     given, flags = [*shared[0].arrays, key], [*course.begin.moving, False]
     found = _pull(course.begin, given, flags, moves, later, first, credits[0], counts)
-    return [list(map(across.bind, found)), total]
+    faults = across.bind((counts & jnp.logical_not(state.sound)).astype(credits.dtype))
+    return spoil([list(map(across.bind, found)), total], faults == 0)
 
 
 def _pull(

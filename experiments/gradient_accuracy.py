@@ -6,6 +6,7 @@ Four networks are added up to give w and the forgetting factor, so that one grad
 sizes. The truth is the mean of the other repeats. It is checked by a difference of the real score.
 """
 
+import itertools
 import sys
 
 import jax
@@ -45,13 +46,15 @@ def network(seed, sizes):
 
 
 def objective_for(problem, measure, pointer):
-    """The score of a key, the networks and the temperature, and the networks to start from."""
+    """The score of a key, the networks and the conditions, and the networks to start from."""
     states = problem.size[0]
     start, networks = zip(
         *(network(i, (states + 2, *x, 2)) for i, x in enumerate(HIDDEN)), strict=True
     )
 
-    def objective(key, parameters, temperature):
+    def objective(key, parameters, conditions):
+        temperature, typical = conditions
+
         def settings(view):
             def features(state, surprise):
                 return jnp.append(
@@ -63,7 +66,8 @@ def objective_for(problem, measure, pointer):
             # The largest does not see the surprise, so that all runs share its arithmetic.
             table = jax.vmap(lambda state: networks[-1](parameters[-1], features(state, 0.0)))
             out = (out + table(jnp.arange(states))[view.state]) / 2
-            return {"weight": jax.nn.sigmoid(out[0]), "forgetting": jax.nn.sigmoid(out[1] + 2.5)}
+            forgetting = jax.nn.sigmoid(out[1] + jax.scipy.special.logit(typical))
+            return {"weight": jax.nn.sigmoid(out[0]), "forgetting": forgetting}
 
         learner = dfpd.dirichlet(prior=0.3)
         agent = dfpd.adaptive_agent(
@@ -79,41 +83,34 @@ def with_error(x):
     return f"{np.mean(x):.4f} ± {np.std(x, ddof=1) / len(x) ** 0.5:.4f}"
 
 
+def rows(objective, start, conditions, repeats):
+    """For each network: its size, the mean cosine, and the slope along one estimate in two ways."""
+    score, slope = objective
+    keys = jax.random.split(jax.random.key(0), (2, repeats))
+    found = [slope(key, start, conditions) for key in keys[0]]
+    for i, estimates in enumerate(map(np.array, zip(*found, strict=True))):
+        truths = estimates.sum(0) - estimates
+        lengths = np.linalg.norm(estimates, axis=1) * np.linalg.norm(truths, axis=1)
+        cosine = np.mean((estimates * truths).sum(1) / lengths)
+        along = estimates[0] / np.linalg.norm(estimates[0])
+        step = STEP / (1 + i)  # A unit move of a larger network moves its output further.
+        ends = [[*start[:i], start[i] + x * along, *start[i + 1 :]] for x in (step, -step)]
+        pairs = np.array([[score(key, x, conditions) for x in ends] for key in keys[1, ::2]])
+        changes = (pairs[:, 0] - pairs[:, 1]) / (2 * step)
+        yield f"{len(along):,}", f"{cosine:.2f}", *map(with_error, (estimates[1:] @ along, changes))
+
+
 def main(repeats, names):
-    """Prints a row for each problem, pointer, temperature and network."""
-    keys = jax.random.split(jax.random.key(0), 2 * repeats)
-    print("| Problem | Pointer | Temperature | Parameters | Cosine | Slope | By differences |")
-    for name in names:
-        for pointer in "optimal", "fixed":
-            objective, start = objective_for(*PROBLEMS[name], pointer)
-            score, slope = jax.jit(objective), jax.jit(jax.grad(objective, 1))
-            for temperature in 1.0, 0.01:
-                found = [slope(key, start, temperature) for key in keys[:repeats]]
-                for i, estimates in enumerate(map(np.array, zip(*found, strict=True))):
-                    truths = estimates.sum(0) - estimates
-                    lengths = np.linalg.norm(estimates, axis=1) * np.linalg.norm(truths, axis=1)
-                    cosine = np.mean((estimates * truths).sum(1) / lengths)
-                    along = estimates[0] / np.linalg.norm(estimates[0])
-                    # A unit move of a larger network moves its output further.
-                    step = STEP / (1 + i)
-                    ends = [
-                        [*start[:i], start[i] + x * along, *start[i + 1 :]] for x in (step, -step)
-                    ]
-                    changes = [
-                        (score(key, ends[0], temperature) - score(key, ends[1], temperature))
-                        / (2 * step)
-                        for key in keys[repeats : repeats + repeats // 2]
-                    ]
-                    cells = name, pointer, temperature, f"{len(along):,}", f"{cosine:.2f}"
-                    print(
-                        "|",
-                        *cells,
-                        with_error(estimates[1:] @ along),
-                        with_error(changes),
-                        "",
-                        sep=" | ",
-                        flush=True,
-                    )
+    """Prints a row for each problem, pointer, temperature, forgetting factor and network."""
+    print("| Problem | Pointer | Temperature | λ | Parameters | Cosine | Slope | By differences |")
+    for name, pointer in itertools.product(names, ("optimal", "fixed")):
+        objective, start = objective_for(*PROBLEMS[name], pointer)
+        compiled = jax.jit(objective), jax.jit(jax.grad(objective, 1))
+        for conditions in itertools.product((1.0, 0.01), (0.5, 0.92)[: 1 + (name == "switching")]):
+            for row in rows(compiled, start, conditions, repeats):
+                print(
+                    "|", " | ".join(map(str, (name, pointer, *conditions, *row))), "|", flush=True
+                )
 
 
 if __name__ == "__main__":

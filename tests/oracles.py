@@ -75,7 +75,8 @@ def backup(model, cost, ideal_rule, weight, value, pointer="optimal", gamma=1.0)
     logits = np.log(ideal_rule) - cost - future
     soft, free = -logsumexp(logits, -1), future.min(-1)
     if pointer == "optimal":
-        new = -np.logaddexp(np.log(weight) - soft, np.log1p(-weight) - free)
+        with np.errstate(divide="ignore"):
+            new = -np.logaddexp(np.log(weight) - soft, np.log1p(-weight) - free)
         chance = weight * np.exp(new - soft)
     else:
         new, chance = weight * soft + (1 - weight) * free, np.broadcast_to(weight, len(value))

@@ -70,13 +70,17 @@ def test_the_adaptive_score_and_its_gradient_agree_with_enumeration():
         )
         return (jnp.append(score.state_share, score.cost),) * 2
 
-    x = np.array([0.6, 0.75, 0.4])
-    batch = jax.vmap(jax.jacfwd(estimate, has_aux=True), (None, 0))
-    slopes, values = batch(x, jax.random.split(KEY, 25))
-    exact = np.stack([oracles.central_difference(truth, x, e, 0.02) for e in np.eye(3)], -1)
-    oracles.assert_within_noise(values.mean(0), truth(x), values.std(0, ddof=1) / 5)
-    oracles.assert_within_noise(slopes.mean(0), exact, slopes.std(0, ddof=1) / 5)
-    assert abs(exact[-1, 0]) > 50 * slopes[:, -1, 0].std(ddof=1) / 5
+    batch = jax.jit(jax.vmap(jax.jacfwd(estimate, has_aux=True), (None, 0)))
+    # Below weight 1 the score of a few steps is a staircase in the learner's two numbers.
+    for weight, smooth in (0.6, [0]), (1.0, [1, 2]):
+        x = np.array([weight, 0.75, 0.4])
+        slopes, values = batch(x, jax.random.split(KEY, 25))
+        exact = np.stack([oracles.central_difference(truth, x, e) for e in np.eye(3)[smooth]], -1)
+        slopes, noise = slopes[..., smooth].mean(0), slopes[..., smooth].std(0, ddof=1) / 5
+        oracles.assert_within_noise(values.mean(0), truth(x), values.std(0, ddof=1) / 5)
+        # A difference is a secant, which may be off by about the noise of one call.
+        oracles.assert_within_noise(slopes, exact, noise, sigmas=4.5 + 5)
+        assert abs(exact[-1, 0]) > 50 * noise[-1, 0]
 
 
 @pytest.mark.parametrize(("first", "last"), [((0.4, 0.8), (0.4, 1.0)), ((0.1, 0.6), (1.0, 0.6))])

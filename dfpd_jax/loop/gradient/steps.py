@@ -129,13 +129,17 @@ def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -
     step, last, values = search.step, search.last, _reals(trial[0])
     slopes = [slope(search, *x) for x in zip(*map(_reals, trial), strict=True)]
     longer, shorter = jnp.maximum(step, last), jnp.minimum(step, last)
+    noises = [_noise(x, runs) for x in slopes[: len(_reals(trial[0].measures))]]
+    noise = jnp.nan_to_num(jnp.exp(jnp.nanmean(jnp.log(jnp.array(noises)))), nan=_BEND)
+    noises += [noise] * (len(slopes) - len(noises))
     # In runs that chose alike every time, a bend shows with no noise at all.
-    groups = jnp.ones_like(same), same & search.same
-    tables = list(zip(slopes, search.slopes, values, strict=True))
-    bend = jnp.array([0.0, *(_bend(*x, shorter, group) for x in tables for group in groups)]).max()
-
-    noise = _noise(slopes[: len(_reals(trial[0].measures))], runs)
-    straight = longer * jnp.sqrt(jnp.minimum(noise, _BEND) * (1 - (shorter / longer) ** 2) / bend)
+    bends = (
+        _bend(*tables, shorter, group) / jnp.fmin(own / 2, _BEND)
+        for *tables, own in zip(slopes, search.slopes, values, noises, strict=True)
+        for group in (jnp.ones_like(same), same & search.same)
+    )
+    bend = jnp.array([0.0, *bends]).max()
+    straight = longer * jnp.sqrt((1 - (shorter / longer) ** 2) / bend)
     most = jnp.where((last > 0) & (bend > 0), jnp.minimum(search.most, straight), search.most)
     near = jax.tree.map(lambda x, y: jnp.where(search.side == 0, x, y), trial[1], trial[0])
     unlike = jnp.minimum(2 * jnp.sqrt(noise), _UNLIKE)
@@ -186,11 +190,10 @@ def _unlike(first: Any, second: Any) -> Array:
     return shares.sum() / jnp.maximum((shares > 0).sum(), 1)
 
 
-def _noise(slopes: list[Array], runs: int) -> Array:
-    """The typical error of the measures' slopes after all the `runs`, as a share of their size."""
-    tables = [_scaled(x)[0] for x in slopes]
-    shares = jnp.array([jnp.sqrt(x.var(0).sum() / runs / (x.mean(0) ** 2).sum()) for x in tables])
-    return jnp.nan_to_num(jnp.exp(jnp.nanmean(jnp.log(jnp.clip(shares, 0.002, 0.3)))), nan=0.3)
+def _noise(slopes: Array, runs: int) -> Array:
+    """The error of a measure's slope after all the `runs`, as a share of its size, or NaN for 0."""
+    (x,) = _scaled(slopes)
+    return jnp.clip(jnp.sqrt(x.var(0).sum() / runs / (x.mean(0) ** 2).sum()), 0.002, 0.3)
 
 
 def _bend(a: Array, b: Array, values: Array, step: Array, group: Array) -> Array:

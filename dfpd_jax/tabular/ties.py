@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.choices import contested
-from dfpd_jax.core.kernels import evenly, inverse, log_or_zero
+from dfpd_jax.core.kernels import evenly, log_or_zero
 from dfpd_jax.core.reductions import row_min, row_sum
 from dfpd_jax.tabular.backup import Backup, free_rule_of
+from dfpd_jax.tabular.contests import Contest, marked, value_growth
 from dfpd_jax.tabular.prices import COST_ERROR
 from dfpd_jax.tabular.softening import soft_minimum
 from dfpd_jax.tabular.stages import Stage
@@ -25,9 +25,6 @@ from dfpd_jax.tabular.stages import Stage
 _ULPS = 8
 # From this many entries on, it pays to skip the tie rule if nothing ties.
 _WORTH_A_BRANCH = 1000
-# Near a tie between two states for the least cost, each has a part in the values' scale. At half
-# their true sharpness, a gap over that scale is nearly odd about its zero, and so nearly straight.
-_BLUR = 0.5
 
 
 class Faint(NamedTuple):
@@ -44,26 +41,6 @@ class Faint(NamedTuple):
     future: Array
     size: Array
     lift: float
-
-
-class _Contest(NamedTuple):
-    """How the actions compare, `[A]`.
-
-    Attributes:
-        tied: True for the best.
-        costs: What they were compared by.
-        slack: How far each cost may be off.
-        close: True for those that the costs alone could not tell from the best.
-        effects: What a learner's evidence has added to the costs, or None.
-        evidence: The size of its change to the model's row, or None.
-    """
-
-    tied: Array
-    costs: Array
-    slack: Array
-    close: Array
-    effects: Any
-    evidence: Any
 
 
 def rules(
@@ -86,9 +63,9 @@ def rules(
         faint: What tells apart actions that would otherwise tie, if the model was learnt.
         whole: The whole stage, if `stage` is a row.
     """
-    dtype, growth = result.value.dtype, _growth(whole or stage)
+    dtype, growth = result.value.dtype, value_growth(whole or stage)
 
-    def near_lowest(costs: Array, with_cost: bool) -> _Contest:
+    def near_lowest(costs: Array, with_cost: bool) -> Contest:
         if with_cost:
             own = unit * (size + stage.cost_size + abs(row_min(costs))) + stage.cost_error
             slack = _ULPS * (own[..., None] + unit * stage.future_size)
@@ -96,13 +73,13 @@ def rules(
             slack = _ULPS * (unit * size[..., None] + max(unit, COST_ERROR) * stage.future_size)
         tied = _overlapping(costs, slack)
         if faint is None:
-            return _Contest(tied, costs, slack, tied, None, None)
+            return Contest(tied, costs, slack, tied, None, None)
         effects = faint.future + faint.cost if with_cost else faint.future
         lowest = row_min(jnp.where(tied, effects, np.inf))[..., None]
         # Evidence that differs by more than this was seen in the costs, and the prior offset it.
         unseen = (~tied | (effects - lowest <= 4 * faint.lift * slack)).all(-1, keepdims=True)
         best = _overlapping(jnp.where(tied, effects * unseen, np.inf), slack * faint.size)
-        return _Contest(best, costs, slack, tied, effects / faint.lift, faint.size / faint.lift)
+        return Contest(best, costs, slack, tied, effects / faint.lift, faint.size / faint.lift)
 
     def settle(tied: Array) -> Array:
         if ties == "soft":
@@ -113,7 +90,7 @@ def rules(
 
     def choose(costs: Array, with_cost: bool, stake: Array) -> Array:
         contest = near_lowest(costs, with_cost)
-        return _marked(stage, growth, share_quickly(contest.tied), contest, with_cost, stake)
+        return marked(stage, growth, share_quickly(contest.tied), contest, with_cost, stake)
 
     def share_quickly(tied: Array) -> Array:
         if tied.size < _WORTH_A_BRANCH:
@@ -135,63 +112,14 @@ def rules(
     weight = result.optimal_weight
     if stage.ideal_rule is None:
         contest = near_lowest(result.soft_costs, with_cost=True)
-        soft_rule = _marked(stage, growth, settle(contest.tied), contest, True, weight)
+        soft_rule = marked(stage, growth, settle(contest.tied), contest, True, weight)
     else:
         costs = result.soft_costs - log_or_zero(stage.ideal_rule)
         costs = jnp.where(stage.ideal_rule > 0, costs, np.inf)
         best = _overlapping(costs, 0)
         contest = near_lowest(costs, with_cost=True)._replace(tied=best, close=best & False)
-        soft_rule = _marked(stage, growth, result.soft_rule, contest, True, weight, soft=True)
+        soft_rule = marked(stage, growth, result.soft_rule, contest, True, weight, soft=True)
     return soft_rule, free_rule_of(result, functools.partial(choose, stake=1 - weight))
-
-
-def _marked(
-    stage: Stage,
-    growth: Array,
-    rule: Array,
-    contest: _Contest,
-    with_cost: bool,
-    stake: Array,
-    soft: bool = False,
-) -> Array:
-    """The rule, marked with how near it is to a jump."""
-    possible = contest.costs < np.inf
-    leaders = evenly(contest.tied, rule.dtype)
-
-    def lead(x: Array) -> Array:
-        return row_sum(leaders * jnp.where(possible, x, 0))[..., None]
-
-    gaps = jnp.where(possible, contest.costs, 0) - lead(contest.costs)
-    sizes = stage.future_size + lead(stage.future_size)
-    if with_cost:
-        sizes += stage.cost_size[..., None] + 1
-    else:
-        sizes *= growth
-    if contest.effects is not None:
-        learnt = contest.effects - lead(contest.effects)
-        # Actions with the same prior differ only by their evidence, which fades.
-        alike = contest.close | (abs(gaps - learnt) <= 4 * contest.slack)
-        gaps = jnp.where(contest.close, learnt, gaps)
-        sizes *= contest.evidence + lead(contest.evidence) + ~alike
-    rivals = possible & (leaders < 1 if soft else ~contest.tied) & (sizes > 0)
-    sizes = jnp.where(rivals, sizes, 1)
-    gaps = jnp.where(rivals, gaps, 0) * inverse(sizes)
-    return contested(rule, gaps, rivals, sizes=sizes, stake=stake, soft=soft)
-
-
-def _growth(stage: Stage) -> Array:
-    """1, with the derivative of the logarithm of the values' scale.
-
-    That is the probability that a cost counts where it is likeliest to. At a low temperature it
-    changes by many orders, which says nothing about which action leads.
-    """
-    counted = stage.counted.mean()
-    change = log_or_zero(counted)
-    if stage.pointer == "optimal":
-        least = -jax.nn.logsumexp(-_BLUR * row_min(stage.cost)) / _BLUR
-        rest = 1 - jax.lax.stop_gradient(jax.nn.sigmoid(jax.scipy.special.logit(counted) - least))
-        change = rest * (change - least)
-    return 1 + (change - jax.lax.stop_gradient(change))
 
 
 def _overlapping(costs: Array, slack: Any) -> Array:

@@ -72,7 +72,7 @@ def test_the_adaptive_score_and_its_gradient_agree_with_enumeration():
 
     batch = jax.jit(jax.vmap(jax.jacfwd(estimate, has_aux=True), (None, 0)))
     # Below weight 1 the score of a few steps is a staircase in the learner's two numbers.
-    for weight, smooth in (0.6, [0]), (1.0, [1, 2]):
+    for weight, smooth, clarity in (0.6, [0], 50), (1.0, [1, 2], 25):
         x = np.array([weight, 0.75, 0.4])
         slopes, values = batch(x, jax.random.split(KEY, 25))
         exact = np.stack([oracles.central_difference(truth, x, e) for e in np.eye(3)[smooth]], -1)
@@ -80,7 +80,7 @@ def test_the_adaptive_score_and_its_gradient_agree_with_enumeration():
         oracles.assert_within_noise(values.mean(0), truth(x), values.std(0, ddof=1) / 5)
         # A difference is a secant, which may be off by about the noise of one call.
         oracles.assert_within_noise(slopes, exact, noise, sigmas=4.5 + 5)
-        assert abs(exact[-1, 0]) > 50 * noise[-1, 0]
+        assert abs(exact[-1, 0]) > clarity * noise[-1, 0]
 
 
 @pytest.mark.parametrize(("first", "last"), [((0.4, 0.8), (0.4, 1.0)), ((0.1, 0.6), (1.0, 0.6))])

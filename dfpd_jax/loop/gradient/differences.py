@@ -22,6 +22,8 @@ from dfpd_jax.loop.visits import Visits, for_each_time, is_visits
 
 # The runs go in blocks, of which the first few only try steps. A smaller block says too little.
 _LEAST_BLOCK, _BLOCKS = 32, 32
+_FEWEST_RUNS = 4
+_MEMORY_ENTRIES = 256
 
 
 def differences(
@@ -44,12 +46,17 @@ def differences(
         width: About how many numbers one run keeps at work.
         mesh: The devices to share the runs over, or None.
     """
-    closed, shapes = jax.make_jaxpr(run, return_shape=True)(moved(guesses), key)
+
+    def brief(numbers: list[Array], key: Array) -> Any:
+        sample = run(numbers, key)
+        return sample._replace(memory=list(map(_folded, steps.reals(sample.memory))))
+
+    closed, shapes = jax.make_jaxpr(brief, return_shape=True)(moved(guesses), key)
     # What does not depend on the key, such as an agent's `init`, is not repeated for each run.
     setup, body = flattened(closed).split(len(closed.in_avals) - 1)
-    count, size = even_blocks(
-        runs, max(_LEAST_BLOCK, min(runs // _BLOCKS // 16 * 16, block_length(width)))
-    )
+    most = min(runs // _BLOCKS // _LEAST_BLOCK * _LEAST_BLOCK, block_length(width))
+    count, size = even_blocks(runs, max(_LEAST_BLOCK, most))
+    size = min(size, max(runs, _FEWEST_RUNS))
     one = batched_well(lambda shared, key: body([*shared, key]), width)
 
     def block(searches: steps.Search, number: Array) -> Any:
@@ -91,6 +98,12 @@ def differences(
     *_, samples, total = jax.lax.while_loop(lambda state: state[2] < count, turn, start)
     samples = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:runs], samples)
     return samples, jax.tree.map(lambda x: x / runs, total)
+
+
+def _folded(x: Array) -> Array:
+    """A few sums of a table's entries, which show a bend as well as all of it would."""
+    width = max(1, min(x.size, _MEMORY_ENTRIES))
+    return jnp.pad(x.ravel(), (0, -x.size % width)).reshape(-1, width).sum(0)
 
 
 def _summed(search: steps.Search, counted: Array, *measures: Any) -> Measures:

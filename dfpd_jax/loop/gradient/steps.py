@@ -61,7 +61,7 @@ class Search(NamedTuple):
 
 def first_search(step: Array, example: Sample) -> Search:
     """A search that starts from `step`. `example` is shaped like the results of the trial runs."""
-    slopes = [jnp.zeros(x.shape, x.dtype) for x in _reals(example)]
+    slopes = [jnp.zeros(x.shape, x.dtype) for x in reals(example)]
     search = Search(step, slopes=slopes, same=jnp.zeros(example.path.shape, bool))
     return jax.tree.map(
         lambda x: jnp.asarray(x, step.dtype if type(x) is float else jnp.result_type(x)), search
@@ -126,10 +126,10 @@ def finished(search: Search) -> Search:
 
 def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -> Search:
     """The search after a valid trial."""
-    step, last, values = search.step, search.last, _reals(trial[0])
-    slopes = [slope(search, *x) for x in zip(*map(_reals, trial), strict=True)]
+    step, last, values = search.step, search.last, reals(trial[0])
+    slopes = [slope(search, *x) for x in zip(*map(reals, trial), strict=True)]
     longer, shorter = jnp.maximum(step, last), jnp.minimum(step, last)
-    noises = [_noise(x, runs) for x in slopes[: len(_reals(trial[0].measures))]]
+    noises = [_noise(x, runs) for x in slopes[: len(reals(trial[0].measures))]]
     noise = jnp.nan_to_num(jnp.exp(jnp.nanmean(jnp.log(jnp.array(noises)))), nan=_BEND)
     noises += [noise] * (len(slopes) - len(noises))
     # In runs that chose alike every time, a bend shows with no noise at all.
@@ -154,7 +154,8 @@ def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -
     return Search(wanted, search.side, most, 0, 0, least, step, slopes, same, done)
 
 
-def _reals(tree: Any) -> list[Any]:
+def reals(tree: Any) -> list[Any]:
+    """The arrays of real numbers in a pytree."""
     leaves = jax.tree.leaves(tree, is_visits)
     return [x for x in leaves if not is_visits(x) and jnp.issubdtype(x.dtype, jnp.floating)]
 

@@ -134,8 +134,8 @@ def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -
     noises += [noise] * (len(slopes) - len(noises))
     # In runs that chose alike every time, a bend shows with no noise at all.
     bends = (
-        _bend(*tables, shorter, group) / jnp.fmin(own / 2, _BEND)
-        for *tables, own in zip(slopes, search.slopes, values, noises, strict=True)
+        _bend(new, old, x, shorter, group) / jnp.fmin(own / 2, _BEND)
+        for new, old, x, own in zip(slopes, search.slopes, values, noises, strict=True)
         for group in (jnp.ones_like(same), same & search.same)
     )
     bend = jnp.array([0.0, *bends]).max()

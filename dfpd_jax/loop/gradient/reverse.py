@@ -33,6 +33,7 @@ from dfpd_jax.loop.stepping import FORKING
 # If a block's carries take more than this, only some are kept, and the others are found again.
 _MOST_STORED_BYTES = 128 << 20
 _NOTE_BYTES = 32
+_SMALL_BLOCK = 64
 
 
 def pull_back(
@@ -49,9 +50,11 @@ def pull_back(
     still, pull, arrays = jax.vjp(prepare, point, has_aux=True)
     shapes = chosen([x.aval for x in course.begin.body.outputs], [x.lucky for x in course.carry])
     width = (1 + PROBES + SLOTS) * max(1, sum(x.size for x in shapes))
-    count, size = even_blocks(runs, block_length(width))
-    fits = course.length * size * bytes_of(shapes) <= _MOST_STORED_BYTES
-    every = 1 if fits else math.isqrt(course.length)
+    # Smaller blocks cost less than going through the runs once more.
+    room = _MOST_STORED_BYTES // (course.length * max(1, bytes_of(shapes)))
+    most = min(block_length(width), max(room // _SMALL_BLOCK, 1) * _SMALL_BLOCK)
+    count, size = even_blocks(runs, most)
+    every = 1 if size <= room else math.isqrt(course.length)
     require_memory(
         size * ((course.length // every + every) * bytes_of(shapes) + course.length * _NOTE_BYTES),
         f"The gradient of a run of {course.length:,} steps",

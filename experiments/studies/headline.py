@@ -62,7 +62,7 @@ def study(quick):
     shares = xarray.DataArray(seen[SHARE][0], dims=("row", "seed"), name="share of wanted state")
     shares = shares.assign_coords({name: ("row", x) for name, x in settings.items()})
     figure = draw(shares.set_index(row=list(settings)).unstack())
-    if not quick:  # The gradient takes longer to compile than all the rest.
+    if not quick:  # Tuning takes longer than all the rest.
         tuned = dfpd.tune(
             tuning_key,
             lambda key, **factors: -experiment(key, runs=64, **factors)[SHARE],

@@ -126,8 +126,8 @@ def test_a_mixture_follows_a_drifting_gain():
     assert_within_noise(run.states[100:].mean(), 1.0, 0.03)
 
 
-def test_differences_move_dynamics_and_covariances_by_steps_that_suit_them():
-    """An agent that only follows a plan is differenced, and the plan has an exact gradient.
+def test_the_gradient_in_the_dynamics_and_the_noise_is_a_plans_exact_one():
+    """An agent that only follows a plan is sampled, and the plan has an exact gradient.
 
     The noise is so correlated that moving an entry by 5% would leave no covariance.
     """

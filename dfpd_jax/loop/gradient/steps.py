@@ -130,16 +130,15 @@ def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -
     slopes = [slope(search, *x) for x in zip(*map(reals, trial), strict=True)]
     longer, shorter = jnp.maximum(step, last), jnp.minimum(step, last)
     noises = [_noise(x, runs) for x in slopes[: len(reals(trial[0].measures))]]
-    noise = jnp.nan_to_num(jnp.exp(jnp.nanmean(jnp.log(jnp.array(noises)))), nan=_BEND)
-    noises += [noise] * (len(slopes) - len(noises))
+    noise = jnp.nan_to_num(jnp.exp(jnp.nanmean(jnp.log(jnp.array(noises)))), nan=0.3)
     # In runs that chose alike every time, a bend shows with no noise at all.
     bends = (
-        _bend(new, old, x, shorter, group) / jnp.fmin(own / 2, _BEND)
-        for new, old, x, own in zip(slopes, search.slopes, values, noises, strict=True)
+        _bend(new, old, x, shorter, group)
+        for new, old, x in zip(slopes, search.slopes, values, strict=True)
         for group in (jnp.ones_like(same), same & search.same)
     )
     bend = jnp.array([0.0, *bends]).max()
-    straight = longer * jnp.sqrt((1 - (shorter / longer) ** 2) / bend)
+    straight = longer * jnp.sqrt(jnp.minimum(noise, _BEND) * (1 - (shorter / longer) ** 2) / bend)
     most = jnp.where((last > 0) & (bend > 0), jnp.minimum(search.most, straight), search.most)
     near = jax.tree.map(lambda x, y: jnp.where(search.side == 0, x, y), trial[1], trial[0])
     unlike = jnp.minimum(2 * jnp.sqrt(noise), _UNLIKE)

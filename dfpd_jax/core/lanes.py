@@ -284,9 +284,8 @@ def _while(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
     flags = _settled(body, given[n_cond:], carry)[carry]
     (uneven,) = depends(test.jaxpr, given[:n_cond] + flags)
     flags = [flag or uneven for flag in flags]
-    rank = test.out_avals[
-        0
-    ].ndim  # A loop that is under a `vmap` already has a test for each member.
+    # A loop that is under a `vmap` already has a test for each member.
+    rank = test.out_avals[0].ndim
 
     def running(state: list[Any]) -> Any:
         return _replay(test, constants[:n_cond] + _values(state, flags), size)[0].array

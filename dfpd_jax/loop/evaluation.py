@@ -16,13 +16,13 @@ from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.tracing import Hoisted, differentiated_as, hoist, is_numeric
 from dfpd_jax.loop.failures import first_fault, has_failed
-from dfpd_jax.loop.gradient.estimates import Sampler, run_keys
+from dfpd_jax.loop.gradient.estimates import Sampler
 from dfpd_jax.loop.gradient.ticks import trace_ticks
 from dfpd_jax.loop.measuring import measure_run
 from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.scores import Score, build_score, free_of_nan
 from dfpd_jax.loop.spans import Span, as_span
-from dfpd_jax.loop.stepping import admit, ending, prepared, probe, state_width
+from dfpd_jax.loop.stepping import admit, ending, prepared, probe, run_keys, state_width
 from dfpd_jax.loop.visits import is_visits
 
 # The runs' measures, a copy in another order, and their distances from the mean.
@@ -78,7 +78,7 @@ def evaluate(
     key, agent = as_key(key), admit(problem, agent)
     score = compiled(key, problem, agent, runs=runs, span=span)
     if has_failed(score):
-        raise ValueError(_why(run_keys(key, runs), problem, agent, span))
+        raise ValueError(_why(run_keys(key, jnp.arange(runs)), problem, agent, span))
     return score
 
 

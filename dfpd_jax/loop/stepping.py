@@ -110,6 +110,11 @@ def state_width(problem: Any, agent: Agent) -> int:
     return sum(min(x.size, 1000) if is_visits(x) else x.size for x in leaves)
 
 
+def run_keys(key: Array, numbers: Array) -> Array:
+    """The keys of the runs with these `numbers`, which a score and its gradient must share."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+
+
 def episode_key(key: Array, episode: Any) -> Array:
     """The luck of one episode, whatever came before it. The first has that of a plain run."""
     own = derive(derive(key, EPISODES), episode)

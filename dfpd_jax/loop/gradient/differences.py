@@ -17,6 +17,7 @@ from dfpd_jax.core.devices import vmap_over
 from dfpd_jax.core.records import either
 from dfpd_jax.loop.gradient import steps
 from dfpd_jax.loop.gradient.programs import flattened
+from dfpd_jax.loop.stepping import run_keys
 from dfpd_jax.loop.summaries import Measures
 from dfpd_jax.loop.visits import Visits, for_each_time, is_visits
 
@@ -65,7 +66,7 @@ def differences(
             jax.vmap(steps.ends)(searches)[:, :, None] * np.eye(len(guesses), dtype=bool)[:, None]
         )
         offsets = jnp.concatenate([0 * guesses[None], ends.reshape(-1, len(guesses))])
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, number * size + jnp.arange(size))
+        keys = run_keys(key, number * size + jnp.arange(size))
         found = jax.vmap(lambda x: vmap_over(mesh, one, (None, 0))(setup(moved(x)), keys))(offsets)
         found = jax.tree.unflatten(jax.tree.structure(shapes), found)
         return [jax.tree.map(lambda x, i=i: x[i], found) for i in (0, np.s_[1::2], np.s_[2::2])]

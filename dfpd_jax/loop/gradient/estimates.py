@@ -24,6 +24,7 @@ from dfpd_jax.loop.gradient.linear_maps import linear_map
 from dfpd_jax.loop.gradient.reverse import pull_back
 from dfpd_jax.loop.gradient.stretches import chart, chosen, merged
 from dfpd_jax.loop.gradient.ticks import Ticks
+from dfpd_jax.loop.stepping import run_keys
 from dfpd_jax.loop.summaries import Measures, summarise
 
 # Differences in this many scalars cost as much as reverse mode.
@@ -65,7 +66,8 @@ class Sampler:
 
     def _estimate(self, numbers: list[Array], key: Array) -> tuple[Measures, Measures]:
         one = batched_well(lambda *args: self.run(*args)[0], self.width)
-        return summarise(vmap_over(self.mesh, one, (None, 0))(numbers, run_keys(key, self.runs)))
+        keys = run_keys(key, jnp.arange(self.runs))
+        return summarise(vmap_over(self.mesh, one, (None, 0))(numbers, keys))
 
     def _differentiate(self, primals: Any, tangents: Any) -> Any:
         numbers, key = _final(primals[0]), primals[1]
@@ -152,8 +154,3 @@ class Sampler:
         # The cotangents of a score that failed are NaN.
         spoilt = sum((0 * x).sum() for x in given)
         return [x + jnp.asarray(spoilt, x.dtype) for x in found]
-
-
-def run_keys(key: Array, runs: int) -> Array:
-    """`[runs]`, each run's key."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(runs))

@@ -28,7 +28,7 @@ from dfpd_jax.core.totals import across
 from dfpd_jax.loop.gradient.forward import PROBES, Note, Shared, advance, probes_for
 from dfpd_jax.loop.gradient.stretches import Course, Stretch, chosen, partly
 from dfpd_jax.loop.gradient.twins import SLOTS
-from dfpd_jax.loop.stepping import FORKING
+from dfpd_jax.loop.stepping import FORKING, run_keys
 
 # If a block's carries take more than this, only some are kept, and the others are found again.
 _MOST_STORED_BYTES = 128 << 20
@@ -68,7 +68,7 @@ def pull_back(
         probes = jax.vmap(push)(probes_for(derive(derive(key, FORKING), number), point))
         run = functools.partial(_one_run, course, list(map(Shared, arrays, probes)), runs, every)
         places = number * size + jnp.arange(size)
-        lanes = jax.vmap(jax.random.fold_in, (None, 0))(key, places), places < runs
+        lanes = run_keys(key, places), places < runs
         found = vmap_last(run, lanes) if width <= MAX_WIDTH else jax.vmap(run)(*lanes)
         return jax.tree.map(lambda x: x[0] / runs, found)
 

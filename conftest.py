@@ -25,11 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Chooses the quicker code generator. Other releases of XLA may abort on these flags."""
+    """Declares the mark for optimised code."""
     config.addinivalue_line("markers", "heavy: computes enough to need optimised code")
-    if not config.getoption("--optimise") and jax.__version__.startswith("0.10."):
-        flags = "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"
-        os.environ.setdefault("XLA_FLAGS", flags)
 
 
 def pytest_collection_modifyitems(items):

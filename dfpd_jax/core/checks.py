@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ import numpy as np
 from dfpd_jax.core.records import is_traced, map_values
 from dfpd_jax.core.reductions import all_true
 from dfpd_jax.core.timing import is_varying, step_shape, unwrap
-
-T = TypeVar("T")
 
 
 class Checks:
@@ -65,7 +63,7 @@ class Checks:
         self.entries(name, x, lambda a: (a >= 0) & (a < np.inf), "be finite and not negative")
 
 
-def spoil(tree: T, valid: Any) -> T:
+def spoil[T](tree: T, valid: Any) -> T:
     """Makes the leaves of `tree` NaN unless `valid`. A product spoils their gradients as well."""
 
     def scale(x: Any) -> Any:

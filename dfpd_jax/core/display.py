@@ -51,7 +51,7 @@ def summary(describe: Callable[[Any], Iterable[str]]) -> Callable[[Any], str]:
                     f"{next(lines)}\nNOT CONVERGED: make the call outside jit and vmap to see why."
                 )
             return "\n".join(lines)
-        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        except AttributeError, LookupError, RuntimeError, TypeError, ValueError:
             return outline(result)
 
     return show
@@ -178,7 +178,7 @@ def table(
     widths[0] *= -1
     yield ""
     for row in zip(*cells, strict=True):
-        yield "  ".join([*map(_pad, row, widths), *[_MORE] * more])
+        yield "  ".join([*map(_pad, row, widths, strict=True), *[_MORE] * more])
     if len(labels) > ROWS:
         yield f"{_MORE} and {len(labels) - ROWS:,} more"
 
@@ -188,7 +188,7 @@ def cells(values: Any, errors: Any = None, *index: Any) -> list[str]:
     shown = corner(values, slice(ROWS), *index)
     if errors is None:
         return list(map(entries, shown))
-    return list(map(number, shown, corner(errors, slice(ROWS), *index)))
+    return list(map(number, shown, corner(errors, slice(ROWS), *index), strict=True))
 
 
 def matrix(

@@ -55,7 +55,7 @@ class Options:
         for name in NUMBERS:
             check_range(checks, name, getattr(self, name))
 
-    def with_numbers(self, numbers: dict[str, Any]) -> "Options":
+    def with_numbers(self, numbers: dict[str, Any]) -> Options:
         """These options alone, with other values for some of the `NUMBERS`."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
         # XLA would fold a constant into the plan, and round it otherwise than an agent's own.

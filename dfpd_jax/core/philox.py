@@ -29,7 +29,7 @@ def _product(x: Array, multiplier: int) -> tuple[Array, Array]:
 def _encrypt(key: Array, a: Any, b: Any, c: Any, d: Any) -> tuple[Array, Array, Array, Array]:
     first, second = key[0], key[1]
     for _ in range(_ROUNDS):
-        (high_a, low_a), (high_c, low_c) = map(_product, (a, c), _MULTIPLIERS)
+        (high_a, low_a), (high_c, low_c) = map(_product, (a, c), _MULTIPLIERS, strict=True)
         a, b, c, d = high_c ^ b ^ first, low_c, high_a ^ d ^ second, low_a
         first, second = first + _INCREMENTS[0], second + _INCREMENTS[1]
     return a, b, c, d

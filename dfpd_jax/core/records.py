@@ -2,13 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
@@ -22,7 +20,7 @@ def indices(**options: Any) -> Any:
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(static, indices))
-def record(cls: type[T]) -> type[T]:
+def record[T](cls: type[T]) -> type[T]:
     """Makes a class a frozen, keyword-only dataclass and registers it as a pytree.
 
     Use it on your own agents, learners and problems, so that `jit`, `vmap` and `grad` reach their
@@ -88,7 +86,7 @@ def float_dtype(tree: Any) -> Any:
     return jnp.promote_types(jnp.result_type(float, *floats), jnp.float32)
 
 
-def map_values(function: Callable[..., Any], tree: T, *others: Any) -> T:
+def map_values[T](function: Callable[..., Any], tree: T, *others: Any) -> T:
     """Like `jax.tree.map`, but leaves alone the leaves that are declared as indices."""
     flags = jax.tree.unflatten(jax.tree.structure(tree), are_indices(tree))
     return jax.tree.map(
@@ -96,16 +94,16 @@ def map_values(function: Callable[..., Any], tree: T, *others: Any) -> T:
     )
 
 
-def either(first: Any, a: T, b: T) -> T:
+def either[T](first: Any, a: T, b: T) -> T:
     """`a` if `first`, and otherwise `b`, for a flag that may be traced."""
     return jax.tree.map(lambda x, y: jnp.where(first, x, y), a, b)
 
 
-def detached(tree: T) -> T:
+def detached[T](tree: T) -> T:
     """`tree` with copies of its NumPy arrays, which their owner may yet change."""
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
 
 
-def cast(tree: T, dtype: Any) -> T:
+def cast[T](tree: T, dtype: Any) -> T:
     """Converts every leaf of `tree` but its indices to an array of `dtype`."""
     return map_values(lambda x: jnp.asarray(x, dtype), tree)

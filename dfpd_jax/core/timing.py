@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.core.records import as_numbers, axis_labels, detached, record, static
-
-T = TypeVar("T")
 
 
 @record
@@ -90,7 +88,7 @@ def common_duration(**trees: Any) -> int | None:
     return steps
 
 
-def at_time(tree: T, t: Any) -> T:
+def at_time[T](tree: T, t: Any) -> T:
     """Replaces everything that varies in `tree` by its value at step `t`, or at its last step."""
 
     def select(x: Any) -> Any:
@@ -101,7 +99,7 @@ def at_time(tree: T, t: Any) -> T:
     return jax.tree.map(select, tree, is_leaf=is_varying)
 
 
-def over_time(function: Callable[..., T], *trees: Any) -> Callable[[Any], T]:
+def over_time[T](function: Callable[..., T], *trees: Any) -> Callable[[Any], T]:
     """Turns a function of one instant into one of time. It runs only once if nothing varies."""
     if durations(trees=trees):
         return lambda t: function(*at_time(trees, t))

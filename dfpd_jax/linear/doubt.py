@@ -54,7 +54,7 @@ def rests_on_rounding(stage: Stage, frame: Frame, curvature: Array, result: Back
         slopes = 2 * product(into.T, curvature, identity + change, moments, moves.T)
         return slopes, (errors[:, len(own) :] * abs(product(feedback, into).T)).sum()
 
-    both = map(effects, result.loop.changes, (result.soft_rule, result.free_rule))
-    slopes, blur = map(lambda x, y: stage.weight * x + (1 - stage.weight) * y, *both)
+    both = map(effects, result.loop.changes, (result.soft_rule, result.free_rule), strict=True)
+    slopes, blur = map(lambda x, y: stage.weight * x + (1 - stage.weight) * y, *both, strict=True)
     # A loop that is left to drift may have no moments. The test of stability judges that.
     return jnp.nan_to_num(stage.gamma * (abs(slopes) * errors).sum()) + blur > _MOST_DOUBT

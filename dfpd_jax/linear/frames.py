@@ -30,7 +30,7 @@ class Frame:
     back: Array
 
     @classmethod
-    def plain(cls, like: Array) -> "Frame":
+    def plain(cls, like: Array) -> Frame:
         """The states as they are given, for forms with the shape and the type of `like`."""
         identity = jnp.eye(len(like), dtype=like.dtype)
         return cls(into=identity, back=identity)
@@ -44,7 +44,7 @@ class Frame:
         curvatures = diagonal(self.unframed(lax.stop_gradient(form)))[1:]
         return RANK_ULPS * jnp.finfo(form.dtype).eps * abs(curvatures)
 
-    def follow(self, form: Array) -> tuple["Frame", Array, Array]:
+    def follow(self, form: Array) -> tuple[Frame, Array, Array]:
         """A frame that suits the value `form`, the value in it, and whether this one still does."""
         own, noise = lax.stop_gradient(form)[1:, 1:], self.noise(form)
         units = jnp.sqrt(abs(diagonal(own)) + noise)

@@ -104,7 +104,7 @@ class Regression:
         """Learns from one transition, and then forgets."""
         return _update(self, belief, *self._transition(state, action, next_state))
 
-    def with_forgetting(self, forgetting: Any) -> "Regression":
+    def with_forgetting(self, forgetting: Any) -> Regression:
         """The same learner with another forgetting factor."""
         return dataclasses.replace(self, forgetting=forgetting)
 

@@ -50,7 +50,7 @@ class Jumps:
     leak: Any = 0.0
 
     @classmethod
-    def of(cls, weight: Array, soft: Array, free: Array, A: Any = 0.0) -> "Jumps":
+    def of(cls, weight: Array, soft: Array, free: Array, A: Any = 0.0) -> Jumps:
         """The loop that follows `A + soft` with probability `weight`, and otherwise `A + free`."""
         own = A - jnp.eye(len(soft), dtype=soft.dtype)
         return cls(weight=weight, changes=(own + soft, own + free))
@@ -71,15 +71,15 @@ class Jumps:
         change = self.mean_change
         return (jnp.eye(len(change), dtype=change.dtype) + change) * (1 - self.leak) ** 0.5
 
-    def adjoint(self) -> "Jumps":
+    def adjoint(self) -> Jumps:
         """The map that takes a quadratic value one step back."""
         return dataclasses.replace(self, changes=tuple(x.T for x in self.changes))
 
-    def discounted(self, leak: Any) -> "Jumps":
+    def discounted(self, leak: Any) -> Jumps:
         """This map times `1 - leak`."""
         return dataclasses.replace(self, leak=self.leak + (1 - self.leak) * leak)
 
-    def in_units(self, units: Array) -> "Jumps":
+    def in_units(self, units: Array) -> Jumps:
         """The same map, for moments that are divided by `outer(units, units)`."""
         ratios = units[None] / units[:, None]
         return dataclasses.replace(self, changes=tuple(x * ratios for x in self.changes))

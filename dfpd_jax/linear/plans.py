@@ -42,7 +42,7 @@ class Quadratic:
     origin: Array
 
     @classmethod
-    def of(cls, form: Array, frame: Frame, origin: Array) -> "Quadratic":
+    def of(cls, form: Array, frame: Frame, origin: Array) -> Quadratic:
         """The function `z @ form @ z / 2` of the frame's coordinates z."""
         form = frame.unframed(form)
         return cls(curvature=form[1:, 1:], slope=form[1:, 0], level=form[0, 0] / 2, origin=origin)

@@ -127,7 +127,7 @@ class Problem:
         require_methods("An agent", agent, "init", "act", "update")
         return Blinkered(agent=agent, seen=self.size.states)
 
-    def prepare(self) -> "World | Problem":
+    def prepare(self) -> World | Problem:
         """What a simulation runs. A subclass keeps its own methods."""
         return self.world() if type(self) is Problem else self
 

@@ -70,7 +70,7 @@ class Stage:
         """`[U]`, true for the inputs whose ideal variance is finite."""
         return diagonal(self.effort[-len(self.usual) :]) != 0
 
-    def within(self, frame: Frame) -> "Stage":
+    def within(self, frame: Frame) -> Stage:
         """The same step, with the frame's coordinates as z."""
         into, back = frame.into, frame.back
         return dataclasses.replace(

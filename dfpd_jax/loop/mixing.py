@@ -128,7 +128,7 @@ class Mixture:
             factors=factors,
         )
 
-    def with_forgetting(self, forgetting: Any) -> "Mixture":
+    def with_forgetting(self, forgetting: Any) -> Mixture:
         """The same mixture, with this forgetting factor for all its learners."""
         learners = tuple(with_forgetting(learner, forgetting) for learner in self.learners)
         return dataclasses.replace(self, learners=learners, imposed=forgetting)

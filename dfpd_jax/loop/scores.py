@@ -38,7 +38,7 @@ class Score:
     """
 
     measures: dict[str, Array]
-    error: "Score | None"
+    error: Score | None
     converged: Any
     axes: Axes = static(repr=False)
     runs: int | None = static()

@@ -7,7 +7,7 @@ from before it, and learns it again: with a factor of 1 for the view, and then w
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,6 @@ from dfpd_jax.core.precision import require_held
 from dfpd_jax.core.records import as_numbers, is_traced, record, static
 from dfpd_jax.loop.mixing import without_forgetting
 from dfpd_jax.loop.protocols import Learner
-
-T = TypeVar("T")
 
 _NAMES = *NUMBERS, "forgetting"
 _TABLE_AXES = dict.fromkeys(("weight", "model_weight", "rule_weight"), ("state",)) | {
@@ -96,7 +94,7 @@ class Lesson:
 
         return View(**seen, surprise=self._or(jnp.zeros((), dtype), surprise))
 
-    def _or(self, default: T, function: Callable[[], T]) -> T:
+    def _or[T](self, default: T, function: Callable[[], T]) -> T:
         # A `where` would let a NaN derivative through from the place holder, and a concrete `cond`
         # would be compiled at each step of a live loop.
         if is_traced(self.happened):
@@ -109,7 +107,7 @@ class _Whole:
     value: int = static()
 
 
-def held(settings: T) -> T:
+def held[T](settings: T) -> T:
     """`settings` with its Python integers kept from tracing, as a module's sizes and flags need."""
     return jax.tree.map(lambda x: _Whole(value=x) if isinstance(x, int) else x, settings)
 

@@ -75,7 +75,7 @@ def time_average(step: Step, start: Any, steps: int) -> tuple[Any, Any]:
     totals = [None if is_visits(x) and x.size > most else _empty(x) for x in shapes]
     first: Any = jnp.int32(0), start, totals
     (_, last, totals), listed = jax.lax.scan(advance, first, length=steps)
-    return last, jax.tree.unflatten(structure, map(mean, shapes, totals, listed))
+    return last, jax.tree.unflatten(structure, map(mean, shapes, totals, listed, strict=True))
 
 
 def each_step(step: Step, start: Any, steps: int) -> tuple[Any, Any]:

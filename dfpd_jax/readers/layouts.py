@@ -97,7 +97,9 @@ class Layout:
             return losses
         matrices = self.matrices(name, table)
         _require_size(name, (matrices[0].shape[0], len(matrices)), size)
-        return np.stack(list(map(_row_means, self.matrices("model", model), matrices)), axis=1)
+        return np.stack(
+            list(map(_row_means, self.matrices("model", model), matrices, strict=True)), axis=1
+        )
 
 
 def find_layout(model: Any, axes: Any, others: Iterable[Any] = ()) -> Layout:

@@ -49,7 +49,7 @@ class Numbering:
         try:
             for axis, digit in zip(self._axes, _digits(self._space, element), strict=True):
                 number = number * len(axis) + axis.index(digit)
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             raise ValueError(
                 f"The environment returned {element!r:.80}, which is outside its space."
             ) from None

@@ -27,7 +27,7 @@ class Chunk(NamedTuple):
     counts: np.ndarray
     values: list[np.ndarray]
 
-    def rows(self, index: Any) -> "Chunk":
+    def rows(self, index: Any) -> Chunk:
         """Some of the rows."""
         return jax.tree.map(lambda x: x[index], self)
 
@@ -68,7 +68,7 @@ class Gaps:
         self._starts, self._stops = self._starts[kept], self._stops[kept]
         return chunk.rows(new)
 
-    def within(self, start: int, stop: int) -> "Backlog":
+    def within(self, start: int, stop: int) -> Backlog:
         """The missing runs whose numbers are from `start` up to `stop`."""
         starts, stops = np.clip([self._starts, self._stops], start, stop)
         return Backlog(stops, np.cumsum(stops - starts))

@@ -138,7 +138,7 @@ class Space:
 
     def confine(self, point: Point) -> Point:
         """`Range.confine` for each leaf."""
-        return list(map(Range.confine, self.ranges, point))
+        return list(map(Range.confine, self.ranges, point, strict=True))
 
     def free_units(self, point: Point, slope: Point) -> list[np.ndarray]:
         """For each entry, its leaf's unit here or at the start, or 0 if it is held at a bound."""
@@ -188,7 +188,7 @@ def _read_range(name: str, pair: Any) -> Range:
         limits = Range(
             -math.inf if low is None else float(low), math.inf if high is None else float(high)
         )
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         limits = Range(math.nan, math.nan)
     if not limits.low < limits.high:
         raise ValueError(

@@ -94,7 +94,7 @@ def _stacked(values: Any) -> np.ndarray | None:
     listed = isinstance(values, list | tuple)
     try:
         arrays = list(map(np.asarray, values if listed else [values]))
-    except (TypeError, ValueError):  # Random keys and ragged sequences are not NumPy's to hold.
+    except TypeError, ValueError:  # Random keys and ragged sequences are not NumPy's to hold.
         return None
     plain = all(x.dtype.kind in "iuf" and x.shape == arrays[0].shape for x in arrays)
     if not plain or (listed and any(isinstance(x, enum.Enum) for x in values)):

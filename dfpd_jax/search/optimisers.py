@@ -139,7 +139,7 @@ class Driver:
         change, inner = self._optimizer.update(slope, inner, seen, **extras)
         change = jax.tree.map(lambda x, y: y.reshape(x.shape), held, change)
         if isinstance(held, optax.LookaheadParams):
-            return optax.LookaheadParams(*map(move, held, change)), inner
+            return optax.LookaheadParams(*map(move, held, change, strict=True)), inner
         return move(held, change), inner
 
     @staticmethod

@@ -1,15 +1,12 @@
 """Which attempts are worth going on with, whether any is gaining, and whether one has strayed."""
 
 import collections
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from dfpd_jax.search.compiling import rows_of
 from dfpd_jax.search.converging import exceeds
 from dfpd_jax.search.objectives import Point
-
-T = TypeVar("T")
 
 _WINDOW = 10
 _LAG = 5
@@ -93,7 +90,7 @@ class Race:
         return (ranks < count) | (len(self._values) < _WINDOW)
 
 
-class Lifeline(Generic[T]):
+class Lifeline[T]:
     """The way back to a lone attempt's best stretch of steps.
 
     Noise can carry a parameter onto level ground, such as a temperature at which an agent is

@@ -103,7 +103,7 @@ def _load(request: Request) -> tuple[dfpd.Problem, str, dict[str, Any]]:
 
 def _alike(one: Any, other: Any) -> bool:
     ones, others = jax.tree.leaves(one), jax.tree.leaves(other)
-    return len(ones) == len(others) and all(map(np.array_equal, ones, others))
+    return len(ones) == len(others) and all(map(np.array_equal, ones, others, strict=True))
 
 
 def _sizes(ideal: dfpd.Ideal, costs: np.ndarray) -> tuple[float, float]:

@@ -40,7 +40,7 @@ class Range:
     fraction: bool = False
 
     @classmethod
-    def fixed(cls, value: float) -> "Range":
+    def fixed(cls, value: float) -> Range:
         """A setting that is not searched."""
         return cls(usual=value, likely=(value, value), limits=(value, value))
 
@@ -129,7 +129,7 @@ def search(
         settings = np.stack([x.value(places[..., i]) for i, x in enumerate(ranges)], -1)
         found = losses(settings.reshape(2 * count, -1), seeds).reshape(2, count, seeds)
         distances = (abs(places - usual) / width).sum(-1)
-        winners = [0, 1], list(map(_winner, found, distances))
+        winners = [0, 1], list(map(_winner, found, distances, strict=True))
         previous, best = best, places[winners][:, None]
         moved = (abs(best - previous) / width).mean(-1, keepdims=True)
         scatter = np.clip(moved, _LEAST_SCATTER * scatter, _MOST_SCATTER)

@@ -79,7 +79,7 @@ class Ideal:
 
     def in_order(
         self, state_names: Sequence[Any] | None, action_names: Sequence[Any] | None = None
-    ) -> "Ideal":
+    ) -> Ideal:
         """The same aims with their tables in the order of these names, and holding them.
 
         Where the ideal has no names its tables stay as they are, and None keeps its own order.
@@ -99,7 +99,7 @@ class Ideal:
         moved |= {"state_names": wanted.states, "action_names": wanted.actions}
         return dataclasses.replace(self, **moved, terminal_states=terminal)
 
-    def matched(self, other: Any, options: dict[str, Any]) -> tuple["Ideal", dict[str, Any]]:
+    def matched(self, other: Any, options: dict[str, Any]) -> tuple[Ideal, dict[str, Any]]:
         """This ideal in the order of a model or a learner, and `options` in that order too."""
         wanted = names_of(other).filled(names_of(self))
         for name, x in options.items():

@@ -183,7 +183,7 @@ class Dirichlet:
         _check_transition(belief, state, action, next_state)
         return _update(self, belief, state, action, next_state)
 
-    def with_forgetting(self, forgetting: Any) -> "Dirichlet":
+    def with_forgetting(self, forgetting: Any) -> Dirichlet:
         """The same learner with another forgetting factor, a scalar or `[S, A]`."""
         return dataclasses.replace(self, forgetting=forgetting, remainder=remainder(forgetting))
 
@@ -254,7 +254,7 @@ def _slot(belief: Belief, state: Any, action: Any, next_state: Any) -> Any:
 @jax.jit
 def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     place = *transition[:2], _slot(belief, *transition)
-    marks = map(one_hot, place, belief.prior.shape)
+    marks = map(one_hot, place, belief.prior.shape, strict=True)
     # As floats, and not as booleans, the marks vectorise.
     state, action, slot = (computed_once(x.astype(belief.evidence.dtype)) for x in marks)
     seen = state[:, None, None] * action[None, :, None] * slot[None, None]

@@ -192,7 +192,9 @@ def _net_flow(world: World, chain: SparseChain, x: Array) -> Array:
         spare = (ended.sum() - restarts.sum()) * one_hot(world.start.argmax(), len(x))
         return change - ended + restarts + spare
 
-    coarse, fine = map(net, *(_split(part, abs(x).sum()) for part in (flows, ending * world.start)))
+    coarse, fine = map(
+        net, *(_split(part, abs(x).sum()) for part in (flows, ending * world.start)), strict=True
+    )
     return coarse + fine
 
 

@@ -22,7 +22,7 @@ class Names(NamedTuple):
     states: tuple[str, ...] | None = None
     actions: tuple[str, ...] | None = None
 
-    def filled(self, other: "Names") -> "Names":
+    def filled(self, other: Names) -> Names:
         """These names, and `other`'s where there are none."""
         return Names(self.states or other.states, self.actions or other.actions)
 

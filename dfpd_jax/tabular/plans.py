@@ -71,7 +71,7 @@ class Rules:
     model_share: Array | None = None
 
     @classmethod
-    def of(cls, result: Backup, soft_rule: Array, free_rule: Array) -> "Rules":
+    def of(cls, result: Backup, soft_rule: Array, free_rule: Array) -> Rules:
         """The tables of one backup, given its rules with their ties settled."""
         weight, split = result.optimal_weight, result.split
         share = (
@@ -196,7 +196,7 @@ class Plan:
         check_instant(t, 0, self.size[0], self.horizon)
         return _rule_at(self, t)
 
-    def ready(self) -> "Plan":
+    def ready(self) -> Plan:
         """The same plan with its rules worked out, unless they are large."""
         if isinstance(self.source, Rules) or 2 * self._rule_bytes > _MOST_READY_BYTES:
             return self

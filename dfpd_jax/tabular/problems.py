@@ -131,7 +131,7 @@ class Problem:
             )
         return agent
 
-    def prepare(self) -> "World | Problem":
+    def prepare(self) -> World | Problem:
         """What a simulation runs: the tables, worked out once. A subclass keeps its own methods."""
         return self.world() if type(self) is Problem else self
 

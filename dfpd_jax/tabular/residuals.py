@@ -36,7 +36,7 @@ class Values(NamedTuple):
     low: Array
     gain: Array
 
-    def moved(self, stage: Stage, change: Array, common: Any, last: Any = False) -> "Values":
+    def moved(self, stage: Stage, change: Array, common: Any, last: Any = False) -> Values:
         """The values after a `change`, and after taking `common` off every residual."""
         high, low = _added(self.high, self.low, computed_once(jnp.where(stage.pinned, 0, change)))
         gain = self.gain

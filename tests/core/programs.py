@@ -94,7 +94,7 @@ def program(seed, dtype):
             operation = list(operations(rng, a, b, [n, n, 2][rng.integers(3)]))[i]
             try:
                 results[i] = operation()
-            except (TypeError, IndexError, ValueError):  # Not defined for this dtype or shape.
+            except TypeError, IndexError, ValueError:  # Not defined for this dtype or shape.
                 continue
             if isinstance(results[i], jax.Array) and jax.typeof(results[i]) == jax.typeof(x):
                 pool.append(results[i])

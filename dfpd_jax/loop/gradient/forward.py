@@ -117,7 +117,10 @@ def _probed(
 
     def smooth(arrays: list[Any]) -> Any:
         played = stretch.play(arrays)
-        scales = [played.levers[:0], *map(sites.scales, stretch.marks, played.operands)]
+        scales = [
+            played.levers[:0],
+            *map(sites.scales, stretch.marks, played.operands, strict=True),
+        ]
         pair = jnp.stack([played.levers, jnp.concatenate(scales, dtype=played.levers.dtype)])
         return (chosen(played.carry, moves), pair), played
 

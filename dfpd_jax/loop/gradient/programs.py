@@ -53,7 +53,7 @@ class Program:
             known.update(zip(operation.outvars, results, strict=True))
         return read(self.outputs)
 
-    def split(self, count: int) -> tuple["Program", "Program"]:
+    def split(self, count: int) -> tuple[Program, Program]:
         """The work that needs only the first `count` inputs, and the rest.
 
         The second program takes the outputs of the first, and then the other inputs.

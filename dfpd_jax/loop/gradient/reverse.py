@@ -66,7 +66,9 @@ def pull_back(
             return jax.jvp(prepare, (point,), (probe,), has_aux=True)[1]
 
         probes = jax.vmap(push)(probes_for(derive(derive(key, FORKING), number), point))
-        run = functools.partial(_one_run, course, list(map(Shared, arrays, probes)), runs, every)
+        run = functools.partial(
+            _one_run, course, list(map(Shared, arrays, probes, strict=True)), runs, every
+        )
         places = number * size + jnp.arange(size)
         lanes = run_keys(key, places), places < runs
         found = vmap_last(run, lanes) if width <= MAX_WIDTH else jax.vmap(run)(*lanes)

@@ -75,10 +75,14 @@ class Stretch:
                 operands[i] = given
                 if steep and steep[i] is not None:
                     results = [sites.flattened_if(steep[i], given)]
-            return results if option is None else list(map(changed, operation.outvars, results))
+            return (
+                results
+                if option is None
+                else list(map(changed, operation.outvars, results, strict=True))
+            )
 
         *carry, reward = self.body(arrays, apply)
-        levers = [jnp.zeros(0, reward.dtype), *map(sites.levers, self.marks, operands)]
+        levers = [jnp.zeros(0, reward.dtype), *map(sites.levers, self.marks, operands, strict=True)]
         return Played(carry, reward, jnp.concatenate(levers, dtype=reward.dtype), operands)
 
 

@@ -20,8 +20,8 @@ from jax.extend.core import Literal
 
 from dfpd_jax.core.choices import MARKS
 from dfpd_jax.core.reductions import once, plus, stored
-from dfpd_jax.core.totals import across, lazy_totals, total_of
-from dfpd_jax.core.tracing import CALLS, called, depends, is_partitionable
+from dfpd_jax.core.totals import across, dealt, gathered, lazy_totals, total_of
+from dfpd_jax.core.tracing import CALLS, called, carried, depends, is_partitionable, settled
 
 _ELEMENTWISE = frozenset(
     {"add", "add_any", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min", "clamp"}
@@ -128,6 +128,10 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
         return inputs
     if primitive is across:
         return [_Value(total_of(inputs[0], size), False)]
+    if primitive is gathered:
+        return [_Value(_spread(inputs[0], size), False)]
+    if primitive is dealt:
+        return [_Value(inputs[0].array, True)]
     if not any(x.batched for x in inputs):
         return [_Value(x, False) for x in bind(*(x.array for x in inputs))]
     if primitive is once:
@@ -206,30 +210,10 @@ def _arrays(values: Sequence[_Value], batched: Sequence[bool], size: int) -> lis
     return [_spread(x, size) if flag else x.array for x, flag in zip(values, batched, strict=True)]
 
 
-def _settled(body: Any, flags: Sequence[bool], carry: slice) -> list[bool]:
-    """Which inputs of a loop's body are batched, once the batch has spread through the `carry`."""
-    flags = list(flags)
-    while True:
-        grown = [a or b for a, b in zip(flags[carry], depends(body.jaxpr, flags), strict=False)]
-        if grown == flags[carry]:
-            return flags
-        flags[carry] = grown
-
-
 def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
-    body = equation.params["jaxpr"]
-
-    # Only scanned arrays gain an axis. The parameters that count them differ between JAX releases.
-    def unscanned(outer: Any, inner: Any) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    n_carry = unscanned(equation.outvars, body.jaxpr.outvars)
-    n_fixed = unscanned(equation.invars, body.jaxpr.invars)
-    carry = slice(n_fixed - n_carry, n_fixed)
-    constants = _plain(inputs[: carry.start])
-
-    flags = _settled(body, [x.batched for x in inputs], carry)
-    out_flags = flags[carry] + depends(body.jaxpr, flags)[n_carry:]
+    body, carry = equation.params["jaxpr"], carried(equation)
+    constants, n_carry = _plain(inputs[: carry.start]), carry.stop - carry.start
+    flags, out_flags = settled(body, [x.batched for x in inputs], carry)
 
     def step(state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         values = constants + _values(state + xs, flags[carry.start :])
@@ -238,7 +222,7 @@ def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
 
     options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
     start = _arrays(inputs[carry], flags[carry], size)
-    state, ys = lax.scan(step, start, [x.array for x in inputs[n_fixed:]], **options)
+    state, ys = lax.scan(step, start, [x.array for x in inputs[carry.stop :]], **options)
     return _values(state + ys, out_flags)
 
 
@@ -281,7 +265,7 @@ def _while(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
     test, body = params["cond_jaxpr"], params["body_jaxpr"]
     constants, given = _plain(inputs[:n_fixed]), [x.batched for x in inputs]
     carry = slice(params["body_nconsts"], None)
-    flags = _settled(body, given[n_cond:], carry)[carry]
+    flags = settled(body, given[n_cond:], carry)[1]
     (uneven,) = depends(test.jaxpr, given[:n_cond] + flags)
     flags = [flag or uneven for flag in flags]
     # A loop that is under a `vmap` already has a test for each member.

@@ -1,12 +1,13 @@
-"""Sums over the members of a batch, which never hold each member's term if that is large.
+"""What the members of a batch do together: sums over them all, and sight of each other's values.
 
-The gradient in a layer's weights is an outer product for each run, and one matrix product for all.
-So the sum is moved back through the linear operations that led to it.
+A sum never holds each member's term if that is large. The gradient in a layer's weights is an outer
+product for each run, and one matrix product for all. So the sum is moved back through the linear
+operations that led to it.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,43 @@ from jax.interpreters import batching
 across = Primitive("dfpd_across")
 across.def_abstract_eval(lambda x: x)
 batching.primitive_batchers[across] = lambda args, axes: (args[0].sum(axes[0]), None)
+
+# Every member's first argument, along a new last axis. The second is the member's number.
+gathered = Primitive("dfpd_gathered")
+gathered.def_abstract_eval(lambda x, _, size: jax.core.ShapedArray((*x.shape, size), x.dtype))
+batching.primitive_batchers[gathered] = lambda args, axes, size: (
+    jnp.moveaxis(batching.bdim_at_front(args[0], axes[0], size), 0, -1),
+    None,
+)
+# The reverse: each member's own part of an array that they all share.
+dealt = Primitive("dfpd_dealt")
+dealt.def_abstract_eval(lambda x, _: jax.core.ShapedArray(x.shape[:-1], x.dtype))
+batching.primitive_batchers[dealt] = lambda args, _: (args[0], args[0].ndim - 1)
+
+
+class Lane(NamedTuple):
+    """One member of a batch of `size`, which can see the others."""
+
+    number: Array
+    size: int
+
+    def pool(self, x: Array) -> Array:
+        """Every member's `x` in one vector, along which the members run fastest."""
+        return gathered.bind(x, self.number, size=self.size).ravel()
+
+    def share(self, pooled: Array) -> Array:
+        """This member's part of such a vector."""
+        return dealt.bind(pooled.reshape(-1, self.size), self.number)
+
+    def borrow[T](self, tree: T, member: Array) -> T:
+        """Another member's `tree`."""
+
+        def leaf(x: Array) -> Array:
+            table = gathered.bind(x, self.number, size=self.size)
+            return table.at[..., member].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        return jax.tree.map(leaf, tree)
+
 
 _MOVES = "reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "split", "rev", "neg"
 _SUMS = "add", "add_any", "sub", "concatenate", "pad", "reduce_sum"

@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 
 from dfpd_jax.core.choices import MARKS
-from dfpd_jax.core.totals import across
+from dfpd_jax.core.totals import across, gathered
 
 # Primitives that only call another jaxpr, also under `vmap`, and the parameter that holds it.
 CALLS = {
@@ -101,7 +101,7 @@ def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
 
     for equation in jaxpr.eqns:
         flags = read(equation.invars)
-        if equation.primitive is across:  # All members of a batch share its result.
+        if equation.primitive in (across, gathered):  # All members of a batch share its result.
             flags = [False]
         elif equation.primitive in MARKS:
             flags = flags[:1]
@@ -110,10 +110,35 @@ def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
         elif equation.primitive.name == "cond" and not flags[0]:
             ways = (depends(branch.jaxpr, flags[1:]) for branch in equation.params["branches"])
             flags = [any(marks) for marks in zip(*ways, strict=True)]
+        elif equation.primitive.name == "scan" and any(flags):
+            flags = settled(equation.params["jaxpr"], flags, carried(equation))[1]
         else:
             flags = [any(flags)] * len(equation.outvars)
         reached.update(var for var, flag in zip(equation.outvars, flags, strict=True) if flag)
     return read(jaxpr.outvars)
+
+
+def carried(scan: Any) -> slice:
+    """Which of a scan's inputs are its carry."""
+    body = scan.params["jaxpr"].jaxpr
+
+    # Only scanned arrays gain an axis. The parameters that count them differ between JAX releases.
+    def unscanned(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    end = unscanned(scan.invars, body.invars)
+    return slice(end - unscanned(scan.outvars, body.outvars), end)
+
+
+def settled(body: Any, marked: Sequence[bool], carry: slice) -> tuple[list[bool], list[bool]]:
+    """Which inputs and results of a loop's body are marked, once that has spread by the `carry`."""
+    flags = list(marked)
+    while True:
+        results = depends(body.jaxpr, flags)
+        grown = [a or b for a, b in zip(flags[carry], results, strict=False)]
+        if grown == flags[carry]:
+            return flags, grown + results[len(grown) :]
+        flags[carry] = grown
 
 
 def unfolded(tree: Any) -> Any:

@@ -12,10 +12,6 @@ from dfpd_jax.core.kernels import evenly, inverse, log_or_zero
 from dfpd_jax.core.reductions import row_min, row_sum
 from dfpd_jax.tabular.stages import Stage
 
-# Near a tie between two states for the least cost, each has a part in the values' scale. At half
-# their true sharpness, a gap over that scale is nearly odd about its zero, and so nearly straight.
-_BLUR = 0.5
-
 
 class Contest(NamedTuple):
     """How the actions compare, `[A]`.
@@ -80,7 +76,10 @@ def value_growth(stage: Stage) -> Array:
     counted = stage.counted.mean()
     change = log_or_zero(counted)
     if stage.pointer == "optimal":
-        least = -jax.nn.logsumexp(-_BLUR * row_min(stage.cost)) / _BLUR
+        costs = row_min(stage.cost)
+        lead = jnp.where(costs > costs.min(), costs, np.inf).min() - costs.min()
+        # Where two states trade places as the cheapest, this makes a gap about straight in `lead`.
+        least = costs.min() + jnp.arcsinh(jnp.where(lead < np.inf, lead, 0) / 2)
         rest = 1 - jax.lax.stop_gradient(jax.nn.sigmoid(jax.scipy.special.logit(counted) - least))
         change = rest * (change - least)
     return 1 + (change - jax.lax.stop_gradient(change))

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.sampling import derive
-from dfpd_jax.loop.gradient import lifetimes, sites, twins
+from dfpd_jax.core.totals import Lane
+from dfpd_jax.loop.gradient import lifetimes, lottery, sites, twins
 from dfpd_jax.loop.gradient.stretches import Course, Played, Stretch, chosen, merged, partly
 from dfpd_jax.loop.stepping import FORKING
 
@@ -26,6 +27,24 @@ class Shared(NamedTuple):
     probes: list[Any]
 
 
+class Run(NamedTuple):
+    """One run of a block.
+
+    Attributes:
+        key: Its luck.
+        lane: Its place in the block.
+        counts: False if it only fills the block up.
+        ticket: The block's key for the lottery of twins.
+        among: The number of runs in all blocks.
+    """
+
+    key: Array
+    lane: Lane
+    counts: Array
+    ticket: Array
+    among: int
+
+
 class State(NamedTuple):
     """What the forward pass carries. A run without sites has only its own carry.
 
@@ -33,16 +52,14 @@ class State(NamedTuple):
         carry: The run's own carry.
         changes: Those of its moving leaves, along the probes.
         tallies: Each site's.
-        twins: The twins.
-        watch: What decides their lifetime.
-        sound: False once a probe has not been finite, and so may have hidden a choice.
+        twins: The block's twins.
+        sound: False once a probe or a proposal has not been finite, which may hide a choice.
     """
 
     carry: list[Any]
     changes: Any = None
     tallies: Any = None
     twins: Any = None
-    watch: Any = None
     sound: Any = True
 
 
@@ -66,46 +83,53 @@ def probes_for(key: Array, point: list[Array]) -> list[Array]:
 
 
 def advance(
-    course: Course, shared: Shared, key: Array, runs: int, now: Any, state: State | None
+    course: Course, shared: Shared, run: Run, now: Any, state: State | None
 ) -> tuple[State, tuple[Note, Any]]:
     """Plays the tick that ends at `now`, or without a `state` the start.
 
     Returns:
-        The next state, a note, and the birth and the credit of the twin that made room.
+        The next state, a note, and the twins' credits.
     """
     stretch, carry = (course.begin, []) if state is None else (course.tick, state.carry)
-    fixed = [*shared.arrays, key] + ([] if state is None else [now - 1])
+    lane, lucky = run.lane, [x.lucky for x in course.carry]
+
+    def arrays(key: Array, carry: list[Any]) -> list[Any]:
+        return [*shared.arrays, key] + ([] if state is None else [now - 1, *carry])
+
+    def play(key: Array, own: list[Any], option: Array) -> tuple[list[Any], Array]:
+        other = stretch.play(arrays(key, carry and merged(own, carry, lucky)), option=option)
+        return chosen(other.carry, lucky), other.reward
+
     if not course.begin.marks and not course.tick.marks:
-        return State(stretch.play(fixed + carry).carry), (Note(), None)
+        return State(stretch.play(arrays(run.key, carry)).carry), (Note(), None)
 
     probes = shared.probes + ([] if state is None else state.changes)
-    run, changes, speeds = _probed(course, stretch, fixed + carry, probes)
-    lucky, luck = [x.lucky for x in course.carry], derive(derive(key, FORKING), now)
-    own, near = chosen(run.carry, lucky), sites.near_share(runs * course.length)
-    pool = twins.no_twins(own, run.reward.dtype) if state is None else state.twins
+    played, changes, speeds = _probed(course, stretch, arrays(run.key, carry), probes)
+    sound = jnp.isfinite(jnp.concatenate(speeds)).all() & (state is None or state.sound)
     tallies = list(map(sites.first_tally, stretch.marks)) if state is None else state.tallies
-    rows = zip(stretch.marks, run.operands, speeds, tallies, strict=False)
-    offers = [sites.offer(*row, near) for row in rows]
-    newest, option = pool.free, jnp.int32(-1)
+    rows = zip(stretch.marks, played.operands, speeds, tallies, strict=False)
+    offers = [sites.offer(*row, sites.near_share(run.among * course.length)) for row in rows]
+
+    dtype, option = played.reward.dtype, jnp.int32(-1)
+    pool = twins.Twins(lottery.empty_slots(lane.size, dtype)) if state is None else state.twins
     if offers:
         gain, rate = map(jnp.concatenate, ([x.gain for x in offers], [x.rate for x in offers]))
-        pool, option = twins.fork(luck, pool, chosen(carry, lucky) or own, now, gain, rate)
+        luck = derive(derive(run.key, FORKING), now)
+        option, weight, worth = lottery.propose(luck, gain, rate * run.counts)
+        proposals = (lane.pool(x.astype(dtype)) for x in (weight, worth))
+        slots = lottery.allot(derive(run.ticket, now), pool.slots, now, *proposals)
+        pool, sound = pool._replace(slots=slots), sound & jnp.isfinite(worth)
+    lead = twins.Lead(run.key, chosen(carry, lucky), option, played.reward)
+    pool, credits = twins.follow(pool, lane, play, lead, now)
 
-    def twin(own: list[Any], option: Array) -> tuple[list[Any], Array]:
-        played = stretch.play(fixed + (merged(own, carry, lucky) if carry else []), option=option)
-        return chosen(played.carry, lucky), played.reward - run.reward
-
-    moved, extra = jax.vmap(twin)(pool.carry, jnp.where(newest, option, -1))
-    pool, places = pool._replace(carry=moved), chosen(course.places, lucky)
     if state is None:
-        watch = lifetimes.first_watch(pool, own)
+        pool = pool._replace(watch=lifetimes.first_watch(pool.carries))
         tallies = list(map(sites.first_tally, course.tick.marks))
     else:
-        watch, tallies = lifetimes.watched(state.watch, pool, own, now), [x.tally for x in offers]
-    pool, ended = twins.review(derive(luck, 1), pool, own, places, extra, now, watch.lifetime)
+        own, places = chosen(played.carry, lucky), chosen(course.places, lucky)
+        pool, tallies = twins.review(pool, lane, own, places, now), [x.tally for x in offers]
     note = Note(option, [x.steep for x in offers])
-    sound = jnp.isfinite(jnp.concatenate(speeds, 1)).all() & (state is None or state.sound)
-    return State(run.carry, changes, tallies, pool, watch, sound), (note, ended)
+    return State(played.carry, changes, tallies, pool, sound), (note, credits)
 
 
 def _probed(
@@ -117,16 +141,11 @@ def _probed(
 
     def smooth(arrays: list[Any]) -> Any:
         played = stretch.play(arrays)
-        scales = [
-            played.levers[:0],
-            *map(sites.scales, stretch.marks, played.operands, strict=True),
-        ]
-        pair = jnp.stack([played.levers, jnp.concatenate(scales, dtype=played.levers.dtype)])
-        return (chosen(played.carry, moves), pair), played
+        return (chosen(played.carry, moves), played.levers), played
 
     def push(probe: list[Any]) -> tuple[Any, Played]:
         along = partly(smooth, arrays, flags)
         return jax.jvp(along, (chosen(arrays, flags),), (probe,), has_aux=True)[1:]
 
     (changes, pulls), run = jax.vmap(push, out_axes=(0, None), axis_size=PROBES)(probes)
-    return run, changes, jnp.split(abs(pulls).mean(0), stretch.offsets[1:], 1)
+    return run, changes, jnp.split(abs(pulls).mean(0), stretch.offsets[1:])

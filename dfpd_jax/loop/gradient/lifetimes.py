@@ -13,71 +13,64 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.core.records import either
 from dfpd_jax.core.totals import across
-from dfpd_jax.loop.gradient.twins import Twins
 
-# A twin lives for this many time constants, after which a tenth of a difference is left.
-_CONSTANTS = 2.25
-_SHORTEST_LAG = 4
+# A twin lives for this many time constants, after which an eighth of a difference is left.
+_CONSTANTS = 2.0
+# A measurement ends so much sooner, while some of the twins that it began with are still there.
+_MARGIN = 1.4
 _ENOUGH = 16
 
 
 class Watch(NamedTuple):
-    """A measurement of how much of the twins' differences from their runs lasts for `lag` ticks.
+    """A measurement of how long the twins' differences from their runs take to fade.
 
     Attributes:
         first: The differences when it began.
         since: The tick at which it began.
-        lag: Its length.
-        faded: By how many nats the differences faded in the last few measurements.
-        ticks: In how many ticks.
+        due: The tick from which on they are to be looked at again.
+        lifetime: In ticks. It is long enough for the measurement to go on.
     """
 
     first: list[Array]
     since: Array
-    lag: Array
-    faded: Array
-    ticks: Array
-
-    @property
-    def lifetime(self) -> Array:
-        """In ticks. It is long enough for the measurement to go on."""
-        return jnp.maximum(_CONSTANTS * self.ticks / self.faded, 1.5 * self.lag)
+    due: Array
+    lifetime: Array
 
 
-def first_watch(twins: Twins, carry: list[Any]) -> Watch:
+def first_watch(twins: list[Any]) -> Watch:
     """Before any measurement, twins live for ever."""
-    first = list(map(jnp.zeros_like, _differences(twins, carry)))
-    return Watch(first, jnp.int32(0), jnp.int32(_SHORTEST_LAG), jnp.float32(0), jnp.float32(1))
+    first = list(map(jnp.zeros_like, _differences(twins, twins)))
+    return Watch(first, jnp.int32(0), jnp.float32(0), jnp.float32(np.inf))
 
 
-def watched(watch: Watch, twins: Twins, carry: list[Any], now: Array) -> Watch:
-    """The watch after a tick, at which it may end and begin again."""
+def watched(watch: Watch, twins: list[Any], runs: list[Any], births: Array, now: Array) -> Watch:
+    """The watch at the tick `now`, at which it may end and begin again."""
 
-    def measure() -> Watch:
-        last = _differences(twins, carry)
-        same = (twins.birth <= watch.since) & (twins.worth > 0)
+    def look() -> Watch:
+        # A fork takes a tick or two to show in all of the carry.
+        last, same = _differences(twins, runs), births <= watch.since - 2
         shares = [_lasting(same, *pair) for pair in zip(watch.first, last, strict=True)]
-        share = jnp.stack([jnp.float32(0.05), *shares]).max()
+        faded = -jnp.log(jnp.stack([jnp.float32(0.05), *shares]).max())
         known = across.bind(same.sum(dtype=jnp.float32)) >= _ENOUGH
-        faded, ticks = (
-            watch.faded / 2 - known * jnp.log(jnp.minimum(share, 1)),
-            watch.ticks / 2 + watch.lag,
-        )
-        lag = jnp.where(share > 0.5, 2 * watch.lag, watch.lag)
-        lag = jnp.where(known & (share > 0.1), lag, jnp.maximum(watch.lag // 2, _SHORTEST_LAG))
-        return Watch(last, now, lag, faded, ticks)
+        elapsed = (now - watch.since).astype(jnp.float32)
+        measured = elapsed * _CONSTANTS / jnp.maximum(faded, _CONSTANTS / _MARGIN)
+        lifetime = jnp.where(known, measured, watch.lifetime)
+        again = Watch(last, now, now + known * elapsed / 2, lifetime)
+        onward = watch._replace(due=now + elapsed / 5, lifetime=jnp.fmax(watch.lifetime, measured))
+        return either(known & (faded < _CONSTANTS / _MARGIN), onward, again)
 
-    return jax.lax.cond(now >= watch.since + watch.lag, measure, lambda: watch)
+    return jax.lax.cond(now >= watch.due, look, lambda: watch)
 
 
-def _differences(twins: Twins, carry: list[Any]) -> list[Array]:
-    pairs = (
-        x
-        for x in zip(twins.carry, carry, strict=True)
-        if not jnp.issubdtype(x[1].dtype, jax.dtypes.prng_key)
-    )
-    return [x.astype(jnp.result_type(x, np.float32)) - y[None] for x, y in pairs]
+def _differences(twins: list[Any], runs: list[Any]) -> list[Array]:
+    pairs = zip(twins, runs, strict=True)
+    return [
+        x.astype(jnp.result_type(x, np.float32)) - y
+        for x, y in pairs
+        if not jnp.issubdtype(y.dtype, jax.dtypes.prng_key)
+    ]
 
 
 def _lasting(same: Array, first: Array, last: Array) -> Array:

@@ -8,7 +8,6 @@ Going forward, twins find the second factor. Going back over the same run, rever
 terms for all the numbers at once.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,16 +23,18 @@ from dfpd_jax.core.kernels import one_hot
 from dfpd_jax.core.lanes import vmap_last
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.sampling import derive
-from dfpd_jax.core.totals import across
-from dfpd_jax.loop.gradient.forward import PROBES, Note, Shared, advance, probes_for
+from dfpd_jax.core.totals import Lane, across
+from dfpd_jax.loop.gradient.forward import PROBES, Note, Run, Shared, advance, probes_for
+from dfpd_jax.loop.gradient.lottery import SLOTS
 from dfpd_jax.loop.gradient.stretches import Course, Stretch, chosen, partly
-from dfpd_jax.loop.gradient.twins import SLOTS
 from dfpd_jax.loop.stepping import FORKING, run_keys
 
 # If a block's carries take more than this, only some are kept, and the others are found again.
 _MOST_STORED_BYTES = 128 << 20
-_NOTE_BYTES = 32
+_NOTE_BYTES = 64
 _SMALL_BLOCK = 64
+# A gradient calls many more kernels than a score, so blocks that outgrow the cache still pay.
+_CROWDING = 3
 
 
 def pull_back(
@@ -52,7 +53,7 @@ def pull_back(
     width = (1 + PROBES + SLOTS) * max(1, sum(x.size for x in shapes))
     # Smaller blocks cost less than going through the runs once more.
     room = _MOST_STORED_BYTES // (course.length * max(1, bytes_of(shapes)))
-    most = min(block_length(width), max(room // _SMALL_BLOCK, 1) * _SMALL_BLOCK)
+    most = min(block_length(width // _CROWDING), max(room // _SMALL_BLOCK, 1) * _SMALL_BLOCK)
     count, size = even_blocks(runs, most)
     every = 1 if size <= room else math.isqrt(course.length)
     require_memory(
@@ -65,12 +66,16 @@ def pull_back(
         def push(probe: list[Array]) -> Any:
             return jax.jvp(prepare, (point,), (probe,), has_aux=True)[1]
 
-        probes = jax.vmap(push)(probes_for(derive(derive(key, FORKING), number), point))
-        run = functools.partial(
-            _one_run, course, list(map(Shared, arrays, probes, strict=True)), runs, every
-        )
-        places = number * size + jnp.arange(size)
-        lanes = run_keys(key, places), places < runs
+        luck = derive(derive(key, FORKING), number)
+        probes = jax.vmap(push)(probes_for(derive(luck, 0), point))
+        shared = list(map(Shared, arrays, probes, strict=True))
+
+        def run(key: Array, lane: Array) -> list[list[Array]]:
+            one = Run(key, Lane(lane, size), number * size + lane < runs, derive(luck, 1), runs)
+            return _one_run(course, shared, every, one)
+
+        places = jnp.arange(size, dtype=jnp.int32)
+        lanes = run_keys(key, number * size + places), places
         found = vmap_last(run, lanes) if width <= MAX_WIDTH else jax.vmap(run)(*lanes)
         return jax.tree.map(lambda x: x[0] / runs, found)
 
@@ -85,10 +90,9 @@ def pull_back(
     return pull(jax.lax.scan(add, jax.tree.map(jnp.zeros_like, still), numbers)[0])[0]
 
 
-def _one_run(
-    course: Course, shared: Sequence[Shared], runs: int, every: int, key: Array, counts: Array
-) -> list[list[Array]]:
+def _one_run(course: Course, shared: Sequence[Shared], every: int, run: Run) -> list[list[Array]]:
     """The cotangents of what each stretch shares, summed over the runs of a block that count."""
+    key, lane, counts = run.key, run.lane, run.counts
     moves, arrays = [x.moves for x in course.carry], [*shared[1].arrays, key]
     rounds = -(-course.length // every)
     ticks = jnp.arange(rounds * every, dtype=jnp.int32).reshape(rounds, every)
@@ -108,7 +112,7 @@ def _one_run(
 
     def forward(state: Any, numbers: Array) -> Any:
         def step(state: Any, row: Any) -> Any:
-            return advance(course, shared[1], key, runs, row[0] + 1, state)
+            return advance(course, shared[1], run, row[0] + 1, state)
 
         after, found = scan(step, state, (numbers,))
         return after, (state.carry, *found)
@@ -128,12 +132,12 @@ def _one_run(
         _, carries = scan(replay, carry, (numbers,))
         return scan(back, state, (numbers, carries, *rest), reverse=True)
 
-    state, (first, start) = advance(course, shared[0], key, runs, 0, None)
+    state, (first, start) = advance(course, shared[0], run, 0, None)
     state, (carries, notes, ended) = jax.lax.scan(forward, state, ticks)
-    credits = jnp.zeros(ticks.size + 1, course.tick.body.outputs[-1].aval.dtype)
-    if state.twins is not None:
-        for births, amounts in start, ended, (state.twins.birth, state.twins.credit):
-            credits = credits.at[jnp.ravel(births)].add(jnp.ravel(amounts))
+    table = jnp.zeros((ticks.size + 1) * lane.size, course.tick.body.outputs[-1].aval.dtype)
+    for places, amounts in filter(None, (start, ended)):
+        table = table.at[places.ravel()].add(amounts.ravel())
+    credits = lane.share(table)
     zeros = jax.tree.map(
         jnp.zeros_like, (chosen(state.carry, moves), chosen(arrays, course.tick.moving))
     )

@@ -19,8 +19,6 @@ from dfpd_jax.loop.failures import RULE_SLACK
 
 # A soft rule counts as a jump if the near gaps span this many nats.
 _STEEP = 8
-# A gap is taken to be linear in the numbers only until its terms have changed by this many nats.
-_LINEAR = 4
 _DISTANCES = 2.0 ** np.arange(-24, 8)
 _FIRST_TICKS = 16
 
@@ -74,11 +72,6 @@ def levers(mark: Any, operands: list[Any]) -> Array:
     return -operands[1].ravel()
 
 
-def scales(mark: Any, operands: list[Any]) -> Array:
-    """`[N]`, the logarithm of the size of the terms in each lever."""
-    return jnp.zeros(options(mark)) if mark.primitive is DRAW else jnp.log(operands[3]).ravel()
-
-
 def forced(mark: Any, first: Any, option: Array) -> Any:
     """A mark's result, with `option` taken instead if it is one of the mark's own."""
     shape = mark.invars[1].aval.shape
@@ -105,11 +98,11 @@ def flattened_if(steep: Array, operands: list[Any]) -> Array:
 
 def near_share(decisions: int) -> float:
     """The share of so many decisions that count as near to a jump. More allow a smaller bias."""
-    return min(0.1, 0.05 * (200_000 / decisions) ** 0.2)
+    return min(0.1, 0.08 * (200_000 / decisions) ** 0.2)
 
 
 def offer(mark: Any, operands: list[Any], speeds: Array, tally: Any, share: float) -> Offer:
-    """What a site offers, given the `speeds` of its levers and scales, `[2, N]`.
+    """What a site offers, given the `speeds` of its levers, `[N]`.
 
     `share` of the decisions in its `tally` count as near to a jump.
     """
@@ -120,14 +113,14 @@ def offer(mark: Any, operands: list[Any], speeds: Array, tally: Any, share: floa
         if mark.params["whole"]:  # Any other rule is not what it was taken for.
             fits = (abs(chances.sum() - 1) <= RULE_SLACK) & (taken & (chances > 0)).any()
             gain *= jnp.where(fits, 1, np.nan)
-        return Offer(gain, gain * speeds[0])
+        return Offer(gain, gain * speeds)
 
     rule, gaps, rivals, sizes, stake = operands
-    speed, growth = speeds.reshape(2, *gaps.shape)
+    speed = speeds.reshape(gaps.shape)
     gaps, rivals = jnp.maximum(gaps, 0), (rivals > 0) & (stake > 0)
     distances = jnp.where(rivals & (gaps > 0), gaps / speed, np.inf).min(-1).ravel()
     tally = _tallied(tally, distances, share)
-    width = jnp.minimum(tally.reach.astype(speed.dtype), _LINEAR / growth) * speed
+    width = tally.reach.astype(speed.dtype) * speed
 
     near, steep = rivals & (gaps < width), None
     if mark.params["soft"]:

@@ -1,104 +1,96 @@
-"""A few twins that go along with a run, and find out what other choices would have earned.
+"""The twins of a block of runs, which find out what other choices would have earned.
 
-At each tick a twin forks from the run: it takes one other option, and goes on with the same luck.
-What it earns beyond the run is that option's credit. Then one twin must make room, and the others'
-weights grow by their risk of having been that one. So an effect is counted however late it
-comes, and the time goes to the twins that still differ from the run.
+A twin forks from a run: it takes one other option, and goes on with the same luck. What it earns
+beyond the run is that option's credit. Some runs need many twins and others none, so each run
+hosts a few, of whichever runs have won its slots.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.kernels import cumulate, one_hot, pick
-from dfpd_jax.core.sampling import draw
+from dfpd_jax.core.records import either
+from dfpd_jax.core.totals import Lane
+from dfpd_jax.loop.gradient.lifetimes import Watch, watched
+from dfpd_jax.loop.gradient.lottery import Slots
+from dfpd_jax.loop.gradient.stretches import chosen
 
-SLOTS = 4
+# Comparing whole carries takes time, so it is done once in so many ticks.
+_REVIEW = 4
 
 
 class Twins(NamedTuple):
-    """A run's twins. Every array has a first axis for their slots.
+    """A block's twins, as one run sees them.
 
     Attributes:
-        carry: The leaves of their carries that differ between runs.
-        free: True in the slot that is empty.
-        birth: The tick at which each forked, counting the start as 0.
-        weight: What a unit of its extra reward adds to its credit.
-        worth: About how much hangs on it.
-        idle: For how many ticks its state has been the run's.
-        credit: Its weighted extra reward so far.
+        slots: Those of the whole block.
+        carries: For the twins in this run's slots, the leaves that differ between runs.
+        watch: What decides their lifetime.
     """
 
-    carry: list[Array]
-    free: Array
-    birth: Array
-    weight: Array
-    worth: Array
-    idle: Array
-    credit: Array
+    slots: Slots
+    carries: Any = None
+    watch: Any = None
 
 
-def no_twins(carry: list[Any], dtype: Any) -> Twins:
-    """Empty slots, which hold copies of a run's carry."""
-    copies, zeros = [jnp.broadcast_to(x, (SLOTS, *x.shape)) for x in carry], jnp.zeros(SLOTS, dtype)
-    return Twins(copies, one_hot(0, SLOTS), jnp.zeros(SLOTS, jnp.int32), *(zeros,) * 4)
+class Lead(NamedTuple):
+    """What a run did in one tick, for its twins to follow.
+
+    Attributes:
+        key: Its luck.
+        carry: Those leaves of the carry that it began with, which differ between runs.
+        option: The one that a new twin takes instead.
+        reward: What it earned.
+    """
+
+    key: Array
+    carry: list[Any]
+    option: Array
+    reward: Array
 
 
-def fork(
-    key: Array, twins: Twins, carry: list[Any], birth: Any, gain: Array, rate: Array
-) -> tuple[Twins, Array]:
-    """Puts a copy of `carry` in the free slot, and draws its option in proportion to `rate`."""
-    total, option = rate.sum(), draw(key, cumulate(rate))
-    # A rate that is NaN must spoil the credit.
-    weight = jnp.where(total == 0, 0, pick(gain, option) * (total / pick(rate, option)))
-
-    def put(x: Any, slots: Array) -> Array:
-        free = twins.free.reshape(-1, *(1,) * (slots.ndim - 1))
-        return jnp.where(free, jnp.asarray(x, slots.dtype)[None], slots)
-
-    new: Any = carry, True, birth, weight, total, 0, 0
-    return jax.tree.map(put, Twins(*new), twins), jnp.where(total == 0, -1, option)
-
-
-def review(
-    key: Array,
-    twins: Twins,
-    carry: list[Any],
-    places: list[bool],
-    extra: Array,
-    now: Any,
-    lifetime: Array,
+def follow(
+    twins: Twins, lane: Lane, play: Callable[..., Any], lead: Lead, now: Any
 ) -> tuple[Twins, tuple[Array, Array]]:
-    """Credits the twins' `extra` rewards, and frees a slot. Gives its birth and its credit.
+    """Moves the twins by `play(key, carry, option)`, which gives a carry and a reward.
 
-    A twin ends once its carry is the run's, or once it is older than `lifetime` and has the
-    run's `places`.
+    Also returns each one's credit, after its place in a flat table by tick and run.
     """
-    differs = strays = jnp.zeros(SLOTS, bool)
-    for own, run, place in zip(twins.carry, carry, places, strict=True):
-        other = (own != run[None]).reshape(SLOTS, -1).any(1)
-        differs |= other
-        strays |= other & place
-    credit = twins.credit + jnp.where(twins.weight == 0, 0, twins.weight * extra)
-    idle, age = jnp.where(strays, 0, twins.idle + 1), now - twins.birth
-    worth = jnp.where(differs & (strays | (age < lifetime)), twins.worth, 0)
-    risk = _risks(worth * jax.lax.rsqrt((1 + age) * (1 + idle)))
-    free = one_hot(draw(key, cumulate(risk)), SLOTS)
-    growth = jnp.where(free | ~(worth > 0), 0, 1 / (1 - risk))
-    ended = jnp.where(free, twins.birth, 0).sum(dtype=jnp.int32), jnp.where(free, credit, 0).sum()
-    rest = twins.weight * growth, worth * growth, idle, jnp.where(free, 0, credit)
-    return Twins(twins.carry, free, twins.birth, *rest), ended
+
+    def twin(carry: list[Any], owner: Array, new: Array) -> tuple[list[Any], Array]:
+        run = lane.borrow(lead, owner)
+        carry = run.carry and either(new, run.carry, carry)
+        carry, reward = play(run.key, carry, jnp.where(new, run.option, -1))
+        return carry, reward - run.reward
+
+    slots = twins.slots
+    owners, new = lane.share(slots.owner), lane.share(slots.birth == now)
+    carries, extra = jax.vmap(twin)(twins.carries, owners, new)
+    credits = jnp.where(slots.worth > 0, slots.weight * lane.pool(extra), 0)
+    return twins._replace(carries=carries), (slots.birth * lane.size + slots.owner, credits)
 
 
-def _risks(worth: Array) -> Array:
-    """Each twin's probability of making room. Those at risk survive in proportion to `worth`."""
-    empty = ~(worth > 0)
-    worth = jnp.where(empty, 1, worth)
-    exposed = jnp.ones(SLOTS, worth.dtype)
-    for _ in range(SLOTS - 1):
-        survival = (exposed.sum() - 1) * (worth / (exposed * worth).sum())
-        exposed = jnp.where(survival <= 1, exposed, 0)
-    risk = jnp.where(empty.any(), empty, jnp.where(exposed > 0, 1 - survival, 0))
-    return risk / risk.sum()
+def review(twins: Twins, lane: Lane, carry: list[Any], places: list[bool], now: Array) -> Twins:
+    """Ends a twin once it has its run's `carry`, or once it is old and has the run's `places`."""
+    owners = lane.share(twins.slots.owner)
+    theirs = jax.vmap(lane.borrow, (None, 0))
+
+    def differ(own: list[Any], runs: list[Any]) -> Array:
+        leaves = ((x != y).reshape(len(owners), -1).any(1) for x, y in zip(own, runs, strict=True))
+        return lane.pool(functools.reduce(jnp.logical_or, leaves, jnp.zeros(len(owners), bool)))
+
+    strays = differ(chosen(twins.carries, places), theirs(chosen(carry, places), owners))
+    slots = twins.slots._replace(idle=jnp.where(strays, 0, twins.slots.idle + 1))
+
+    def compared() -> tuple[Array, Watch]:
+        runs, births = theirs(carry, owners), jnp.where(slots.worth > 0, slots.birth, now)
+        watch = watched(twins.watch, twins.carries, runs, lane.share(births), now)
+        lives = differ(twins.carries, runs) & (strays | (now - slots.birth < watch.lifetime))
+        return jnp.where(lives, slots.worth, 0), watch
+
+    worth, watch = jax.lax.cond(now % _REVIEW == 0, compared, lambda: (slots.worth, twins.watch))
+    return Twins(slots._replace(worth=worth), twins.carries, watch)

@@ -144,6 +144,25 @@ def test_what_an_action_teaches_is_counted_for_as_long_as_it_is_remembered(memor
     assert_agrees(sampled(score, logits), truth, 0.02, bias)
 
 
+def test_an_agent_too_wide_to_be_replayed_gets_the_same_gradient(monkeypatch):
+    """Its ties do not depend on the run's luck."""
+
+    def slope():
+        def score(x):
+            def rule(key, memory, t, state):
+                return (dfpd.greedy(x[t]) + jax.nn.softmax(x[t] * state)) / 2
+
+            return dfpd.evaluate(KEY, PROBLEM, Agent(rule), runs=20).cost
+
+        jax.clear_caches()
+        return jax.jit(jax.grad(score))(jax.random.normal(KEY, (7, 2)))
+
+    replayed = slope()
+    monkeypatch.setattr(reverse, "MAX_WIDTH", 0)
+    assert abs(replayed).max() > 0
+    assert_allclose(slope(), replayed, atol=1e-12)
+
+
 def test_keeping_only_some_carries_changes_nothing(monkeypatch):
     def slope():
         def score(logits):

@@ -4,6 +4,7 @@ It gives the numbers of JAX's "philox4x32", which multiplies with `lax.mulhi`. X
 that in a program for several devices, so here the products are taken in 64 bits.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -25,14 +26,26 @@ def _product(x: Array, multiplier: int) -> tuple[Array, Array]:
         return high.astype(np.uint32), x * np.uint32(multiplier)
 
 
-@jax.jit
-def _encrypt(key: Array, a: Any, b: Any, c: Any, d: Any) -> tuple[Array, Array, Array, Array]:
-    first, second = key[0], key[1]
-    for _ in range(_ROUNDS):
-        (high_a, low_a), (high_c, low_c) = map(_product, (a, c), _MULTIPLIERS, strict=True)
-        a, b, c, d = high_c ^ b ^ first, low_c, high_a ^ d ^ second, low_a
-        first, second = first + _INCREMENTS[0], second + _INCREMENTS[1]
-    return a, b, c, d
+def _round(_: Any, state: tuple[Any, ...]) -> tuple[Array, ...]:
+    a, b, c, d, first, second = state
+    (high_a, low_a), (high_c, low_c) = map(_product, (a, c), _MULTIPLIERS, strict=True)
+    words = high_c ^ b ^ first, low_c, high_a ^ d ^ second, low_a
+    return *words, first + _INCREMENTS[0], second + _INCREMENTS[1]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _rounds(looped: bool, key: Array, *words: Any) -> tuple[Array, ...]:
+    if looped:
+        return lax.fori_loop(0, _ROUNDS, _round, (*jnp.broadcast_arrays(*words), *key))[:4]
+    state = *words, key[0], key[1]
+    for number in range(_ROUNDS):
+        state = _round(number, state)
+    return state[:4]
+
+
+def _encrypt(key: Array, *words: Any) -> tuple[Array, ...]:
+    """XLA copies rounds that are spelt out into many kernels, which run fast and compile slowly."""
+    return _rounds(jax.config.read("jax_disable_most_optimizations"), key, *words)
 
 
 def _fold_in(key: Array, number: Any) -> Array:

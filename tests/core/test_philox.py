@@ -6,8 +6,11 @@ from numpy.testing import assert_array_equal
 from dfpd_jax.core.philox import PHILOX
 
 
+@pytest.mark.parametrize("looped", [False, True])
 @pytest.mark.parametrize("x64", [False, True])
-def test_the_numbers_are_those_of_jax(x64):
+def test_the_numbers_are_those_of_jax(x64, looped):
+    jax.config.update("jax_disable_most_optimizations", looped)
+
     def draw(impl):
         def one(data, number):
             key = jax.random.fold_in(jax.random.wrap_key_data(data, impl=impl), number)

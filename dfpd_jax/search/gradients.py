@@ -142,7 +142,8 @@ def _on_all_cores(objective: Objective, given: Parameters, count: int) -> tuple[
 
 def _in_turn(objective: Objective, given: Parameters, count: int) -> tuple[Sample, Any]:
     def repeat(number: Array, moments: Any) -> Any:
-        return _include(jnp, moments, number, objective.sample(number, given.leaves))
+        mean, spread = _include(jnp, moments, number, objective.sample(number, given.leaves))
+        return mean, jax.lax.stop_gradient(spread)  # It starts at 0, where it has no derivative.
 
     return jax.lax.fori_loop(np.int32(0), np.int32(count), repeat, _no_moments(objective))
 

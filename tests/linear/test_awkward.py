@@ -1,6 +1,7 @@
 """Seeded families of awkward plants, against SciPy, in both precisions and in other units."""
 
 import functools
+from fractions import Fraction
 
 import jax
 import numpy as np
@@ -296,13 +297,23 @@ def test_a_mode_that_only_rounding_reaches_gets_no_rule(mode, dtype):
         assert not attempts(cases, dtype, weight).converged.any()
 
 
+def exact_modes(*matrices):
+    """With a huge feedback, `eigvals` keeps only two digits. Faddeev's recursion rounds nothing."""
+    A, B, feedback = (np.vectorize(Fraction)(x.astype(object)) for x in matrices)
+    loop, power, polynomial = A + B @ feedback, 0 * A, [1]
+    for k in range(1, len(A) + 1):
+        power = loop @ power + polynomial[-1] * loop
+        polynomial.append(-power.trace() / k)
+    return np.roots(np.array(polynomial, float))
+
+
 def test_a_mode_that_is_weakly_reached_gets_its_rule():
     """The limit of a vanishing reach mirrors the mode in the unit circle."""
     cases = [hidden(seed, 1.5, 1e-5) for seed in range(COUNT)]
     for (model, _), feedback in zip(cases, plans(cases).feedback, strict=True):
-        modes = np.linalg.eigvals(model["A"] + model["B"] @ feedback)
+        modes = exact_modes(model["A"], model["B"], feedback)
         assert abs(modes).max() < 1
-        assert abs(modes - 1 / 1.5).min() < 0.01
+        assert abs(modes - 1 / 1.5).min() < 0.001
 
 
 def test_float32_keeps_a_gamma_that_rounds_to_one():

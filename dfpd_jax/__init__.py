@@ -15,8 +15,8 @@ _MODULES = "examples", "linear", "plot"
 if "jax" in sys.modules:
     # These modules add to the keys of JAX's caches, so whatever was compiled before their import
     # would be compiled again.
-    importlib.import_module(f"{__name__}.core.devices")
-    importlib.import_module(f"{__name__}.core.tracing")
+    importlib.import_module(f"{__name__}.xla.devices")
+    importlib.import_module(f"{__name__}.xla.tracing")
 
 if TYPE_CHECKING:
     from dfpd_jax import examples as examples

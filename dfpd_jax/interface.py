@@ -1,8 +1,7 @@
 """The functions and classes that the package offers."""
 
-from dfpd_jax.core.devices import all_devices
 from dfpd_jax.core.records import record
-from dfpd_jax.core.timing import Varying, varying
+from dfpd_jax.core.varying import Varying, varying
 from dfpd_jax.loop.adaptive import AdaptiveAgent, adaptive_agent
 from dfpd_jax.loop.evaluation import evaluate
 from dfpd_jax.loop.exact import evaluate_exact
@@ -20,21 +19,22 @@ from dfpd_jax.readers.environments import from_gymnasium
 from dfpd_jax.readers.files import read_problem
 from dfpd_jax.readers.live import LiveRun, run_gymnasium
 from dfpd_jax.readers.logs import Log, read_log
-from dfpd_jax.search.comparing import compare, compare_best
-from dfpd_jax.search.gradients import Gradient, gradient
-from dfpd_jax.search.storing import open_sweep
-from dfpd_jax.search.sweeping import sweep
-from dfpd_jax.search.tuning import Tuned, tune
-from dfpd_jax.tabular.aims import Ideal, ideal
+from dfpd_jax.sweeps.comparing import compare, compare_best
+from dfpd_jax.sweeps.storing import open_sweep
+from dfpd_jax.sweeps.sweeping import sweep
 from dfpd_jax.tabular.exporting import Export, normalised_ideal
+from dfpd_jax.tabular.ideals import Ideal, ideal
 from dfpd_jax.tabular.learning import Dirichlet, dirichlet
-from dfpd_jax.tabular.online import self_tuning
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.preferring import preferences
 from dfpd_jax.tabular.problems import Problem, problem
+from dfpd_jax.tabular.self_tuning import self_tuning
 from dfpd_jax.tabular.solving import solve
 from dfpd_jax.tabular.sparse import sparse_model
 from dfpd_jax.tabular.transitions import SparseModel
+from dfpd_jax.tuning.gradients import Gradient, gradient
+from dfpd_jax.tuning.tuning import Tuned, tune
+from dfpd_jax.xla.devices import all_devices
 
 __all__ = [
     "AdaptiveAgent",

@@ -9,7 +9,7 @@ html_show_copyright = False
 myst_heading_anchors = 3
 default_role = "literal"
 
-autodoc_default_options = {"members": True}
+autodoc_default_options = {"members": True, "inherited-members": "object, tuple, Options"}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 autodoc_class_signature = "separated"

@@ -36,7 +36,7 @@ def test_examples_print_what_they_say(path, capsys, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(path, "python"))
-    # There is no cluster here. tests/search/test_processes.py starts a real one.
+    # There is no cluster here. tests/sweeps/test_processes.py starts a real one.
     with mock.patch.object(jax.distributed, "initialize", autospec=True):
         exec(compile(code, path.name, "exec"), {})
     plt.close("all")
@@ -51,7 +51,7 @@ def test_no_example_escapes_under_another_language():
 
 
 def test_the_manuals_commands_are_understood(monkeypatch):
-    """tests/test_cli.py carries out each kind of study, on a smaller grid."""
+    """tests/cli/test_command.py carries out each kind of study, on a smaller grid."""
     lines = [x for path in PAGES for block in blocks(path, "sh") for x in block.splitlines()]
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("dfpd ")]
     requests = []

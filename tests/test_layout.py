@@ -1,6 +1,7 @@
 """Imports go one way, and cost no more than they must."""
 
 import ast
+import graphlib
 import pkgutil
 import subprocess
 import sys
@@ -11,12 +12,12 @@ import pytest
 import dfpd_jax as dfpd
 
 PACKAGE = Path(dfpd.__file__).parent
-ORDER = "core loop search tabular linear readers offline examples plot interface studies cli"
+ORDER = "xla core loop tabular linear sweeps tuning readers offline examples plot interface cli"
 LAYERS = ORDER.split()
 
 
-def layers_imported(path):
-    """The parts of the package that a file imports, also inside functions and for types."""
+def imported(path):
+    """The full names that a file imports, also inside functions and for types."""
     names = set()
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
@@ -26,7 +27,11 @@ def layers_imported(path):
             names |= {x.name + ".interface" * bool(x.asname) for x in node.names}
         elif isinstance(node, ast.Attribute):
             names.add(ast.unparse(node))
-    parts = {name.split(".")[1] for name in names if name.startswith("dfpd_jax.")}
+    return names
+
+
+def layers_imported(path):
+    parts = {name.split(".")[1] for name in imported(path) if name.startswith("dfpd_jax.")}
     return {part if part in LAYERS else "interface" for part in parts - {"__version__"}}
 
 
@@ -39,12 +44,51 @@ def test_every_part_has_its_place_in_the_order():
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_part_imports_only_those_before_it_and_neither_family_the_other(layer):
-    allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - ({"tabular"} if layer == "linear" else set())
+def test_a_part_imports_only_those_before_it_and_no_family_that_it_need_not_know(layer):
+    unknown = {"tabular", "linear"} - {layer} if layer in ("linear", "sweeps", "tuning") else set()
+    allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - unknown
     paths = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
     assert paths
     for path in paths:
         assert layers_imported(path) <= allowed, path
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """A package's `__init__` counts too, but for the first, which imports only on demand."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in PACKAGE.glob("*/**/*.py")
+    }
+
+    def module_of(name):
+        return name if name in paths or "." not in name else module_of(name.rpartition(".")[0])
+
+    graph = {name: set(map(module_of, imported(path))) for name, path in paths.items()}
+    assert "dfpd_jax.tabular.backup" in graph["dfpd_jax.tabular.finite"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_xla_looks_inside_a_trace():
+    inner = {
+        "jaxpr",
+        "make_jaxpr",
+        "eqns",
+        "invars",
+        "outvars",
+        "primitive",
+        "aval",
+        "interpreters",
+        "extend",
+    }
+
+    def words(path):
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        return attributes.union(*(name.split(".") for name in imported(path)))
+
+    assert {path.parent.name for path in PACKAGE.glob("**/*.py") if words(path) & inner} == {"xla"}
 
 
 def test_experiments_use_the_public_interface_alone():

@@ -1,1 +1,1 @@
-"""Records, input checks and array kernels that know nothing about decisions."""
+"""Records, checks, varying arrays and random numbers, which know nothing about decisions."""

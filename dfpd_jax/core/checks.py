@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dfpd_jax.core.records import is_traced, map_values
-from dfpd_jax.core.reductions import all_true
-from dfpd_jax.core.timing import is_varying, step_shape, unwrap
+from dfpd_jax.core.records import map_values
+from dfpd_jax.core.varying import is_varying, step_shape, unwrap
+from dfpd_jax.xla.reductions import all_true
+from dfpd_jax.xla.tracing import is_traced
 
 
 class Checks:
@@ -63,7 +64,7 @@ class Checks:
         self.entries(name, x, lambda a: (a >= 0) & (a < np.inf), "be finite and not negative")
 
 
-def spoil[T](tree: T, valid: Any) -> T:
+def nan_unless[T](tree: T, valid: Any) -> T:
     """Makes the leaves of `tree` NaN unless `valid`. A product spoils their gradients as well."""
 
     def scale(x: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from dfpd_jax.core.tracing import is_numeric
+from dfpd_jax.xla.tracing import is_numeric
 
 ROWS = 8
 COLUMNS = 6

@@ -9,7 +9,8 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_choice, check_constant, check_count, check_shape
 from dfpd_jax.core.precision import complement, remainder, require_held
-from dfpd_jax.core.records import as_numbers, is_traced, record, static
+from dfpd_jax.core.records import as_numbers, record, static
+from dfpd_jax.xla.tracing import is_traced
 
 NUMBERS = "weight", "model_weight", "rule_weight", "gamma", "temperature", "tolerance"
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.records import is_traced
+from dfpd_jax.xla.tracing import is_traced
 
 
 def least_probability(dtype: Any) -> float:

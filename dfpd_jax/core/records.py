@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dfpd_jax.xla.tracing import is_traced
+
 
 def static(**options: Any) -> Any:
     """Declares a field that is part of the pytree's structure, and so is never traced."""
@@ -51,11 +53,6 @@ def are_indices(tree: Any) -> list[bool]:
     ]
 
 
-def is_traced(tree: Any) -> bool:
-    """Whether any leaf of `tree` is a tracer, so that its value cannot be inspected."""
-    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
-
-
 def as_numbers(name: str, x: Any) -> Any:
     """Turns lists and array-likes into arrays. Python numbers stay weakly typed."""
     if isinstance(x, jax.Array) or dataclasses.is_dataclass(x):
@@ -78,12 +75,6 @@ def axis_labels(table: Any) -> tuple[tuple[Any, ...], ...]:
     if hasattr(table, "get_index"):
         return tuple(tuple(table.get_index(dimension)) for dimension in table.dims)
     return tuple(map(tuple, table.axes)) if hasattr(table, "iloc") else ()
-
-
-def float_dtype(tree: Any) -> Any:
-    """The floating-point type in which to work on `tree`: that of its arrays, or the default."""
-    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
-    return jnp.promote_types(jnp.result_type(float, *floats), jnp.float32)
 
 
 def map_values[T](function: Callable[..., Any], tree: T, *others: Any) -> T:

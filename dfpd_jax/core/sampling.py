@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import cumulate, pick, take
-from dfpd_jax.core.philox import PHILOX
+from dfpd_jax.xla.operations import cumulate, pick, take
+from dfpd_jax.xla.philox import PHILOX
 
 # A longer distribution is searched by bisection.
 _LONGEST_SCANNED = 24

@@ -6,7 +6,7 @@ import numpy as np
 
 from dfpd_jax.core.checks import Checks, check_constant, check_count, check_shape
 from dfpd_jax.core.records import as_numbers
-from dfpd_jax.tabular.aims import ideal
+from dfpd_jax.tabular.ideals import ideal
 from dfpd_jax.tabular.problems import Problem, problem
 
 

@@ -13,8 +13,8 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_count
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.timing import varying
-from dfpd_jax.tabular.aims import ideal
+from dfpd_jax.core.varying import varying
+from dfpd_jax.tabular.ideals import ideal
 from dfpd_jax.tabular.problems import Problem, problem
 
 

@@ -7,7 +7,7 @@ import scipy.linalg
 
 from dfpd_jax import linear
 from dfpd_jax.core.checks import Checks
-from dfpd_jax.core.timing import varying
+from dfpd_jax.core.varying import varying
 
 _STEPS = 200
 _GRAVITY = 9.81

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from dfpd_jax.core.checks import check_choice
-from dfpd_jax.core.timing import varying
-from dfpd_jax.tabular.aims import ideal
+from dfpd_jax.core.varying import varying
+from dfpd_jax.tabular.ideals import ideal
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.tables import normalise
 

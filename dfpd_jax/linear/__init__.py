@@ -4,8 +4,8 @@ The adaptive agent, `mixture`, `simulate`, `evaluate`, `evaluate_exact`, `compar
 `tune` are those of the main package.
 """
 
-from dfpd_jax.linear.aims import Ideal, ideal
 from dfpd_jax.linear.exact import stability
+from dfpd_jax.linear.ideals import Ideal, ideal
 from dfpd_jax.linear.learning import Regression, regression
 from dfpd_jax.linear.models import Model, model
 from dfpd_jax.linear.plans import Plan

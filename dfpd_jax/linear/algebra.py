@@ -14,9 +14,9 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.core.kernels import SMALL, dot
-from dfpd_jax.core.reductions import computed_once
-from dfpd_jax.core.systems import one_at_a_time
+from dfpd_jax.xla.elimination import one_at_a_time
+from dfpd_jax.xla.operations import SMALL, dot
+from dfpd_jax.xla.reductions import computed_once
 
 _MOST_SPELT_TERMS = 1000
 _MOST_SPELT_UNKNOWNS = 78

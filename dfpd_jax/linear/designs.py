@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,15 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_choice, check_shape
 from dfpd_jax.core.options import Options
-from dfpd_jax.core.timing import at_time, over_time
+from dfpd_jax.core.varying import at_time, over_time
+from dfpd_jax.linear.aims import Aims
 from dfpd_jax.linear.backup import backup, corner
 from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.plans import Quadratic, Rule, rule_of
 from dfpd_jax.linear.rounding import stepped
 from dfpd_jax.linear.stages import build_stage
-from dfpd_jax.linear.stationary import Verdict, fixed_point
-
-if TYPE_CHECKING:
-    from dfpd_jax.linear.aims import Ideal
+from dfpd_jax.linear.stationary.fixed_point import Verdict, fixed_point
 
 
 def check_options(checks: Checks, options: Options) -> None:
@@ -38,7 +36,7 @@ def check_options(checks: Checks, options: Options) -> None:
     dataclasses.replace(options, pointer="fixed").check_options(checks)
 
 
-def recurse(model: Model, ideal: "Ideal", options: Options, times: Array) -> tuple[Rule, Quadratic]:
+def recurse(model: Model, ideal: Aims, options: Options, times: Array) -> tuple[Rule, Quadratic]:
     """The rules and the values at `times`, which follow one another, from a final value of 0."""
     # Measured from a target, the state is small, and little is lost to rounding.
     origin, _ = at_time(ideal, times[0]).targets()
@@ -61,7 +59,7 @@ def recurse(model: Model, ideal: "Ideal", options: Options, times: Array) -> tup
 
 
 def settle_on(
-    model: Model, ideal: "Ideal", options: Options, start: Array
+    model: Model, ideal: Aims, options: Options, start: Array
 ) -> tuple[Rule, Quadratic, Verdict]:
     """The stationary design, found from the curvature `start`.
 

@@ -7,21 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.batching import batched_well
-from dfpd_jax.core.checks import Checks, raise_unless, spoil
+from dfpd_jax.core.checks import Checks, nan_unless, raise_unless
 from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.records import cast, float_dtype, is_traced
-from dfpd_jax.core.timing import durations
-from dfpd_jax.core.tracing import differentiated_as
-from dfpd_jax.core.widening import in_float64
+from dfpd_jax.core.records import cast
+from dfpd_jax.core.varying import durations
 from dfpd_jax.linear.algebra import outer, product, solve_square
+from dfpd_jax.linear.dynamics import Instant, Measures, full_feedbacks
 from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, spectral_radius, spread, working_size
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import Plan, Rule
 from dfpd_jax.linear.problems import Blinkered, Problem, fitted
-from dfpd_jax.linear.worlds import Instant, Measures, full_feedbacks
 from dfpd_jax.loop.exact import exact_score
 from dfpd_jax.loop.scores import Score, build_score, free_of_nan
+from dfpd_jax.xla.batching import batched_well
+from dfpd_jax.xla.tracing import differentiated_as, float_dtype, is_traced
+from dfpd_jax.xla.widening import in_float64
 
 # The map of second moments, its factors, and the eigenvalue routine's copy.
 _MATRICES_HELD = 6
@@ -69,7 +69,7 @@ def _long_run(problem: Problem, plan: Plan) -> Measures:
     world = problem.world()
     dtype = jnp.result_type(world.start, plan.feedback)
     measures, stable = _stationary(cast((world.instant, plan.rule_at(0)), dtype))
-    return spoil(measures, world.valid & stable)
+    return nan_unless(measures, world.valid & stable)
 
 
 @in_float64
@@ -142,4 +142,4 @@ def _radius(model: Model, plan: Plan) -> Array:
     model.check(checks, model.size)
     weight = rule.weight if rule.excess is None else jnp.floor(rule.weight)
     radius = in_float64(lambda x: spectral_radius(_balanced_loop(*x)[0].matrix()))
-    return spoil(radius((model, rule, weight)), checks.passed & plan.converged)
+    return nan_unless(radius((model, rule, weight)), checks.passed & plan.converged)

@@ -20,10 +20,9 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 
-from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
-from dfpd_jax.core.kernels import dot
-from dfpd_jax.core.records import as_numbers, cast, float_dtype, record
-from dfpd_jax.core.timing import at_time, durations
+from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
+from dfpd_jax.core.records import as_numbers, cast, record
+from dfpd_jax.core.varying import at_time, durations
 from dfpd_jax.linear.algebra import (
     by_columns,
     diagonal,
@@ -37,6 +36,8 @@ from dfpd_jax.linear.arrays import Size
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import as_state
 from dfpd_jax.linear.rounding import independent, square_root, stepped
+from dfpd_jax.xla.operations import dot
+from dfpd_jax.xla.tracing import float_dtype
 
 # From here on, a series for a ratio of gamma functions is good to 1e-14.
 _SERIES_FROM = 40
@@ -132,7 +133,7 @@ def _first_belief(learner: Regression, valid: Any) -> Belief:
     places = jnp.where(noisy, jnp.cumsum(noisy), noisy.sum() + jnp.cumsum(~noisy)) - 1
     order = (jnp.arange(len(noise))[:, None] == places[None]).astype(noise.dtype)
     scatter = product(order, square_root(noise), order.T).T * jnp.sqrt(learner.noise_count)
-    root = spoil(
+    root = nan_unless(
         jax.scipy.linalg.block_diag(jnp.diag(jnp.sqrt(precision)), jnp.triu(scatter)), valid
     )
     return Belief(

@@ -17,11 +17,11 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.core.batching import MAX_WIDTH
 from dfpd_jax.core.records import record
-from dfpd_jax.core.systems import one_at_a_time
-from dfpd_jax.core.tracing import not_differentiable
 from dfpd_jax.linear.algebra import diagonal, is_definite, product, solve_square, symmetric
+from dfpd_jax.xla.batching import MAX_WIDTH
+from dfpd_jax.xla.elimination import one_at_a_time
+from dfpd_jax.xla.tracing import not_differentiable
 
 # Up to this many states, L is written out as a matrix.
 _MOST_DIRECT = 12

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.checks import Checks
-from dfpd_jax.core.kernels import dot
 from dfpd_jax.core.records import record, static
-from dfpd_jax.core.timing import common_duration, step_shape
+from dfpd_jax.core.varying import common_duration, step_shape
 from dfpd_jax.linear.arrays import (
     Size,
     as_array,
@@ -19,6 +18,7 @@ from dfpd_jax.linear.arrays import (
     check_rank,
     side,
 )
+from dfpd_jax.xla.operations import dot
 
 
 @record

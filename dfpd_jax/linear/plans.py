@@ -10,12 +10,10 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core import display
-from dfpd_jax.core.checks import Checks, check_index, spoil
-from dfpd_jax.core.choices import drawn
-from dfpd_jax.core.kernels import dot
+from dfpd_jax.core.checks import Checks, check_index, nan_unless
 from dfpd_jax.core.records import as_numbers, record, static
 from dfpd_jax.core.sampling import as_key, derive, normal, uniform
-from dfpd_jax.core.timing import Varying, at_time
+from dfpd_jax.core.varying import Varying, at_time
 from dfpd_jax.linear.algebra import product
 from dfpd_jax.linear.arrays import Size, check_array
 from dfpd_jax.linear.backup import Backup
@@ -23,6 +21,8 @@ from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.rounding import square_root
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import free_of_nan
+from dfpd_jax.xla.choices import drawn
+from dfpd_jax.xla.operations import dot
 
 
 @record
@@ -118,7 +118,7 @@ class Rule:
         """Draws a pointer and an action."""
         law = self.law(state)
         valid &= free_of_nan(law)
-        law, dtype = spoil(law, valid), law.mean.dtype
+        law, dtype = nan_unless(law, valid), law.mean.dtype
         chances = jnp.stack([1 - law.weight, law.weight])
         counts = drawn(uniform(derive(key, 1), dtype) < law.weight, chances)
         soft = law.mean + dot(square_root(law.covariance), normal(key, len(law.mean), dtype))
@@ -200,7 +200,7 @@ class Plan(Rule):
             return rule
         check_index("t", t, self.horizon)
         now = at_time(jax.tree.map(lambda x: Varying(values=x), rule), t)
-        return spoil(now, in_time(t, self.horizon))
+        return nan_unless(now, in_time(t, self.horizon))
 
     def init(self) -> None:
         """A plan remembers nothing."""

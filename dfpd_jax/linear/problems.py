@@ -11,15 +11,16 @@ from jax import Array
 
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, as_labels, check_constant, check_count
-from dfpd_jax.core.records import as_numbers, cast, float_dtype, record, static
-from dfpd_jax.core.timing import check_durations, durations, is_varying, unwrap
-from dfpd_jax.linear.aims import Ideal, require_ideal
+from dfpd_jax.core.records import as_numbers, cast, record, static
+from dfpd_jax.core.varying import check_durations, durations, is_varying, unwrap
 from dfpd_jax.linear.arrays import Size, as_array, as_covariance, check_array, check_covariance
+from dfpd_jax.linear.dynamics import World, build_instant
+from dfpd_jax.linear.ideals import Ideal, require_ideal
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import Plan, plan_of_feedback
-from dfpd_jax.linear.worlds import World, build_instant
 from dfpd_jax.loop.protocols import Decision, require_methods
 from dfpd_jax.loop.spans import Axes
+from dfpd_jax.xla.tracing import float_dtype
 
 
 @record

@@ -1,31 +1,30 @@
 """Planning afresh at each step, for the adaptive agent."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, check_index, spoil
+from dfpd_jax.core.checks import Checks, check_index, nan_unless
 from dfpd_jax.core.options import Options
-from dfpd_jax.core.records import cast, float_dtype, is_traced, record
-from dfpd_jax.core.timing import at_time, common_duration
-from dfpd_jax.linear.causes import why_unsolved
+from dfpd_jax.core.records import cast, record
+from dfpd_jax.core.varying import at_time, common_duration
+from dfpd_jax.linear.aims import Aims
 from dfpd_jax.linear.designs import check_options, recurse, settle_on
+from dfpd_jax.linear.diagnosis import why_unsolved
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import as_state, in_time
 from dfpd_jax.loop.protocols import Decision
-
-if TYPE_CHECKING:
-    from dfpd_jax.linear.aims import Ideal
+from dfpd_jax.xla.tracing import float_dtype, is_traced
 
 
 @record
 class Replanner:
     """Designs a rule for whatever model it is given, starting from its last value's curvature."""
 
-    ideal: "Ideal"
+    ideal: Aims
     options: Options
 
     def check(self, checks: Checks, size: Any) -> None:
@@ -39,7 +38,7 @@ class Replanner:
         checks, size = Checks(traced=True), self.ideal.size
         self.check(checks, size)
         model.check(checks, size, "the learner's model")
-        return spoil(jnp.zeros((size.states,) * 2, float_dtype((self, model))), checks.passed)
+        return nan_unless(jnp.zeros((size.states,) * 2, float_dtype((self, model))), checks.passed)
 
     def decide(
         self, key: Array, start: Array, model: Model, t: Any, state: Any
@@ -78,4 +77,4 @@ def _replan(
         rules, _ = recurse(model, planner.ideal, planner.options, t + jnp.arange(horizon))
         rule, curvature = jax.tree.map(lambda x: x[0], rules), start
     decision = rule.decide(key, state, valid)
-    return dataclasses.replace(decision, info=decision.info | info), spoil(curvature, valid)
+    return dataclasses.replace(decision, info=decision.info | info), nan_unless(curvature, valid)

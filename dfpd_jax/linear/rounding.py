@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.core.kernels import SMALL, add_compensated
 from dfpd_jax.linear.algebra import (
     by_columns,
     diagonal,
@@ -21,6 +20,7 @@ from dfpd_jax.linear.algebra import (
     row_at,
     whitener,
 )
+from dfpd_jax.xla.operations import SMALL, add_compensated
 
 # A variance or a curvature within this many roundings of 0 is 0.
 RANK_ULPS = 64

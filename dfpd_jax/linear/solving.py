@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.batching import batched_well
-from dfpd_jax.core.checks import Checks, spoil
+from dfpd_jax.core.checks import Checks, nan_unless
 from dfpd_jax.core.options import Options, option_fields
-from dfpd_jax.core.records import cast, float_dtype, is_traced
-from dfpd_jax.core.timing import check_durations, durations
-from dfpd_jax.core.tracing import differentiated_as
-from dfpd_jax.linear.aims import Ideal, require_ideal
-from dfpd_jax.linear.causes import overflowed, why_unsolved, why_unstable
+from dfpd_jax.core.records import cast
+from dfpd_jax.core.varying import check_durations, durations
 from dfpd_jax.linear.designs import check_options, recurse, settle_on
+from dfpd_jax.linear.diagnosis import overflowed, why_unsolved, why_unstable
+from dfpd_jax.linear.ideals import Ideal, require_ideal
 from dfpd_jax.linear.lyapunov import working_size
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import Plan, Quadratic, Rule
+from dfpd_jax.xla.batching import batched_well
+from dfpd_jax.xla.tracing import differentiated_as, float_dtype, is_traced
 
 
 def solve(
@@ -95,7 +95,7 @@ def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: Any) ->
         checks = Checks(traced=True)
         _check(checks, model, ideal, options)
         # This stops a solver at once.
-        temperature = spoil(options.temperature, checks.passed)
+        temperature = nan_unless(options.temperature, checks.passed)
         options = dataclasses.replace(options, temperature=temperature)
         if options.horizon is None:
             rule, value, gain, solved, stable = _stationary(model, ideal, options)
@@ -106,7 +106,7 @@ def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: Any) ->
         converged = solved & checks.passed & (allow_unstable | stable)
         scaled = jax.tree.map(lambda x: x * temperature, (value, gain))
         value, gain = dataclasses.replace(scaled[0], origin=value.origin), scaled[1]
-        rule, value, gain = spoil((rule, value, gain), converged)
+        rule, value, gain = nan_unless((rule, value, gain), converged)
         fields = {"value": value, "gain": gain, "converged": converged, "horizon": options.horizon}
         return Plan(**vars(rule), **fields)
 

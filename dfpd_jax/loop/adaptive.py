@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, spoil
+from dfpd_jax.core.checks import Checks, nan_unless
 from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.records import axis_labels, cast, detached, record, static
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.timing import at_time, common_duration, durations
+from dfpd_jax.core.varying import at_time, common_duration, durations
 from dfpd_jax.loop.mixing import departure_of, with_forgetting
-from dfpd_jax.loop.protocols import Decision, Learner, require_methods
+from dfpd_jax.loop.protocols import Decision, Ideal, Learner, require_methods
 from dfpd_jax.loop.settings import Lesson, Settings, checked, held, read
 
 
@@ -43,7 +43,7 @@ class AdaptiveAgent(Options):
     `reordered` says that the ideal's tables were put in the learner's order.
     """
 
-    ideal: Any
+    ideal: Ideal
     learner: Learner
     settings: Settings | None = None
     reordered: bool = static(default=False)
@@ -99,7 +99,7 @@ class AdaptiveAgent(Options):
         options = self.with_numbers(numbers)
         if numbers:
             self.ideal.planner(options).check(Checks(), self.size)
-        value = memory.value if checks.passed is True else spoil(memory.value, checks.passed)
+        value = memory.value if checks.passed is True else nan_unless(memory.value, checks.passed)
         return options, given, dataclasses.replace(memory, belief=belief, value=value)
 
     def decide(

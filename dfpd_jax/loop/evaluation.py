@@ -8,13 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.batching import batched_well
-from dfpd_jax.core.caching import jit_objects
 from dfpd_jax.core.checks import check_count
-from dfpd_jax.core.devices import runs_mesh
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.tracing import Hoisted, differentiated_as, hoist, is_numeric
 from dfpd_jax.loop.failures import first_fault, has_failed
 from dfpd_jax.loop.gradient.estimates import Sampler
 from dfpd_jax.loop.gradient.ticks import trace_ticks
@@ -24,6 +20,10 @@ from dfpd_jax.loop.scores import Score, build_score, free_of_nan
 from dfpd_jax.loop.spans import Span, as_span
 from dfpd_jax.loop.stepping import admit, ending, prepared, probe, run_keys, state_width
 from dfpd_jax.loop.visits import is_visits
+from dfpd_jax.xla.batching import batched_well
+from dfpd_jax.xla.caching import jit_objects
+from dfpd_jax.xla.devices import runs_mesh
+from dfpd_jax.xla.tracing import Hoisted, differentiated_as, hoist, is_numeric
 
 # The runs' measures, a copy in another order, and their distances from the mean.
 _COPIES_HELD = 3

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from dfpd_jax.core.memory import bytes_of, require_memory
-from dfpd_jax.core.records import is_traced
 from dfpd_jax.loop.scores import Score, build_score
 from dfpd_jax.loop.spans import Span, as_span
+from dfpd_jax.xla.tracing import is_traced
 
 
 @functools.singledispatch

@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core import display
-from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import derive
 from dfpd_jax.loop.protocols import Agent
 from dfpd_jax.loop.scores import free_of_nan
 from dfpd_jax.loop.spans import Span
 from dfpd_jax.loop.stepping import ACTING, Transition, closed_loop, ending, episode_key, prepared
+from dfpd_jax.xla.tracing import is_traced
 
 # Wider than a table's slack, since a gradient moves the entries of a user's rule by up to 5%.
 RULE_SLACK = 0.06

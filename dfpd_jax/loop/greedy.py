@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.checks import spoil
-from dfpd_jax.core.choices import contested
-from dfpd_jax.core.kernels import evenly
-from dfpd_jax.core.records import as_numbers, float_dtype
-from dfpd_jax.core.reductions import computed_once
+from dfpd_jax.core.checks import nan_unless
+from dfpd_jax.core.records import as_numbers
+from dfpd_jax.xla.choices import contested
+from dfpd_jax.xla.operations import evenly
+from dfpd_jax.xla.reductions import computed_once
+from dfpd_jax.xla.tracing import float_dtype
 
 
 def greedy(values: Any) -> Array:
@@ -44,4 +45,4 @@ def greedy(values: Any) -> Array:
     gaps = (rule * known).sum(-1, keepdims=True) - known
     rivals = finite & jnp.isfinite(best) & (rule < 1)
     gaps -= jax.lax.stop_gradient(jnp.where(rule > 0, gaps, 0))  # A tie's is exactly 0.
-    return spoil(contested(rule, gaps, rivals), best > -np.inf)
+    return nan_unless(contested(rule, gaps, rivals), best > -np.inf)

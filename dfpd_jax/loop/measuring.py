@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.checks import spoil
-from dfpd_jax.core.records import float_dtype
+from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.loop.protocols import Agent
 from dfpd_jax.loop.scores import check_names, free_of_nan
 from dfpd_jax.loop.spans import Span
 from dfpd_jax.loop.stepping import Transition, closed_loop, ending, episode_key, prepared
 from dfpd_jax.loop.sums import add_up_until, alone, each_step, time_average
+from dfpd_jax.xla.tracing import float_dtype
 
 _START = np.uint32(1)
 
@@ -47,7 +47,7 @@ def measure_run(key: Array, problem: Any, agent: Agent, span: Span) -> Sample:
 
         collect, start = each_step if span.axis else time_average, (state, agent.init())
         ((_, memory), path), (measures, failures) = collect(measure, (start, _START), problem.steps)
-    return Sample(spoil(measures, (failures == 0).all() & free_of_nan(measures)), memory, path)
+    return Sample(nan_unless(measures, (failures == 0).all() & free_of_nan(measures)), memory, path)
 
 
 def _followed(path: Array, happened: Transition) -> Array:

@@ -10,19 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
-from dfpd_jax.core.choices import drawn
+from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
 from dfpd_jax.core.precision import least_probability
-from dfpd_jax.core.records import (
-    are_indices,
-    as_numbers,
-    detached,
-    float_dtype,
-    map_values,
-    record,
-)
+from dfpd_jax.core.records import are_indices, as_numbers, detached, map_values, record
 from dfpd_jax.core.sampling import as_key, derive, draw
 from dfpd_jax.loop.protocols import Learner, require_methods
+from dfpd_jax.xla.choices import drawn
+from dfpd_jax.xla.tracing import float_dtype
 
 _DIFFERENT_SLOTS = "The learners in a mixture must list the same successors."
 
@@ -99,7 +93,7 @@ class Mixture:
         scalars = all(jnp.isscalar(factor) for factor in factors)
         return MixedBelief(
             beliefs=beliefs,
-            probabilities=spoil(jnp.full(count, 1 / count, dtype), checks.passed),
+            probabilities=nan_unless(jnp.full(count, 1 / count, dtype), checks.passed),
             factors=jnp.array(factors, dtype) if scalars else None,
             excess=jnp.zeros(count, dtype),
         )
@@ -151,7 +145,7 @@ class Mixture:
         pairs = zip(self.learners, belief.beliefs, strict=True)
         models = [learner.sample(derive(key, 1), own) for learner, own in pairs]
         return _average(
-            spoil(np.arange(len(models)) == chosen, belief.probabilities.sum() > 0), models
+            nan_unless(np.arange(len(models)) == chosen, belief.probabilities.sum() > 0), models
         )
 
     def log_predictive(
@@ -215,7 +209,7 @@ def _average(shares: Array, models: list[Any]) -> Any:
     ):
         for other in others if index else ():
             checks.require(operator.eq, lambda _: _DIFFERENT_SLOTS, first, other)
-    return spoil(map_values(average, *models), checks.passed)
+    return nan_unless(map_values(average, *models), checks.passed)
 
 
 def mixture(learners: Iterable[Learner], *, exchange: Any = 1e-3) -> Mixture:

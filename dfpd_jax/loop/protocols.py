@@ -1,10 +1,12 @@
-"""The methods that agents, learners and problems provide. All are pure, and handle one instance."""
+"""The methods of agents, learners, planners, ideals and problems: pure, and for one instance."""
 
 import dataclasses
 from typing import Any, Protocol
 
 from jax import Array
 
+from dfpd_jax.core.checks import Checks
+from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record
 
 
@@ -53,6 +55,38 @@ class Learner(Protocol):
 
     def log_predictive(self, belief: Any, state: Any, action: Any, next_state: Any) -> Array:
         """The log probability of a transition, before it is learnt."""
+
+
+class Planner(Protocol):
+    """Designs a rule for whatever model it is given, starting from what it found last time."""
+
+    def check(self, checks: Checks, size: Any) -> None:
+        """Checks the ideal and the options, for problems of `size` if that is not None."""
+
+    def init(self, model: Any) -> Array:
+        """What the first design starts from."""
+
+    def decide(
+        self, key: Array, start: Array, model: Any, t: Any, state: Any
+    ) -> tuple[Decision, Array]:
+        """Plans on `model` and draws an action. Also returns what to start from next time.
+
+        If the learner has a method `departure`, its result is passed by that keyword.
+        """
+
+
+class Ideal(Protocol):
+    """What an adaptive agent needs of an ideal, whichever family of models that is for."""
+
+    @property
+    def size(self) -> Any:
+        """The size of the problems that it fits, or None if that is not known."""
+
+    def planner(self, options: Options) -> Planner:
+        """What the agent plans with."""
+
+    def blank_step(self, dtype: Any) -> tuple[Array, Array]:
+        """A state and an action, to hold their places in the agent's memory."""
 
 
 class Environment(Protocol):

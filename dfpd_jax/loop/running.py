@@ -9,18 +9,18 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core import display
-from dfpd_jax.core.batching import batched_well
-from dfpd_jax.core.caching import jit_objects
-from dfpd_jax.core.checks import spoil
+from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.records import map_values, record
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.tracing import hoist, not_differentiable
 from dfpd_jax.loop.failures import first_fault, has_failed
 from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.spans import Span
 from dfpd_jax.loop.stepping import admit, closed_loop, prepared, probe, state_width
 from dfpd_jax.loop.visits import is_visits
+from dfpd_jax.xla.batching import batched_well
+from dfpd_jax.xla.caching import jit_objects
+from dfpd_jax.xla.tracing import hoist, not_differentiable, result_shapes
 
 
 @record
@@ -99,14 +99,14 @@ def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
 
 @jit_objects(probe)
 def _simulate(key: Array, problem: Any, agent: Agent) -> Run:
-    run, numbers, jaxpr = hoist(lambda key: _trajectory(key, problem, agent), key)
+    run, numbers, trace = hoist(lambda key: _trajectory(key, problem, agent), key)
     refusal = (
         "simulate cannot be differentiated: a sampled trajectory jumps as parameters move. "
         "Differentiate dfpd.evaluate, which gives the derivative of the expected score, or pass "
         "the agent and the problem through jax.lax.stop_gradient."
     )
     require_memory(
-        bytes_of([x.aval for x in jaxpr.outvars]),
+        bytes_of(result_shapes(trace)),
         f"A run of {problem.steps:,} steps",
         "Score it with dfpd.evaluate, which keeps only means.",
     )
@@ -144,6 +144,6 @@ def _trajectory(key: Array, problem: Any, agent: Agent) -> Run:
     def mark(x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jnp.signedinteger):
             return jnp.where(converged, x, -1)
-        return spoil(x, converged) if jnp.issubdtype(x.dtype, jnp.floating) else x
+        return nan_unless(x, converged) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
     return Run(**map_values(mark, fields), converged=converged)

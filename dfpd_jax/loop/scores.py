@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core import display
-from dfpd_jax.core.checks import spoil
+from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.records import record, static
 from dfpd_jax.loop.spans import Axes
 
@@ -127,5 +127,5 @@ def build_score(
     """A score that is spoilt as a whole unless it is `valid` and free of NaN."""
     valid = valid & free_of_nan(means)
     shared = {"converged": valid, "axes": axes, "runs": runs, "first_axis": first_axis}
-    error = Score(measures=spoil(errors, valid), error=None, **shared)
-    return Score(measures=spoil(means, valid), error=error, **shared)
+    error = Score(measures=nan_unless(errors, valid), error=None, **shared)
+    return Score(measures=nan_unless(means, valid), error=error, **shared)

@@ -17,9 +17,10 @@ from jax import Array
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.options import NUMBERS, check_range
 from dfpd_jax.core.precision import require_held
-from dfpd_jax.core.records import as_numbers, is_traced, record, static
+from dfpd_jax.core.records import as_numbers, record, static
 from dfpd_jax.loop.mixing import without_forgetting
 from dfpd_jax.loop.protocols import Learner
+from dfpd_jax.xla.tracing import is_traced
 
 _NAMES = *NUMBERS, "forgetting"
 _TABLE_AXES = dict.fromkeys(("weight", "model_weight", "rule_weight"), ("state",)) | {

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.checks import check_count
-from dfpd_jax.core.choices import drawn
 from dfpd_jax.core.records import either, record
 from dfpd_jax.core.sampling import derive
-from dfpd_jax.core.timing import check_durations
+from dfpd_jax.core.varying import check_durations
 from dfpd_jax.loop.protocols import Agent, Decision, require_methods
 from dfpd_jax.loop.scores import free_of_nan
 from dfpd_jax.loop.visits import is_visits
+from dfpd_jax.xla.choices import drawn
 
 # The independent streams of a run's key.
 ACTING, MOVING, STARTING, FORKING, EPISODES = range(5)

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.widening import in_float64
 from dfpd_jax.loop.visits import Visits, for_each_time, is_visits
+from dfpd_jax.xla.widening import in_float64
 
 Measures = dict[str, Array]
 

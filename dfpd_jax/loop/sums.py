@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.kernels import add_compensated, one_hot
 from dfpd_jax.loop.visits import Visits, is_visits
+from dfpd_jax.xla.operations import add_compensated, one_hot
 
 # From a carry and the time, the next carry and a pytree of terms: arrays or `Visits`.
 Step = Callable[[Any, Array], tuple[Any, Any]]

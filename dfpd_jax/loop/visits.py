@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.checks import spoil
-from dfpd_jax.core.kernels import one_hot
+from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.records import indices, record, static
-from dfpd_jax.core.widening import in_float64
+from dfpd_jax.xla.operations import one_hot
+from dfpd_jax.xla.widening import in_float64
 
 
 @record
@@ -63,7 +63,9 @@ class Visits:
     def mean(self) -> Array:
         """The mean of the runs' tables."""
         total = jnp.zeros(self.size, self.amount.dtype).at[self.places].add(self.amount[:, None])
-        return spoil(total / len(self.places), ~jnp.isnan(self.amount).any()).reshape(self.shape)
+        return nan_unless(total / len(self.places), ~jnp.isnan(self.amount).any()).reshape(
+            self.shape
+        )
 
     @in_float64
     def variance(self) -> Array:

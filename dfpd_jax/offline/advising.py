@@ -11,7 +11,7 @@ from jax import Array
 
 from dfpd_jax.core.checks import Checks, check_choice, check_count
 from dfpd_jax.core.records import as_numbers
-from dfpd_jax.core.timing import at_time
+from dfpd_jax.core.varying import at_time
 from dfpd_jax.loop.adaptive import adaptive_agent
 from dfpd_jax.loop.exact import evaluate_exact
 from dfpd_jax.offline.advice import Advice
@@ -19,9 +19,9 @@ from dfpd_jax.offline.fitting import Fit
 from dfpd_jax.offline.support import confine
 from dfpd_jax.readers import DEFAULT_STEPS
 from dfpd_jax.readers.logs import Log
-from dfpd_jax.search.comparing import compare_best, paired_table
-from dfpd_jax.search.sweeping import sweep
-from dfpd_jax.tabular.aims import Ideal
+from dfpd_jax.sweeps.comparing import compare_best, paired_table
+from dfpd_jax.sweeps.sweeping import sweep
+from dfpd_jax.tabular.ideals import Ideal
 from dfpd_jax.tabular.naming import Labels
 from dfpd_jax.tabular.problems import problem
 from dfpd_jax.tabular.solving import solve
@@ -165,7 +165,7 @@ def _scorer(
     if steps is None:
         opens = log.opens | np.r_[True, terminal[log.transitions[:-1, 2]]]
         longest = np.bincount(opens.cumsum()).max() if episodes else 0
-        steps = np.clip(longest, DEFAULT_STEPS, _MOST_STEPS)
+        steps = int(np.clip(longest, DEFAULT_STEPS, _MOST_STEPS))
     steps, sought = check_count("steps", steps), np.array(True)
     if share_of is not None:
         sought = Labels("state", log.states).mask("share_of", share_of)

@@ -16,7 +16,7 @@ from dfpd_jax.core.records import as_numbers
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.offline.likelihood import build_terms, maximise
 from dfpd_jax.readers.logs import Log
-from dfpd_jax.tabular.aims import Ideal
+from dfpd_jax.tabular.ideals import Ideal
 from dfpd_jax.tabular.learning import Belief, Dirichlet, dirichlet
 from dfpd_jax.tabular.ordering import names_of, require_order
 
@@ -182,7 +182,7 @@ def _successors(log: Log, choice: Any) -> np.ndarray | None:
     moves = np.unique(log.transitions[:, 0] * states + log.transitions[:, 2])
     sources, targets = np.divmod(moves, states)
     counts = np.bincount(sources, minlength=states)[:, None]
-    require_room(counts.max())
+    require_room(int(counts.max()))
     places = counts.cumsum(0) - counts + np.minimum(np.arange(counts.max()), counts - 1)
     table = np.where(counts > 0, targets[places], log.start.argmax())
     return np.repeat(table[:, None], actions, 1)

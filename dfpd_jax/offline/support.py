@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dfpd_jax.core.timing import step_shape
+from dfpd_jax.core.varying import step_shape
 from dfpd_jax.offline.fitting import Fit
-from dfpd_jax.tabular.aims import Ideal
+from dfpd_jax.tabular.ideals import Ideal
 from dfpd_jax.tabular.transitions import entries
 
 

@@ -23,7 +23,7 @@ from dfpd_jax.plot.drawing import (
     title,
 )
 from dfpd_jax.plot.summaries import over_seeds
-from dfpd_jax.search.tuning import Tuned
+from dfpd_jax.tuning.tuning import Tuned
 
 
 def heat_map(

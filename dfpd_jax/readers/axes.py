@@ -7,7 +7,7 @@ import numpy as np
 
 from dfpd_jax.core.checks import check_constant
 from dfpd_jax.core.records import as_numbers, detached
-from dfpd_jax.core.timing import varying
+from dfpd_jax.core.varying import varying
 from dfpd_jax.tabular.naming import suggest
 
 AXES = "time", "state", "action", "next_state"

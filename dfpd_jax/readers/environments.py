@@ -18,7 +18,7 @@ from dfpd_jax.core.records import as_numbers
 from dfpd_jax.readers import DEFAULT_STEPS
 from dfpd_jax.readers.auditing import Outcomes, check_behaviour, check_classes
 from dfpd_jax.readers.spaces import Numbering, numberings
-from dfpd_jax.tabular.aims import ideal
+from dfpd_jax.tabular.ideals import ideal
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.sparse import sparse_model
 

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from dfpd_jax.core.timing import common_duration
+from dfpd_jax.core.varying import common_duration
 from dfpd_jax.readers import DEFAULT_STEPS
 from dfpd_jax.readers.layouts import Layout, find_layout, is_by_state, is_sparse, real
 from dfpd_jax.readers.variables import load_variables
-from dfpd_jax.tabular.aims import ideal
+from dfpd_jax.tabular.ideals import ideal
 from dfpd_jax.tabular.naming import Labels
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.sparse import sparse_model

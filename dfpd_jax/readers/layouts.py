@@ -9,7 +9,7 @@ import numpy as np
 
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.records import as_numbers
-from dfpd_jax.core.timing import step_shape
+from dfpd_jax.core.varying import step_shape
 from dfpd_jax.readers.axes import AXES, Order, fits, parse_order, transposed
 from dfpd_jax.tabular.sparse import sparse_model
 from dfpd_jax.tabular.tables import ROW_SLACK, check_rows

@@ -10,18 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.caching import bind_objects
 from dfpd_jax.core.checks import check_count
-from dfpd_jax.core.records import is_traced
 from dfpd_jax.core.sampling import as_key, derive
-from dfpd_jax.core.timing import check_durations
-from dfpd_jax.core.tracing import is_numeric, select_leaves
+from dfpd_jax.core.varying import check_durations
 from dfpd_jax.loop.failures import decision_fault
 from dfpd_jax.loop.protocols import Agent, require_methods
 from dfpd_jax.readers.environments import action_names, opened
 from dfpd_jax.readers.spaces import numberings
 from dfpd_jax.tabular.ordering import Names, names_of
 from dfpd_jax.tabular.plans import Plan, as_agent
+from dfpd_jax.xla.caching import bind_objects
+from dfpd_jax.xla.tracing import is_numeric, is_traced, select_leaves
 
 if TYPE_CHECKING:
     import xarray

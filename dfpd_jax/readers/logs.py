@@ -11,7 +11,7 @@ import numpy as np
 from dfpd_jax.readers.chronology import is_clock, require_order
 from dfpd_jax.readers.delimited import locate, other_columns, read_columns
 from dfpd_jax.readers.labels import as_texts, is_gap, looks_missing, number_cells
-from dfpd_jax.tabular.aims import Ideal, require_ideal
+from dfpd_jax.tabular.ideals import Ideal, require_ideal
 
 if TYPE_CHECKING:
     import pandas

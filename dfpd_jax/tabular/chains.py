@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import dot, take
 from dfpd_jax.core.records import record
-from dfpd_jax.core.reductions import row_sum
 from dfpd_jax.tabular.transitions import SparseModel, dense, expect, is_sparse
+from dfpd_jax.xla.operations import dot, take
+from dfpd_jax.xla.reductions import row_sum
 
 # Up to this many states, a sparse chain's equations are better solved as a matrix, of 2 MiB.
 _DIRECT_STATES = 512

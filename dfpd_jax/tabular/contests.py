@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.choices import contested
-from dfpd_jax.core.kernels import evenly, inverse, log_or_zero
-from dfpd_jax.core.reductions import row_min, row_sum
 from dfpd_jax.tabular.stages import Stage
+from dfpd_jax.xla.choices import contested
+from dfpd_jax.xla.operations import evenly, inverse, log_or_zero
+from dfpd_jax.xla.reductions import row_min, row_sum
 
 
 class Contest(NamedTuple):

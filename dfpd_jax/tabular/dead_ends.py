@@ -4,18 +4,16 @@ Values stay finite throughout. A state of infinite value is marked dead and held
 actions that can lead to it are ruled out. That keeps NaN out of the products and the gradients.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.tabular.aims import Aims
 from dfpd_jax.tabular.chains import flood
 from dfpd_jax.tabular.prices import Prices
 from dfpd_jax.tabular.transitions import expect
-
-if TYPE_CHECKING:
-    from dfpd_jax.tabular.aims import Ideal
 
 
 class Choices(NamedTuple):
@@ -40,13 +38,13 @@ class Counting(NamedTuple):
     always: Array
 
 
-def choices(prices: Prices, ideal: "Ideal", counting: Counting, dead_next: Any) -> Choices:
+def choices(prices: Prices, ideal: Aims, counting: Counting, dead_next: Any) -> Choices:
     """What is open, given the next step's dead states, `[S]`, or False for none."""
     doomed = False if dead_next is False else _leading_to(prices, dead_next)
     return _choices(prices, ideal, counting, jnp.asarray(doomed))
 
 
-def lasting_choices(prices: Prices, ideal: "Ideal", counting: Counting, leak: Array) -> Choices:
+def lasting_choices(prices: Prices, ideal: Aims, counting: Counting, leak: Array) -> Choices:
     """What is open in a stationary design, whose next step has the same dead states."""
     states = len(prices.cost)
 
@@ -71,7 +69,7 @@ def _leading_to(prices: Prices, marked: Array) -> Array:
     return expect(jax.lax.stop_gradient(prices.model), marked.astype(prices.cost.dtype)) > 0
 
 
-def _choices(prices: Prices, ideal: "Ideal", counting: Counting, doomed: Array) -> Choices:
+def _choices(prices: Prices, ideal: Aims, counting: Counting, doomed: Array) -> Choices:
     soft, going = prices.allowed & ~doomed, ~ideal.terminal(len(prices.cost))
     if ideal.forbid:
         return Choices(soft, soft, going & ~soft.any(-1))

@@ -1,6 +1,6 @@
 """Working out why a design has no solution, once a concrete call has failed."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,21 @@ from jax import Array
 from dfpd_jax.core import display
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast
-from dfpd_jax.core.timing import at_time, common_duration, tabulate, unwrap
+from dfpd_jax.core.varying import at_time, common_duration, tabulate, unwrap
+from dfpd_jax.tabular.aims import Aims
 from dfpd_jax.tabular.chains import flood
 from dfpd_jax.tabular.finite import recurse
 from dfpd_jax.tabular.prices import price
-from dfpd_jax.tabular.residuals import Tolerance, survey
 from dfpd_jax.tabular.stages import build_stage
-from dfpd_jax.tabular.stationary import earning_rules, fixed_point, is_hopeless
+from dfpd_jax.tabular.stationary.fixed_point import earning_rules, fixed_point, is_hopeless
+from dfpd_jax.tabular.stationary.residuals import Tolerance, survey
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.transitions import aligned, entries, expect, is_sparse
-
-if TYPE_CHECKING:
-    from dfpd_jax.tabular.aims import Ideal
 
 _OVERFLOW = "The values overflowed {}. Scale the losses down, or raise the temperature."
 
 
-def explain(model: Any, ideal: "Ideal", options: Options, dtype: Any, first_step: int = 0) -> str:
+def explain(model: Any, ideal: Aims, options: Options, dtype: Any, first_step: int = 0) -> str:
     """Names the cause of a failed design, whose inputs are valid."""
     model, ideal, options = cast((model, ideal, options), dtype)
     states, _ = model_size("model", model)
@@ -76,7 +74,7 @@ def explain(model: Any, ideal: "Ideal", options: Options, dtype: Any, first_step
 
 
 @jax.jit
-def _look(model: Any, ideal: "Ideal", options: Options) -> tuple[Array, ...]:
+def _look(model: Any, ideal: Aims, options: Options) -> tuple[Array, ...]:
     """Solves again, and keeps what shows where that went wrong."""
     stage = build_stage(price(model, ideal, options.temperature, options.gamma), ideal, options)
     values, settled = fixed_point(stage, jnp.zeros_like(stage.step_size), Tolerance())
@@ -91,12 +89,12 @@ def _look(model: Any, ideal: "Ideal", options: Options) -> tuple[Array, ...]:
     return stage.dead, settled, earned, values.high, seen.residual, cut_off
 
 
-def _named(ideal: "Ideal", marks: np.ndarray) -> str:
+def _named(ideal: Aims, marks: np.ndarray) -> str:
     found = [ideal.state_names[i] if ideal.state_names else i for i in np.flatnonzero(marks)]
     return f"state{'s' * (len(found) > 1)} {display.names(found)}"
 
 
-def _forbidden(model: Any, ideal: "Ideal", options: Options) -> str:
+def _forbidden(model: Any, ideal: Aims, options: Options) -> str:
     """Finds a state that has no action left, and the entry that rules out its first one."""
     opening, size = "The value is infinite in every state.", model_size("model", model)
     allowed = unwrap(tabulate(lambda x, y: price(x, y, 1.0, 1.0).allowed, model, ideal))
@@ -120,7 +118,7 @@ def _forbidden(model: Any, ideal: "Ideal", options: Options) -> str:
     )
 
 
-def _blame(model: Any, ideal: "Ideal", state: int, action: int) -> str:
+def _blame(model: Any, ideal: Aims, state: int, action: int) -> str:
     pair = f"{state}, {action}"
     if ideal.rule is not None and ideal.rule[state, action] == 0:
         return f"the ideal rule[{pair}] is 0"

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.checks import spoil
-from dfpd_jax.core.kernels import dot
-from dfpd_jax.core.systems import one_at_a_time
-from dfpd_jax.core.tracing import hoist
+from dfpd_jax.core.checks import nan_unless
+from dfpd_jax.xla.elimination import one_at_a_time
+from dfpd_jax.xla.operations import dot
+from dfpd_jax.xla.tracing import hoist
 
 Follow = Callable[[Array], Array]
 
@@ -149,7 +149,7 @@ def solve_fully(follow: Follow, b: Array) -> Array:
 
         first = 0 * b, b, jnp.int32(_FIRST_EFFORT), whole == 0
         x, _, _, settled = jax.lax.while_loop(going, refine, first)
-        return spoil(x, settled)
+        return nan_unless(x, settled)
 
     forward, backward = (functools.partial(solve, norm=norm) for norm in (np.inf, 1))
     _, product = jax.linearize(lambda x: x - follow(x), jnp.zeros_like(b))  # This form transposes.

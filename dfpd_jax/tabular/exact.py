@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from dfpd_jax.core.checks import Checks, raise_unless
-from dfpd_jax.core.records import is_traced
-from dfpd_jax.core.timing import durations
+from dfpd_jax.core.varying import durations
 from dfpd_jax.loop.exact import exact_score
 from dfpd_jax.loop.scores import Score, build_score, free_of_nan
 from dfpd_jax.loop.spans import Span
@@ -15,6 +14,7 @@ from dfpd_jax.tabular.chains import is_matrix_free
 from dfpd_jax.tabular.expectations import expected
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.problems import Problem
+from dfpd_jax.xla.tracing import is_traced
 
 
 @exact_score.register

@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.batching import batched_well
-from dfpd_jax.core.checks import spoil
-from dfpd_jax.core.kernels import SMALL
+from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.timing import at_time
-from dfpd_jax.core.tracing import differentiated_as
-from dfpd_jax.core.widening import in_float64
-from dfpd_jax.tabular.limits import averages
+from dfpd_jax.core.varying import at_time
+from dfpd_jax.tabular.dynamics import Loop, World, empty_rows
+from dfpd_jax.tabular.long_run import averages
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.tables import normalise
 from dfpd_jax.tabular.transitions import expect
-from dfpd_jax.tabular.worlds import Loop, World, empty_rows
+from dfpd_jax.xla.batching import batched_well
+from dfpd_jax.xla.operations import SMALL
+from dfpd_jax.xla.tracing import differentiated_as
+from dfpd_jax.xla.widening import in_float64
 
 
 def expected(world: World, plan: Plan, form: str | None) -> dict[str, Array]:
@@ -47,7 +47,7 @@ def _measures(form: str | None, world: World, plan: Plan) -> dict[str, Array]:
         means = _of_episode(world, world.loops(plan.rule_at, varies=varies))
     else:
         means = world.expectation(plan.rule_at, varies=varies, per_step=form == "step")
-    return spoil(means, plan.converged)
+    return nan_unless(means, plan.converged)
 
 
 def _of_episode(world: World, loop_at: Callable[[Any], Loop]) -> dict[str, Array]:
@@ -94,4 +94,4 @@ def _of_episode(world: World, loop_at: Callable[[Any], Loop]) -> dict[str, Array
         late, barred = jnp.where(world.terminal, 0, ended), world.final_loss == np.inf
         finite = (late * jnp.where(barred, 0, world.final_loss)).sum()
         own["final_cost"] = finite + jnp.where((barred & (late > 0)).any(), np.inf, 0)
-    return world.measures(*totals) | spoil(own, world.valid)
+    return world.measures(*totals) | nan_unless(own, world.valid)

@@ -15,15 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, check_shape, spoil
-from dfpd_jax.core.records import as_numbers, cast, float_dtype, record
-from dfpd_jax.core.timing import durations
-from dfpd_jax.core.tracing import unfolded
-from dfpd_jax.tabular import aims
+from dfpd_jax.core.checks import Checks, check_shape, nan_unless
+from dfpd_jax.core.records import as_numbers, cast, record
+from dfpd_jax.core.varying import durations
+from dfpd_jax.tabular import ideals
 from dfpd_jax.tabular.ordering import by_labels, names_of
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.tables import model_size, normalise
 from dfpd_jax.tabular.transitions import SparseModel, entries, is_sparse, with_entries
+from dfpd_jax.xla.tracing import float_dtype, unfolded
 
 
 @record
@@ -38,11 +38,11 @@ class Export:
     """
 
     model: Any
-    ideal: aims.Ideal
+    ideal: ideals.Ideal
     offset: Array
 
 
-def normalised_ideal(model: Any, ideal: aims.Ideal, *, temperature: Any = 1.0) -> Export:
+def normalised_ideal(model: Any, ideal: ideals.Ideal, *, temperature: Any = 1.0) -> Export:
     """Restates an MDP, or any other design, as standard FPD with the same optimal rule.
 
     This is for other programs and for theory: `solve` takes losses as they are. The rules agree at
@@ -64,7 +64,7 @@ def normalised_ideal(model: Any, ideal: aims.Ideal, *, temperature: Any = 1.0) -
         >>> print(task.ideal.model[0].round(2).tolist(), task.offset)
         [[1.0, 0.0], [0.25, 0.75]] 5.0
     """
-    aims.require_ideal(ideal)
+    ideals.require_ideal(ideal)
     ideal = ideal.in_order(*names_of(model))
     model = as_model("model", by_labels("model", model, names_of(ideal)))
     temperature = as_numbers("temperature", temperature)
@@ -73,15 +73,15 @@ def normalised_ideal(model: Any, ideal: aims.Ideal, *, temperature: Any = 1.0) -
     inputs = model, ideal, temperature
     model, cost, rule, final_loss, offset = _price(*cast(inputs, float_dtype(inputs)))
     _refuse_underflow(checks, entries(model), cost, temperature)
-    model, ideal_model, offset = spoil((model, _shrunk(model, cost), offset), checks.passed)
-    target = aims.ideal(model=ideal_model, rule=rule, final_loss=final_loss, forbid=ideal.forbid)
+    model, ideal_model, offset = nan_unless((model, _shrunk(model, cost), offset), checks.passed)
+    target = ideals.ideal(model=ideal_model, rule=rule, final_loss=final_loss, forbid=ideal.forbid)
     if ideal.rule_excess is not None:
         excess = jnp.concatenate([ideal.rule_excess, ideal.rule_excess[:1]])
         target = dataclasses.replace(target, rule_excess=excess)
     return Export(model=model, ideal=target, offset=offset)
 
 
-def _check(checks: Checks, model: Any, ideal: aims.Ideal, temperature: Any) -> None:
+def _check(checks: Checks, model: Any, ideal: ideals.Ideal, temperature: Any) -> None:
     for name in durations(model=model, ideal=ideal, temperature=temperature):
         raise ValueError(f"{name} varies with time, so export each step by itself.")
     ideal.check(checks, model_size("model", model))
@@ -91,7 +91,7 @@ def _check(checks: Checks, model: Any, ideal: aims.Ideal, temperature: Any) -> N
 
 
 @jax.jit
-def _price(model: Any, ideal: aims.Ideal, temperature: Array) -> tuple[Any, ...]:
+def _price(model: Any, ideal: ideals.Ideal, temperature: Array) -> tuple[Any, ...]:
     """The model, c, the ideal rule and the final loss, all with the extra state, and the offset."""
     model, ideal = unfolded((model, ideal))
     model, size = normalise(model), model_size("model", model)

@@ -1,27 +1,25 @@
 """The backward recursion over a finite horizon, and the rules that follow from its values."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import SMALL, add_compensated
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, record
-from dfpd_jax.core.reductions import computed_once, row_min
-from dfpd_jax.core.timing import at_time, durations, over_time
+from dfpd_jax.core.varying import at_time, durations, over_time
+from dfpd_jax.tabular.aims import Aims
 from dfpd_jax.tabular.backup import Backup, backup, reported
 from dfpd_jax.tabular.plans import Rules
 from dfpd_jax.tabular.prices import cooled, price
 from dfpd_jax.tabular.stages import Stage, build_stage
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.ties import rules
-
-if TYPE_CHECKING:
-    from dfpd_jax.tabular.aims import Ideal
+from dfpd_jax.xla.operations import SMALL, add_compensated
+from dfpd_jax.xla.reductions import computed_once, row_min
 
 # Centring may make no value larger than this many times its own size.
 _MOST_MAGNIFIED = 16
@@ -52,7 +50,7 @@ def _rules(stage: Stage, following: Array, result: Backup, ties: str) -> Rules:
     return Rules.of(result, *rules(stage, result, ties, size, unit))
 
 
-def _staged(model: Any, ideal: "Ideal", options: Options) -> Callable[..., Any]:
+def _staged(model: Any, ideal: Aims, options: Options) -> Callable[..., Any]:
     """A function `(use, t, dead) -> use(stage)`, given the time and the next step's dead states."""
     prices_at = over_time(price, model, ideal, options.temperature, options.gamma)
     states, _ = model_size("model", model)
@@ -80,7 +78,7 @@ def _light(step: Callable[..., Any], states: int) -> Callable[..., Any]:
 
 def recurse(
     model: Any,
-    ideal: "Ideal",
+    ideal: Aims,
     options: Options,
     times: Array,
     *,
@@ -136,7 +134,7 @@ class Recipe:
     """
 
     model: Any
-    ideal: "Ideal"
+    ideal: Aims
     options: Options
     following: Array
 

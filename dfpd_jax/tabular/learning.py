@@ -15,29 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, spoil
-from dfpd_jax.core.kernels import one_hot, pick
+from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.precision import complement, floored, remainder, require_held
-from dfpd_jax.core.records import (
-    as_numbers,
-    cast,
-    detached,
-    float_dtype,
-    indices,
-    record,
-    static,
-)
-from dfpd_jax.core.reductions import computed_once, row_sum
+from dfpd_jax.core.records import as_numbers, cast, detached, indices, record, static
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.timing import at_time
+from dfpd_jax.core.varying import at_time
 from dfpd_jax.loop.mixing import log_chance
-from dfpd_jax.tabular.aims import Ideal
+from dfpd_jax.tabular.ideals import Ideal
 from dfpd_jax.tabular.naming import listed_names
 from dfpd_jax.tabular.ordering import Names, by_labels, names_of, require_order
 from dfpd_jax.tabular.sparse import SLOT_AXES, as_successors, possible_slots
 from dfpd_jax.tabular.tables import check_model_shape, check_successors, model_size, normalise
 from dfpd_jax.tabular.transitions import SparseModel, first_slots, merged
+from dfpd_jax.xla.operations import one_hot, pick
+from dfpd_jax.xla.reductions import computed_once, row_sum
+from dfpd_jax.xla.tracing import float_dtype
 
 # The prior, the evidence, the model and a table of work.
 _TABLES_HELD = 4
@@ -172,7 +165,9 @@ class Dirichlet:
         if successors is not None:
             prior = prior * first_slots(successors) if scalar else merged(successors, prior)
             counts = None if counts is None else merged(successors, counts)
-        evidence = spoil(jnp.zeros_like(prior) if counts is None else counts - prior, checks.passed)
+        evidence = nan_unless(
+            jnp.zeros_like(prior) if counts is None else counts - prior, checks.passed
+        )
         lost = None if evidence.dtype == jnp.float64 else jnp.zeros_like(evidence)
         return Belief(
             prior=prior, evidence=evidence, step=jnp.int32(0), successors=successors, lost=lost
@@ -209,7 +204,7 @@ class Dirichlet:
         row = normalise(pick(pick(belief.counts, state), action))
         slot = _slot(belief, state, action, next_state)
         chance = jnp.where(slot < len(row), pick(row, slot), 0)
-        return log_chance(spoil(chance, _in_range(belief, state, action, next_state)))
+        return log_chance(nan_unless(chance, _in_range(belief, state, action, next_state)))
 
 
 @jax.jit
@@ -263,7 +258,7 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     forgetting, rest = cast(
         at_time((learner.forgetting, learner.remainder), belief.step), belief.evidence.dtype
     )
-    factors = spoil((forgetting, complement(forgetting, rest)), _in_range(belief, *transition))
+    factors = nan_unless((forgetting, complement(forgetting, rest)), _in_range(belief, *transition))
     forgetting, fading = (x[..., None] if x.ndim else x for x in factors)
 
     def plainly(lost: Any) -> tuple[Array, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dfpd_jax.core.checks import check_count
-from dfpd_jax.core.records import is_traced
+from dfpd_jax.xla.tracing import is_traced
 
 
 class Labels:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dfpd_jax.core import display
 from dfpd_jax.core.records import axis_labels
-from dfpd_jax.core.timing import Varying, is_varying, step_shape
+from dfpd_jax.core.varying import Varying, is_varying, step_shape
 from dfpd_jax.tabular.transitions import is_sparse
 
 _KINDS = "state", "action", "state"

@@ -10,25 +10,19 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core import display
-from dfpd_jax.core.checks import Checks, check_index, check_shape, spoil
-from dfpd_jax.core.choices import drawn
-from dfpd_jax.core.kernels import cumulate, pick
+from dfpd_jax.core.checks import Checks, check_index, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.records import (
-    as_numbers,
-    cast,
-    detached,
-    float_dtype,
-    is_traced,
-    record,
-    static,
-)
+from dfpd_jax.core.records import as_numbers, cast, detached, record, static
 from dfpd_jax.core.sampling import as_key, derive, draw, uniform
-from dfpd_jax.core.timing import Varying, at_time, common_duration, is_varying, unwrap
+from dfpd_jax.core.varying import Varying, at_time, common_duration, is_varying, unwrap
 from dfpd_jax.loop.protocols import Decision
-from dfpd_jax.tabular.backup import Backup, mix
+from dfpd_jax.tabular.backup import Backup
 from dfpd_jax.tabular.ordering import NO_NAMES, Names, by_labels, names_of, require_order
+from dfpd_jax.tabular.softening import mix
 from dfpd_jax.tabular.tables import check_rows, normalise
+from dfpd_jax.xla.choices import drawn
+from dfpd_jax.xla.operations import cumulate, pick
+from dfpd_jax.xla.tracing import float_dtype, is_traced
 
 _MOST_READY_BYTES = 256 << 20
 
@@ -39,7 +33,7 @@ def decide(key: Array, weight: Array, soft_rule: Array, free_rule: Array, valid:
     The action is drawn first, and the pointer given it. The pair has the same law as in the other
     order, but agents with similar rules then take the same action from the same key.
     """
-    weight = spoil(weight, valid)
+    weight = nan_unless(weight, valid)
     rule = mix(weight, soft_rule, free_rule)
     action = drawn(draw(key, cumulate(rule)), rule)
     chance = uniform(derive(key, 1), rule.dtype)
@@ -186,7 +180,7 @@ class Plan:
     def rules_at(self, t: Any) -> Rules:
         """The tables of step `t`."""
         if not isinstance(self.source, Rules):
-            return spoil(self.source.rules_at(t), self.converged)
+            return nan_unless(self.source.rules_at(t), self.converged)
         if self.horizon is None:
             return self.source
         return at_time(jax.tree.map(lambda x: Varying(values=x), self.source), t)
@@ -231,7 +225,7 @@ class Plan:
 
 @jax.jit
 def _rule_at(plan: Plan, t: Array) -> Array:
-    return spoil(plan.rules_at(t).rule, in_range(t, 0, 1, plan.horizon))
+    return nan_unless(plan.rules_at(t).rule, in_range(t, 0, 1, plan.horizon))
 
 
 @jax.jit(static_argnums=1)
@@ -240,7 +234,7 @@ def _derive(plan: Plan, name: str | None) -> Any:
 
     def derive(plan: Plan) -> Any:
         return plan.source.all_rules(
-            lambda rules: spoil(getattr(rules, name) if name else rules, plan.converged)
+            lambda rules: nan_unless(getattr(rules, name) if name else rules, plan.converged)
         )
 
     for _ in plan.converged.shape:

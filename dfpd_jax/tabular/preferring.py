@@ -15,14 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
-from dfpd_jax.core.kernels import log_or_zero
+from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.precision import least_probability, require_held
-from dfpd_jax.core.records import as_numbers, float_dtype, is_traced
-from dfpd_jax.tabular.aims import Ideal, ideal
+from dfpd_jax.core.records import as_numbers
+from dfpd_jax.tabular.ideals import Ideal, ideal
 from dfpd_jax.tabular.naming import Labels
 from dfpd_jax.tabular.tables import normalise
+from dfpd_jax.xla.operations import log_or_zero
+from dfpd_jax.xla.tracing import float_dtype, is_traced
 
 _PREFERRED, _NEUTRAL, _AVOIDED, _FORBIDDEN = range(4)
 _VERBS = {_PREFERRED: "prefer", _AVOIDED: "avoid", _FORBIDDEN: "forbid"}
@@ -162,7 +163,7 @@ def _checked(strength: Any) -> Array:
     checks, dtype = Checks(traced=True), float_dtype(strength)
     checks.non_negative("strength", strength)
     require_held("strength", strength, dtype)
-    return spoil(jnp.asarray(strength, dtype), checks.passed)
+    return nan_unless(jnp.asarray(strength, dtype), checks.passed)
 
 
 def _warn_of_lures(states: Labels, grades: np.ndarray, terminal: list[int]) -> None:

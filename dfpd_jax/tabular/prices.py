@@ -1,6 +1,6 @@
 """What each action costs at one instant, whatever the weight and the future."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,10 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.records import record
-from dfpd_jax.core.reductions import computed_once, row_min, row_sum
+from dfpd_jax.tabular.aims import Aims
 from dfpd_jax.tabular.tables import normalise
 from dfpd_jax.tabular.transitions import entries
-
-if TYPE_CHECKING:
-    from dfpd_jax.tabular.aims import Ideal
+from dfpd_jax.xla.reductions import computed_once, row_min, row_sum
 
 SINGLE_UNIT = float(np.finfo(np.float32).eps)
 # The relative error of a cost, as pointer 0's ties take it. Float32's own is a small part of it.
@@ -63,7 +61,7 @@ def cooled(cost: Array, temperature: Any) -> Array:
     return cost * (1 / unit) * (1 / (temperature / unit))
 
 
-def _hidden_size(ideal: "Ideal", cost: Array) -> Array:
+def _hidden_size(ideal: Aims, cost: Array) -> Array:
     """`[S]`, the size of the terms that were averaged over next states, in a cost of this size."""
     size = jnp.zeros_like(cost) if ideal.model is None else (cost > 0) * (1 + cost)
     for loss in (ideal.loss, ideal.arrival_loss):
@@ -73,7 +71,7 @@ def _hidden_size(ideal: "Ideal", cost: Array) -> Array:
     return size
 
 
-def price(model: Any, ideal: "Ideal", temperature: Any, gamma: Any) -> Prices:
+def price(model: Any, ideal: Aims, temperature: Any, gamma: Any) -> Prices:
     """Prices the actions of `model` by the ideal of the same instant."""
     sums = row_sum(entries(model))
     exists = sums > 0

@@ -17,22 +17,22 @@ from dfpd_jax.core.checks import (
     check_index,
     check_shape,
 )
-from dfpd_jax.core.kernels import one_hot
-from dfpd_jax.core.records import as_numbers, cast, float_dtype, record, static
-from dfpd_jax.core.timing import check_durations, durations, is_varying
-from dfpd_jax.core.tracing import unfolded
+from dfpd_jax.core.records import as_numbers, cast, record, static
+from dfpd_jax.core.varying import check_durations, durations, is_varying
 from dfpd_jax.loop.failures import decision_fault
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.spans import Axes
 from dfpd_jax.loop.visits import as_tables
 from dfpd_jax.tabular import tables
-from dfpd_jax.tabular.aims import Ideal, require_ideal
+from dfpd_jax.tabular.dynamics import World, build_world
 from dfpd_jax.tabular.expectations import expected
+from dfpd_jax.tabular.ideals import Ideal, require_ideal
 from dfpd_jax.tabular.ordering import Names, by_labels, names_of, require_order
 from dfpd_jax.tabular.plans import Plan, as_agent
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.transitions import is_sparse
-from dfpd_jax.tabular.worlds import World, build_world
+from dfpd_jax.xla.operations import one_hot
+from dfpd_jax.xla.tracing import float_dtype, unfolded
 
 
 @record

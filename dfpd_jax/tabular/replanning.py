@@ -1,30 +1,35 @@
 """Planning afresh at each step, for the adaptive agent."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, check_shape, spoil
-from dfpd_jax.core.kernels import pick
+from dfpd_jax.core.checks import Checks, check_shape, nan_unless
 from dfpd_jax.core.options import Options
-from dfpd_jax.core.records import cast, float_dtype, is_traced, record
-from dfpd_jax.core.timing import at_time, common_duration
+from dfpd_jax.core.records import cast, record
+from dfpd_jax.core.varying import at_time, common_duration
 from dfpd_jax.loop.protocols import Decision
-from dfpd_jax.tabular import finite, stationary
+from dfpd_jax.tabular import finite
+from dfpd_jax.tabular.aims import Aims
 from dfpd_jax.tabular.backup import Backup, backup
 from dfpd_jax.tabular.diagnosis import explain
 from dfpd_jax.tabular.plans import check_instant, decide, in_range
 from dfpd_jax.tabular.prices import SINGLE_UNIT, price
-from dfpd_jax.tabular.residuals import Tolerance, rises, survey
 from dfpd_jax.tabular.stages import build_stage
+from dfpd_jax.tabular.stationary.fixed_point import (
+    fixed_point,
+    is_hopeless,
+    lowest_value,
+    rounded_size,
+)
+from dfpd_jax.tabular.stationary.residuals import Tolerance, rises, survey
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.ties import Faint, rules
 from dfpd_jax.tabular.transitions import at_slots, entries, weighted, with_entries
-
-if TYPE_CHECKING:
-    from dfpd_jax.tabular.aims import Ideal
+from dfpd_jax.xla.operations import pick
+from dfpd_jax.xla.tracing import float_dtype, is_traced
 
 _LIFT = 2.0**25
 
@@ -33,7 +38,7 @@ _LIFT = 2.0**25
 class Replanner:
     """Designs a rule for whatever model it is given, starting from its last values."""
 
-    ideal: "Ideal"
+    ideal: Aims
     options: Options
 
     def check(self, checks: Checks, size: tuple[int, int] | None) -> None:
@@ -52,7 +57,7 @@ class Replanner:
         checks = Checks(traced=True)
         self.check(checks, size)
         self.ideal.check_model(checks, "the learner's first model", model)
-        return spoil(jnp.zeros(size[0], float_dtype((self, model))), checks.passed)
+        return nan_unless(jnp.zeros(size[0], float_dtype((self, model))), checks.passed)
 
     def decide(
         self, key: Array, start: Array, model: Any, t: Any, state: Any, departure: Any = None
@@ -89,18 +94,18 @@ def _replan(
         stage = build_stage(prices, ideal, options)
         # Values scale with the weight on the costs, which can change by many orders in a step.
         unit, tolerance = stage.counted.max(), Tolerance(relative=options.tolerance)
-        values, valid = stationary.fixed_point(stage, start * unit, tolerance)
-        here, lowest = row(stage), stationary.lowest_value(stage, values)
+        values, valid = fixed_point(stage, start * unit, tolerance)
+        here, lowest = row(stage), lowest_value(stage, values)
         own = values._replace(high=row(values.high), low=row(values.low))
         seen, steps = survey(here, values, own), rises(here, values, own)
-        result, size = seen.result, stationary.rounded_size(seen, own, lowest)
+        result, size = seen.result, rounded_size(seen, own, lowest)
         value = values.high - jnp.where(stage.episodic | (here.leak > 0), 0, lowest)
         value *= 1 / jnp.where(unit > 0, unit, 1)
     else:
         ahead = t + jnp.arange(1, options.horizon)
         value, dead, _ = finite.recurse(model, planner.ideal, planner.options, ahead)
         stage = build_stage(prices, ideal, options, dead)
-        valid, here = ~stationary.is_hopeless(stage.dead, stage.pinned), row(stage)
+        valid, here = ~is_hopeless(stage.dead, stage.pinned), row(stage)
         result, steps = backup(here, here.future(value)), at_slots(here.model, value)
         size = finite.rounded_size(value, result)
 
@@ -117,10 +122,10 @@ def _replan(
     soft_rule, free_rule = rules(here, result, options.ties, size, SINGLE_UNIT, faint, stage)
     valid &= checks.passed & jnp.isfinite((value + start).sum())
     valid &= in_range(t, state, len(start), common_duration(agent=planner))
-    return decide(key, result.optimal_weight, soft_rule, free_rule, valid), spoil(value, valid)
+    return decide(key, result.optimal_weight, soft_rule, free_rule, valid), nan_unless(value, valid)
 
 
-def _cost_change(ideal: "Ideal", model: Any, change: Array) -> Array:
+def _cost_change(ideal: Aims, model: Any, change: Array) -> Array:
     """`[S, A]`, what a small `change`, `[A, K]`, to each state's rows does to its stage cost."""
     chances = entries(model)
     direction = jnp.broadcast_to(change, chances.shape)

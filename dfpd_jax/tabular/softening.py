@@ -4,6 +4,7 @@ Written with a plain exponential and logarithm, such a sum has an error of one r
 small it is. A small weight or a high temperature makes whole values smaller than that.
 """
 
+import dataclasses
 import math
 
 import jax
@@ -11,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core import kernels
 from dfpd_jax.core.records import record
-from dfpd_jax.core.reductions import computed_once, row_min, row_sum
+from dfpd_jax.xla.operations import inverse, log, log_or_zero
+from dfpd_jax.xla.reductions import computed_once, row_min, row_sum
 
 _SERIES_REACH = 0.25
 
@@ -35,7 +36,7 @@ class Odds:
 
 def odds_of(on: Array, off: Array) -> Odds:
     """The odds of two probabilities that sum to 1."""
-    logit = kernels.log_or_zero(on) - kernels.log_or_zero(off)
+    logit = log_or_zero(on) - log_or_zero(off)
     logit = jnp.where(on == 0, -np.inf, jnp.where(off == 0, np.inf, logit))
     return Odds(on=on, off=off, logit=jax.lax.stop_gradient(logit))
 
@@ -46,9 +47,8 @@ def soft_minimum(shares: Array, costs: Array) -> tuple[Array, Array]:
     powers, changes = _exp_and_expm1(low[..., None] - costs)
     terms = computed_once(shares * powers)
     total = row_sum(terms)
-    return low - log_total(total, row_sum(shares * changes)), terms * kernels.inverse(total)[
-        ..., None
-    ]
+    value = low - log_total(total, row_sum(shares * changes))
+    return value, terms * inverse(total)[..., None]
 
 
 def mixture(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:
@@ -70,7 +70,7 @@ def mixture(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odd
     power, change = _exp_and_expm1(jnp.minimum(gap, most - 8))
     total = major + minor * power
     value = likelier(on, off) - log_total(total, minor * change)
-    minor *= power * kernels.inverse(total)
+    minor *= power * inverse(total)
     major = 1 - minor
     return value, Odds(on=likelier(major, minor), off=likelier(minor, major), logit=logit)
 
@@ -89,4 +89,21 @@ def log_total(total: Array, change: Array) -> Array:
     """ln(total), where `change` is `total - 1` with the digits that a total near 1 has lost."""
     near = change > -0.5
     rounded = jnp.where(near, 1 + change, total)
-    return kernels.log(rounded) + jnp.where(abs(change) < 0.5, change - (rounded - 1), 0)
+    return log(rounded) + jnp.where(abs(change) < 0.5, change - (rounded - 1), 0)
+
+
+def levelled(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:
+    """The value of a pointer whose cases cost `on` and `off`, and its odds with that taken out."""
+    level, tilted = mixture(odds, on, off, pointer)
+    if pointer == "optimal":
+        # Odds this small only scale the values. So they are kept from underflowing to a tie.
+        limits = jnp.finfo(level.dtype)
+        least = jax.lax.stop_gradient(jnp.minimum(odds.on * limits.eps, math.sqrt(limits.tiny)))
+        tilted = dataclasses.replace(tilted, on=jnp.where(tilted.on < least, least, tilted.on))
+    return level, jax.tree.map(computed_once, tilted)
+
+
+def mix(optimal_weight: Array, soft_rule: Array, free_rule: Array) -> Array:
+    """The rule with the pointer summed out."""
+    weight = optimal_weight[..., None]
+    return weight * soft_rule + (1 - weight) * free_rule

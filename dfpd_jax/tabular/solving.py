@@ -9,27 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.batching import MAX_WIDTH, batched_well
-from dfpd_jax.core.checks import Checks, spoil
-from dfpd_jax.core.kernels import SMALL
+from dfpd_jax.core.checks import Checks, nan_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.precision import floored, require_held
-from dfpd_jax.core.records import cast, detached, float_dtype, is_traced
-from dfpd_jax.core.timing import check_durations, unwrap
-from dfpd_jax.core.tracing import differentiated_as, unfolded
-from dfpd_jax.tabular.aims import Ideal, require_ideal
+from dfpd_jax.core.records import cast, detached
+from dfpd_jax.core.varying import check_durations, unwrap
 from dfpd_jax.tabular.backup import reported
 from dfpd_jax.tabular.diagnosis import explain
 from dfpd_jax.tabular.finite import Recipe, recurse
+from dfpd_jax.tabular.ideals import Ideal, require_ideal
 from dfpd_jax.tabular.ordering import by_labels, names_of
 from dfpd_jax.tabular.plans import Plan, Rules
 from dfpd_jax.tabular.prices import price
-from dfpd_jax.tabular.residuals import Tolerance, survey
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.stages import build_stage
-from dfpd_jax.tabular.stationary import earning_rules, fixed_point, is_hopeless
+from dfpd_jax.tabular.stationary.fixed_point import earning_rules, fixed_point, is_hopeless
+from dfpd_jax.tabular.stationary.residuals import Tolerance, survey
 from dfpd_jax.tabular.tables import model_size
+from dfpd_jax.xla.batching import MAX_WIDTH, batched_well
+from dfpd_jax.xla.operations import SMALL
+from dfpd_jax.xla.tracing import differentiated_as, float_dtype, is_traced, unfolded
 
 _SMALL_RULE_BYTES = 1 << 20
 
@@ -152,7 +152,9 @@ def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = Tru
     checks = Checks(traced=True)
     _check(checks, model, ideal, options)
     # This spoils every result and its gradients, and stops a solver at once.
-    options = dataclasses.replace(options, temperature=spoil(options.temperature, checks.passed))
+    options = dataclasses.replace(
+        options, temperature=nan_unless(options.temperature, checks.passed)
+    )
     if options.horizon is None:
         value, gain, source, converged = _stationary(model, ideal, options)
     else:
@@ -162,9 +164,9 @@ def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = Tru
         hopeless = is_hopeless(dead, dead | ideal.terminal(len(dead)))
         gain, converged = None, ~failed.any() & ~hopeless
     converged &= checks.passed
-    value, gain = spoil((value, gain), converged)
+    value, gain = nan_unless((value, gain), converged)
     # A recipe's rules are spoilt when they are worked out.
-    source = spoil(source, converged) if with_rules else source
+    source = nan_unless(source, converged) if with_rules else source
     return Plan(value=value, gain=gain, source=source, converged=converged, horizon=options.horizon)
 
 

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dfpd_jax.core.checks import Checks, check_constant, check_shape, spoil
+from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.records import as_numbers, cast, float_dtype, is_traced
-from dfpd_jax.core.timing import tabulate, unwrap
+from dfpd_jax.core.records import as_numbers, cast
+from dfpd_jax.core.varying import tabulate, unwrap
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.transitions import SparseModel, merged
+from dfpd_jax.xla.tracing import float_dtype, is_traced
 
 SLOT_AXES = "[state, action, successor]"
 
@@ -46,7 +47,9 @@ def sparse_model(successors: Any, probabilities: Any = None) -> SparseModel:
     checks = Checks(traced=True)  # Merging could hide a negative entry from later checks.
     tables.check_undiscounted(checks, "probabilities", probabilities)
     tables.check_rows(checks, "probabilities", probabilities, may_be_empty=True)
-    probabilities = probabilities if checks.passed is True else spoil(probabilities, checks.passed)
+    probabilities = (
+        probabilities if checks.passed is True else nan_unless(probabilities, checks.passed)
+    )
     dtype = float_dtype(probabilities)
     merge = functools.partial(tabulate, functools.partial(merged, successors))
     if (excess := tables.excess(probabilities, dtype)) is not None:

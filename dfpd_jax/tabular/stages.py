@@ -5,46 +5,23 @@ as it is, and takes a known `level` off every value. A stage is in that form. At
 the level is nearly all of a step's value, and what tells the states apart would drown in it.
 """
 
-import dataclasses
-import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import inverse
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
-from dfpd_jax.core.reductions import computed_once, row_min, row_sum
+from dfpd_jax.tabular.aims import Aims
 from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.dead_ends import Counting, choices, lasting_choices, resting_states
 from dfpd_jax.tabular.prices import COST_ERROR, Prices, nearest_zero
-from dfpd_jax.tabular.softening import Odds, log_total, mixture, odds_of
+from dfpd_jax.tabular.separate_weights import Apart, separate
+from dfpd_jax.tabular.softening import Odds, levelled, log_total, odds_of
 from dfpd_jax.tabular.transitions import expect
-
-if TYPE_CHECKING:
-    from dfpd_jax.tabular.aims import Ideal
-
-
-@record
-class Apart:
-    """What a stage needs for the two cases in which only one of the two pointers is 1.
-
-    Attributes:
-        stage_cost: `[S, A]`, c.
-        ideal_rule: `[S, A]`, ri.
-        surcharge: `[S, A]`, what an action costs beyond what `ideal_rule` can show.
-        given_soft: The ideal odds that the stage cost counts, if the rule does.
-        given_free: The same if it does not.
-    """
-
-    stage_cost: Array
-    ideal_rule: Array
-    surcharge: Array
-    given_soft: Odds
-    given_free: Odds
+from dfpd_jax.xla.reductions import computed_once, row_min, row_sum
 
 
 @record
@@ -102,7 +79,7 @@ class Stage:
     @property
     def counted(self) -> Array:
         """The ideal probability that the stage cost counts."""
-        return _counted(self.weight, self.apart)
+        return self.weight.on if self.apart is None else self.apart.counted(self.weight)
 
     def future(self, value: Array) -> Array:
         """`[S, A]`, gamma times the expected `value` of the next state."""
@@ -113,7 +90,7 @@ class Stage:
         return chain_of(self.model, jnp.where(self.pinned[:, None], 0, rule * self.scale))
 
 
-def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any = None) -> Stage:
+def build_stage(prices: Prices, ideal: Aims, options: Options, dead_next: Any = None) -> Stage:
     """Rules out what is forbidden now or leads to a dead state, and takes out the level.
 
     Args:
@@ -145,18 +122,9 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
 
     apart, nothing = None, jnp.zeros_like(prices.common)
     if others and prices.ideal_rule is not None:
-        given = [_levelled(x, prices.common, nothing, pointer) for x in _conditional(model, rule)]
-        (soft_level, given_soft), (free_level, given_free) = given
-        level, weight = _levelled(rule, soft_level, free_level, pointer)
-        apart = Apart(
-            stage_cost=prices.cost,
-            ideal_rule=prices.ideal_rule,
-            surcharge=jnp.broadcast_to(prices.surcharge, prices.cost.shape).astype(nothing.dtype),
-            given_soft=given_soft,
-            given_free=given_free,
-        )
+        level, weight, apart = separate(prices, model, rule, pointer)
     else:
-        level, weight = _levelled(model, prices.common, nothing, pointer)
+        level, weight = levelled(model, prices.common, nothing, pointer)
 
     toll = None
     if level.ndim:
@@ -171,7 +139,8 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         weight = jax.tree.map(lambda x, y: jnp.where(stuck, x, y), certain, weight)
 
     closed = barrier(soft)
-    step_size = _step_size(prices, jax.lax.stop_gradient(_counted(weight, apart)), pinned, pointer)
+    counted = weight.on if apart is None else apart.counted(weight)
+    step_size = _step_size(prices, jax.lax.stop_gradient(counted), pinned, pointer)
     return Stage(
         model=prices.model,
         scale=prices.scale,
@@ -192,47 +161,6 @@ def build_stage(prices: Prices, ideal: "Ideal", options: Options, dead_next: Any
         leak=leak,
         episodic=bool(ideal.terminal_states),
         pointer=pointer,
-    )
-
-
-def _counted(weight: Odds, apart: Apart | None) -> Array:
-    if apart is None:
-        return weight.on
-    return weight.on * apart.given_soft.on + weight.off * apart.given_free.on
-
-
-def _levelled(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:
-    """The value of a pointer whose cases cost `on` and `off`, and its odds with that taken out."""
-    level, tilted = mixture(odds, on, off, pointer)
-    if pointer == "optimal":
-        # Odds this small only scale the values. So they are kept from underflowing to a tie.
-        limits = jnp.finfo(level.dtype)
-        least = jax.lax.stop_gradient(jnp.minimum(odds.on * limits.eps, math.sqrt(limits.tiny)))
-        tilted = dataclasses.replace(tilted, on=jnp.where(tilted.on < least, least, tilted.on))
-    return level, jax.tree.map(computed_once, tilted)
-
-
-def _conditional(model: Odds, rule: Odds) -> tuple[Odds, Odds]:
-    """The odds of the model's pointer if the rule's is 1, and if it is 0.
-
-    The two agree as often as they can. A case that never occurs takes the odds that give each
-    weight its one-sided derivative.
-    """
-    # The kink where the weights are equal gets the mean slope, except at the corners.
-    gap = jnp.where(model.on + rule.on > 1, rule.off - model.off, model.on - rule.on)
-    top, bottom = (model.off == 0) & (rule.off == 0), (model.on == 0) & (rule.on == 0)
-    rule_only = jnp.where(top, model.off, jnp.maximum(-gap, 0))
-    model_only = jnp.where(bottom, model.on, jnp.maximum(gap, 0))
-    both = jnp.where(top, rule.on - model.off, jnp.minimum(model.on, rule.on))
-    neither = jnp.where(bottom, rule.off - model.on, jnp.minimum(model.off, rule.off))
-
-    def given(whole: Array, on: Array, off: Array, default: Array) -> Odds:
-        scale = inverse(jnp.where(whole == 0, 1, whole))
-        on = jnp.where(whole == 0, default, on * scale)
-        return odds_of(on, jnp.where(whole == 0, ~default, off * scale))
-
-    return given(rule.on, both, rule_only, jnp.array(True)), given(
-        rule.off, model_only, neither, top
     )
 
 

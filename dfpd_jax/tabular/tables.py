@@ -9,10 +9,11 @@ import numpy as np
 
 from dfpd_jax.core.checks import Checks, check_shape
 from dfpd_jax.core.precision import floored, shortfall
-from dfpd_jax.core.records import is_traced, map_values
-from dfpd_jax.core.reductions import row_sum
-from dfpd_jax.core.timing import is_varying, step_shape, unwrap
+from dfpd_jax.core.records import map_values
+from dfpd_jax.core.varying import is_varying, step_shape, unwrap
 from dfpd_jax.tabular.transitions import entries, is_sparse
+from dfpd_jax.xla.reductions import row_sum
+from dfpd_jax.xla.tracing import is_traced
 
 # Published tables are rounded to two or three places.
 ROW_SLACK = 0.0101

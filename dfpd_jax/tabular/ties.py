@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import evenly, log_or_zero
-from dfpd_jax.core.reductions import row_min, row_sum
 from dfpd_jax.tabular.backup import Backup, free_rule_of
 from dfpd_jax.tabular.contests import Contest, marked, value_growth
 from dfpd_jax.tabular.prices import COST_ERROR
 from dfpd_jax.tabular.softening import soft_minimum
 from dfpd_jax.tabular.stages import Stage
+from dfpd_jax.xla.operations import evenly, log_or_zero
+from dfpd_jax.xla.reductions import row_min, row_sum
 
 # Each of two costs may be off by this many rounding units.
 _ULPS = 8

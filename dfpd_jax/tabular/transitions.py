@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import SMALL, dot, take
 from dfpd_jax.core.records import indices, record
-from dfpd_jax.core.reductions import computed_once, fold, row_sum
+from dfpd_jax.xla.operations import SMALL, dot, take
+from dfpd_jax.xla.reductions import computed_once, fold, row_sum
 
 
 @record

@@ -7,7 +7,7 @@ import pytest
 
 import dfpd_jax as dfpd
 from dfpd_jax.core import memory
-from dfpd_jax.search import keeping
+from dfpd_jax.sweeps import keeping
 
 UNLIMITED = str(2**63 - 4096)
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
-from dfpd_jax.studies import decisions
+from dfpd_jax.cli import decisions
 
 KEY = jax.random.key(0)
 AS_GIVEN = {"temperature": 1, "untried": True}

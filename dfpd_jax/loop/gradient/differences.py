@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.batching import batched_well, block_length, even_blocks
-from dfpd_jax.core.devices import vmap_over
 from dfpd_jax.core.records import either
 from dfpd_jax.loop.gradient import steps
-from dfpd_jax.loop.gradient.programs import flattened
 from dfpd_jax.loop.stepping import run_keys
 from dfpd_jax.loop.summaries import Measures
 from dfpd_jax.loop.visits import Visits, for_each_time, is_visits
+from dfpd_jax.xla.batching import batched_well, block_length, even_blocks
+from dfpd_jax.xla.devices import vmap_over
+from dfpd_jax.xla.programs import traced
 
 # The runs go in blocks, of which the first few only try steps. A smaller block says too little.
 _LEAST_BLOCK, _BLOCKS = 32, 32
@@ -52,9 +52,9 @@ def differences(
         sample = run(numbers, key)
         return sample._replace(memory=list(map(_folded, steps.reals(sample.memory))))
 
-    closed, shapes = jax.make_jaxpr(brief, return_shape=True)(moved(guesses), key)
+    program, shapes = traced(brief, moved(guesses), key)
     # What does not depend on the key, such as an agent's `init`, is not repeated for each run.
-    setup, body = flattened(closed).split(len(closed.in_avals) - 1)
+    setup, body = program.split(len(program.inputs) - 1)
     most = min(runs // _BLOCKS // _LEAST_BLOCK * _LEAST_BLOCK, block_length(width))
     count, size = even_blocks(runs, max(_LEAST_BLOCK, most))
     size = min(size, max(runs, _FEWEST_RUNS))

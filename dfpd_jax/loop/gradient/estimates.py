@@ -15,17 +15,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from dfpd_jax.core.batching import batched_well
-from dfpd_jax.core.devices import vmap_over
-from dfpd_jax.core.records import float_dtype
-from dfpd_jax.core.tracing import is_moving, not_differentiable
 from dfpd_jax.loop.gradient.differences import differences
-from dfpd_jax.loop.gradient.linear_maps import linear_map
 from dfpd_jax.loop.gradient.reverse import pull_back
 from dfpd_jax.loop.gradient.stretches import chart, chosen, merged
 from dfpd_jax.loop.gradient.ticks import Ticks
 from dfpd_jax.loop.stepping import run_keys
 from dfpd_jax.loop.summaries import Measures, summarise
+from dfpd_jax.xla.batching import batched_well
+from dfpd_jax.xla.devices import vmap_over
+from dfpd_jax.xla.linear_maps import linear_map
+from dfpd_jax.xla.tracing import float_dtype, is_moving, not_differentiable
 
 # Differences in this many scalars cost as much as reverse mode.
 _FEW = 5

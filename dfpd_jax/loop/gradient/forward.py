@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.sampling import derive
-from dfpd_jax.core.totals import Lane
 from dfpd_jax.loop.gradient import lifetimes, lottery, sites, twins
 from dfpd_jax.loop.gradient.stretches import Course, Played, Stretch, chosen, merged, partly
 from dfpd_jax.loop.stepping import FORKING
+from dfpd_jax.xla.totals import Lane
 
 # One probe alone would too often all but miss a choice, whose twin would then weigh too much.
 PROBES = 2

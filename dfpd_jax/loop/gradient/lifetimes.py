@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.records import either
-from dfpd_jax.core.totals import across
+from dfpd_jax.xla.totals import across
 
 # A twin lives for this many time constants, after which an eighth of a difference is left.
 _CONSTANTS = 2.0

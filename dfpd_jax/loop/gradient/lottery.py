@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.kernels import cumulate, pick, take
 from dfpd_jax.core.sampling import draw
+from dfpd_jax.xla.operations import cumulate, pick, take
 
 # For each run of the block.
 SLOTS = 3

@@ -16,18 +16,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.batching import MAX_WIDTH, block_length, even_blocks
-from dfpd_jax.core.checks import spoil
-from dfpd_jax.core.devices import vmap_over
-from dfpd_jax.core.kernels import one_hot
-from dfpd_jax.core.lanes import vmap_last
+from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.sampling import derive
-from dfpd_jax.core.totals import Lane, across
 from dfpd_jax.loop.gradient.forward import PROBES, Note, Run, Shared, advance, probes_for
 from dfpd_jax.loop.gradient.lottery import SLOTS
 from dfpd_jax.loop.gradient.stretches import Course, Stretch, chosen, partly
 from dfpd_jax.loop.stepping import FORKING, run_keys
+from dfpd_jax.xla.batching import MAX_WIDTH, block_length, even_blocks
+from dfpd_jax.xla.devices import vmap_over
+from dfpd_jax.xla.lanes import vmap_last
+from dfpd_jax.xla.operations import one_hot
+from dfpd_jax.xla.totals import Lane, across
 
 # If a block's carries take more than this, only some are kept, and the others are found again.
 _MOST_STORED_BYTES = 128 << 20
@@ -49,7 +49,7 @@ def pull_back(
 
     point, prepare = chosen(given, moving), partly(setup, given, moving)
     still, pull, arrays = jax.vjp(prepare, point, has_aux=True)
-    shapes = chosen([x.aval for x in course.begin.body.outputs], [x.lucky for x in course.carry])
+    shapes = chosen(course.begin.body.shapes, [x.lucky for x in course.carry])
     width = (1 + PROBES + SLOTS) * max(1, sum(x.size for x in shapes))
     # Smaller blocks cost less than going through the runs once more.
     room = _MOST_STORED_BYTES // (course.length * max(1, bytes_of(shapes)))
@@ -134,7 +134,7 @@ def _one_run(course: Course, shared: Sequence[Shared], every: int, run: Run) -> 
 
     state, (first, start) = advance(course, shared[0], run, 0, None)
     state, (carries, notes, ended) = jax.lax.scan(forward, state, ticks)
-    table = jnp.zeros((ticks.size + 1) * lane.size, course.tick.body.outputs[-1].aval.dtype)
+    table = jnp.zeros((ticks.size + 1) * lane.size, course.tick.body.shapes[-1].dtype)
     for places, amounts in filter(None, (start, ended)):
         table = table.at[places.ravel()].add(amounts.ravel())
     credits = lane.share(table)
@@ -146,7 +146,7 @@ def _one_run(course: Course, shared: Sequence[Shared], every: int, run: Run) -> 
     given, flags = [*shared[0].arrays, key], [*course.begin.moving, False]
     found = _pull(course.begin, given, flags, moves, later, first, credits[0], counts)
     faults = across.bind((counts & jnp.logical_not(state.sound)).astype(credits.dtype))
-    return spoil([list(map(across.bind, found)), total], faults == 0)
+    return nan_unless([list(map(across.bind, found)), total], faults == 0)
 
 
 def _pull(

@@ -5,6 +5,7 @@ probability. For a rule that jumps it is minus its gap, and the gain per unit of
 density of the gap at 0. That is estimated from the decisions that lie nearest to a jump.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.core.choices import DRAW
-from dfpd_jax.core.kernels import inverse, one_hot
-from dfpd_jax.core.totals import across
 from dfpd_jax.loop.failures import RULE_SLACK
+from dfpd_jax.xla.operations import inverse, one_hot
+from dfpd_jax.xla.steering import Mark
+from dfpd_jax.xla.totals import across
 
 # A soft rule counts as a jump if the near gaps span this many nats.
 _STEEP = 8
@@ -53,35 +54,35 @@ class Offer(NamedTuple):
     tally: Tally | None = None
 
 
-def options(mark: Any) -> int:
+def options(mark: Mark) -> int:
     """The number of a mark's options."""
-    return int(mark.invars[1].aval.size)
+    return math.prod(mark.shape)
 
 
-def first_tally(mark: Any) -> Tally | None:
+def first_tally(mark: Mark) -> Tally | None:
     """A site's tally before any decision."""
     counts = jnp.zeros(len(_DISTANCES) + 1, jnp.float32)
-    return None if mark.primitive is DRAW else Tally(counts, jnp.float32(0), jnp.int32(0))
+    return None if mark.drawn else Tally(counts, jnp.float32(0), jnp.int32(0))
 
 
-def levers(mark: Any, operands: list[Any]) -> Array:
+def levers(mark: Mark, operands: list[Any]) -> Array:
     """`[N]`."""
-    if mark.primitive is DRAW:
+    if mark.drawn:
         total = operands[1].sum(-1, keepdims=True)
         return (operands[1] * inverse(total + (total == 0))).ravel()
     return -operands[1].ravel()
 
 
-def forced(mark: Any, first: Any, option: Array) -> Any:
+def forced(mark: Mark, first: Any, option: Array) -> Any:
     """A mark's result, with `option` taken instead if it is one of the mark's own."""
-    shape = mark.invars[1].aval.shape
+    shape = mark.shape
     chosen = one_hot(option, options(mark)).reshape(shape)
-    if mark.primitive is DRAW:
+    if mark.drawn:
         return jnp.where(chosen.any(-1), (option % shape[-1]).astype(first.dtype), first)
     return jnp.where(chosen.any(-1, keepdims=True), chosen.astype(first.dtype), first)
 
 
-def lawful(mark: Any, rule: Array, option: Array) -> Array:
+def lawful(mark: Mark, rule: Array, option: Array) -> Array:
     """An agent's rule that allows a forced action, even if it had no probability."""
     least = jnp.finfo(rule.dtype).tiny ** 0.5
     return jnp.where(one_hot(option, len(rule)) & (rule == 0), least, rule)
@@ -101,16 +102,16 @@ def near_share(decisions: int) -> float:
     return min(0.1, 0.08 * (200_000 / decisions) ** 0.2)
 
 
-def offer(mark: Any, operands: list[Any], speeds: Array, tally: Any, share: float) -> Offer:
+def offer(mark: Mark, operands: list[Any], speeds: Array, tally: Any, share: float) -> Offer:
     """What a site offers, given the `speeds` of its levers, `[N]`.
 
     `share` of the decisions in its `tally` count as near to a jump.
     """
-    if mark.primitive is DRAW:
+    if mark.drawn:
         index, chances = operands
         taken = _one_hot_rows(index, chances.shape[-1])
         gain = (~taken).astype(speeds.dtype).ravel()
-        if mark.params["whole"]:  # Any other rule is not what it was taken for.
+        if mark.whole:  # Any other rule is not what it was taken for.
             fits = (abs(chances.sum() - 1) <= RULE_SLACK) & (taken & (chances > 0)).any()
             gain *= jnp.where(fits, 1, np.nan)
         return Offer(gain, gain * speeds)
@@ -123,7 +124,7 @@ def offer(mark: Any, operands: list[Any], speeds: Array, tally: Any, share: floa
     width = tally.reach.astype(speed.dtype) * speed
 
     near, steep = rivals & (gaps < width), None
-    if mark.params["soft"]:
+    if mark.soft:
         steep = (rivals & (width * sizes > _STEEP)).any(-1, keepdims=True)
         near &= steep
     # Only the nearest rival takes over. Several that tie share the gain.

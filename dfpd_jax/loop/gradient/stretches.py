@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.choices import DRAW
 from dfpd_jax.loop.gradient import sites
-from dfpd_jax.loop.gradient.jumps import FRESH, PAST, Flow, Hidden, follow, joined
-from dfpd_jax.loop.gradient.programs import Program, bind, flattened
 from dfpd_jax.loop.gradient.ticks import Ticks, places, rewarded
+from dfpd_jax.xla.jumps import FRESH, PAST, Flow, Hidden, follow, joined
+from dfpd_jax.xla.programs import Program, traced
+from dfpd_jax.xla.steering import Change, Mark, marks_of, steer
 
 
 class Played(NamedTuple):
@@ -45,7 +45,7 @@ class Stretch:
 
     setup: Program
     body: Program
-    marks: list[Any]
+    marks: list[Mark]
     moving: list[bool]
 
     @property
@@ -57,31 +57,21 @@ class Stretch:
         self, arrays: Sequence[Any], *, option: Any = None, steep: Sequence[Any] = ()
     ) -> Played:
         """Runs the body, with an `option` forced, or with soft rules that count as jumps."""
-        places = {mark.outvars[0]: i for i, mark in enumerate(self.marks)}
-        # A draw is forced where it is made, since an agent may also keep it in its memory.
-        draws = {x.invars[0]: i for i, x in enumerate(self.marks) if x.primitive is DRAW}
-        rules = {x.invars[1]: i for i, x in enumerate(self.marks) if x.params.get("whole")}
         operands: list[Any] = [None] * len(self.marks)
 
-        def changed(var: Any, x: Any) -> Any:
-            for table, change in (places | draws, sites.forced), (rules, sites.lawful):
-                if var in table:
-                    x = change(self.marks[table[var]], x, option - self.offsets[table[var]])
-            return x
-
-        def apply(operation: Any, given: list[Any]) -> list[Any]:
-            results = bind(operation, given)
-            if operation.outvars and (i := places.get(operation.outvars[0])) is not None:
-                operands[i] = given
-                if steep and steep[i] is not None:
-                    results = [sites.flattened_if(steep[i], given)]
+        def at_mark(i: int, given: list[Any]) -> Any:
+            operands[i] = given
             return (
-                results
-                if option is None
-                else list(map(changed, operation.outvars, results, strict=True))
+                sites.flattened_if(steep[i], given) if steep and steep[i] is not None else given[0]
             )
 
-        *carry, reward = self.body(arrays, apply)
+        def forcing(change: Callable[[Mark, Any, Array], Any]) -> Change:
+            return lambda i, x: (
+                x if option is None else change(self.marks[i], x, option - self.offsets[i])
+            )
+
+        changes = {"at_choice": forcing(sites.forced), "at_rule": forcing(sites.lawful)}
+        *carry, reward = steer(self.body, self.marks, arrays, at_mark=at_mark, **changes)
         levers = [jnp.zeros(0, reward.dtype), *map(sites.levers, self.marks, operands, strict=True)]
         return Played(carry, reward, jnp.concatenate(levers, dtype=reward.dtype), operands)
 
@@ -113,8 +103,8 @@ def chart(
     begin, tick = rewarded(ticks, dtype)
     given = numbers, weights
     shared = [Flow(x) for x in moving] + [Flow()] * len(jax.tree.leaves(weights))
-    start, (carry, _) = jax.make_jaxpr(begin, return_shape=True)(given, key)
-    programs = flattened(start), flattened(jax.make_jaxpr(tick)(given, key, jnp.int32(0), carry))
+    start, (carry, _) = traced(begin, given, key)
+    programs = start, traced(tick, given, key, jnp.int32(0), carry)[0]
 
     def kept(flows: Sequence[Flow]) -> list[Flow]:
         return [Flow(x.moves, min(x.lucky, PAST)) for x in flows[:-1]]
@@ -140,7 +130,7 @@ def chart(
 
 def _stretch(program: Program, shared: list[Flow], causes: frozenset[Any]) -> Stretch:
     setup, body = program.split(len(shared))
-    marks = [x for x in body.operations if x.outvars and x.outvars[0] in causes]
+    marks = marks_of(body, causes)
     return Stretch(setup, body, marks, [x.moves for x in follow(setup, shared)])
 
 

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.kernels import pick
 from dfpd_jax.core.records import either
-from dfpd_jax.core.tracing import Hoisted
 from dfpd_jax.loop.protocols import Agent
 from dfpd_jax.loop.spans import Span
 from dfpd_jax.loop.stepping import closed_loop, ending, episode_key, prepared
 from dfpd_jax.loop.visits import is_visits
+from dfpd_jax.xla.operations import pick
+from dfpd_jax.xla.tracing import Hoisted
 
 
 class Ticks(NamedTuple):

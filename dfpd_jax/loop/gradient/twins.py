@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.records import either
-from dfpd_jax.core.totals import Lane
 from dfpd_jax.loop.gradient.lifetimes import Watch, watched
 from dfpd_jax.loop.gradient.lottery import Slots
 from dfpd_jax.loop.gradient.stretches import chosen
+from dfpd_jax.xla.totals import Lane
 
 # Comparing whole carries takes time, so it is done once in so many ticks.
 _REVIEW = 4

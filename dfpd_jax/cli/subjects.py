@@ -1,0 +1,177 @@
+"""What a study of a problem needs to know, whichever family the problem is of."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+import dfpd_jax as dfpd
+from dfpd_jax.cli.request import DEFAULT_GRID, Request, Target
+from dfpd_jax.cli.searching import WEIGHT, Range
+
+_SEEDS = {"seeds": 200, "fresh_seeds": 2000}
+# A run of many episodes takes that much longer, and has less noise.
+_EPISODES, _EPISODIC_SEEDS = 10, {"seeds": 20, "fresh_seeds": 200}
+_MOST_RESULTS = 50_000_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Subject:
+    """A problem, and the agents whose settings are studied on it.
+
+    Attributes:
+        problem: The problem.
+        target: What is optimised.
+        agent: Builds an agent from the settings.
+        ranges: Where to look for each setting, the weight first.
+        grid: The values of the factors to sweep.
+        seeds: The runs in each cell of the grid, or None for a plan, whose score is exact.
+        fresh_seeds: The runs for each row of the table.
+        episodes: The episodes in a run, or None if the score is per step.
+        unit: A typical size of the target.
+        best_plan: Builds the best rule on the true model, if that is defined.
+        description: A sentence on the problem and the agent.
+        settings: What the files record of the choices made.
+    """
+
+    problem: Any
+    target: Target
+    agent: Callable[..., Any]
+    ranges: dict[str, Range]
+    grid: dict[str, list[float]]
+    seeds: int | None
+    fresh_seeds: int
+    episodes: int | None
+    unit: float
+    best_plan: Callable[[], Any] | None
+    description: str
+    settings: dict[str, Any]
+
+    def run(self, key: Array, settings: Array | np.ndarray, runs: int = 1) -> dfpd.Score:
+        """The score of `runs` runs with the `settings`, `[P]`, or a plan's exact score."""
+        agent = self.agent(**dict(zip(self.ranges, settings, strict=True)))
+        if self.seeds is None:
+            return self.exact_score(agent)
+        return dfpd.evaluate(key, self.problem, agent, runs=runs, episodes=self.episodes)
+
+    def exact_score(self, plan: Any) -> dfpd.Score:
+        """A plan's expected score, which is the same in every episode."""
+        return dfpd.evaluate_exact(self.problem, plan, episodes=1 if self.episodes else None)
+
+    def usual_agent(self) -> Any:
+        """The agent without any tuning. Unlike a traced one, it can say what is wrong with it."""
+        return self.agent(**{name: x.usual for name, x in self.ranges.items()})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Agents:
+    """The two agents that can be studied on a problem.
+
+    Attributes:
+        default: The default of --agent.
+        plan: Builds a plan from `weight` and `temperature`.
+        planning: What that agent does, in words.
+        adaptive: Builds an adaptive agent from those, `forgetting` and `prior`.
+        learning: What that agent does, in words.
+        costs: The smallest and the largest size of the costs that a temperature divides.
+        usual_temperature: The one to take if it makes no difference.
+        grids: The defaults of --weights and --forgettings.
+        shortest_memory: The lowest forgetting factor that is likely to be of use.
+    """
+
+    default: str
+    plan: Callable[..., Any]
+    planning: str
+    adaptive: Callable[..., Any]
+    learning: str
+    costs: tuple[float, float] = 1.0, 1.0
+    usual_temperature: float = 1.0
+    grids: tuple[str, str] = DEFAULT_GRID, DEFAULT_GRID
+    shortest_memory: float = 0.1
+
+
+def choose_agent(
+    request: Request,
+    problem: Any,
+    agents: Agents,
+    target: Target,
+    *,
+    opening: str,
+    settings: dict[str, Any],
+    best_plan: Callable[[], Any] | None,
+) -> Subject:
+    """The subject with the agent that was asked for. `opening` begins its description."""
+    kind = request.given.get("agent", agents.default)
+    learns, episodic = kind == "adaptive", target.by_episode
+    grid = {"weight": sorted({*request.grid("weights", agents.grids[0]), 1.0})}
+    if not episodic:
+        request.refuse(
+            ["episodes"], "applies only to a problem with terminal states or a final loss"
+        )
+    if learns:
+        grid["forgetting"] = request.grid("forgettings", agents.grids[1])
+        effort = _EPISODIC_SEEDS | {"episodes": _EPISODES} if episodic else _SEEDS
+        effort = effort | request.only("seeds", "fresh_seeds", "episodes")
+        _check_effort(math.prod(map(len, grid.values())), **effort)
+    else:
+        reason = f"does not apply to '{request.source}', whose agent does not learn"
+        request.refuse(["forgettings", "prior", "episodes"], f"{reason}. Pass --agent adaptive")
+        if request.only("seeds", "fresh_seeds"):
+            warnings.warn("A plan is scored exactly, so no seeds are used.", stacklevel=2)
+        effort = {"episodes": 1} if episodic else {}
+    length = f"{problem.steps:,} steps in a run"
+    if episodic:
+        length = f"at most {problem.steps:,} steps in an episode"
+    acting = agents.learning if learns else agents.planning
+    if learns and episodic:
+        acting += f", over {effort['episodes']:,} episodes"
+    fixed = request.only("temperature", "prior")
+    for name, value in fixed.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"--{name} must be above 0 and finite, but is {value:g}.")
+    chosen = Subject(
+        problem=problem,
+        target=target,
+        agent=agents.adaptive if learns else agents.plan,
+        ranges=_ranges(agents, learns) | {name: Range.fixed(x) for name, x in fixed.items()},
+        grid=grid,
+        seeds=effort.get("seeds"),
+        fresh_seeds=effort.get("fresh_seeds", 1),
+        episodes=effort.get("episodes"),
+        unit=1.0 if target.maximise else agents.costs[0],
+        best_plan=best_plan,
+        description=f"{opening} and {length}. The agent {acting}.",
+        settings=settings | fixed | {"agent": kind, "steps": problem.steps, "score": target.name},
+    )
+    jax.eval_shape(lambda: chosen.usual_agent())  # It checks the options.
+    return chosen
+
+
+def _check_effort(cells: int, seeds: int, fresh_seeds: int, episodes: int = 1) -> None:
+    if (count := episodes * max(cells * seeds, fresh_seeds)) > _MOST_RESULTS:
+        raise ValueError(
+            f"The study would keep {count:,} results, but may keep {_MOST_RESULTS:,}. Ask for a "
+            "smaller grid, or for fewer seeds or episodes."
+        )
+
+
+def _ranges(agents: Agents, learns: bool) -> dict[str, Range]:
+    sizes = *agents.costs, agents.usual_temperature
+    temperature = Range(
+        usual=agents.usual_temperature,
+        likely=(min(sizes) / 100, max(sizes) * 3),
+        limits=(min(sizes) / 1e8, max(sizes) * 1e4),
+    )
+    if not learns:
+        return {"weight": WEIGHT, "temperature": temperature}
+    return {
+        "weight": WEIGHT,
+        "forgetting": dataclasses.replace(WEIGHT, likely=(agents.shortest_memory, 0.999)),
+        "temperature": temperature,
+        "prior": Range(usual=1.0, likely=(0.01, 10.0), limits=(1e-6, 1e6)),
+    }

@@ -1,0 +1,1 @@
+"""The fixed point of the backup, and its derivative."""

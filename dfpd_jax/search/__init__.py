@@ -1,1 +1,0 @@
-"""Sweeping and tuning any function of a key and parameters."""

@@ -1,1 +1,0 @@
-"""What the `dfpd study` command does."""

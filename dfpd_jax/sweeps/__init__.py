@@ -1,0 +1,1 @@
+"""Mapping any function of a key and parameters over a grid, and comparing the results."""

@@ -1,0 +1,1 @@
+"""Differentiating and minimising any function of a key and parameters."""

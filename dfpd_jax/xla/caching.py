@@ -1,0 +1,266 @@
+"""Reusing compiled code without ever reusing a stale trace."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.extend.core import Literal, Primitive
+
+from dfpd_jax.xla.devices import unplaced
+from dfpd_jax.xla.tracing import (
+    CALLS,
+    bodies,
+    hoist,
+    is_numeric,
+    is_partitionable,
+    is_traced,
+    moment,
+    select_leaves,
+)
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+# The calls that are told apart by their bodies alone, since their rules are Python functions.
+_BODIES = CALLS | {"custom_vmap_call": "call"}
+# The functions in these folders read nothing that changes.
+_LIBRARIES = Path(__file__).parents[1], Path(jax.__file__).parent, Path(optax.__file__).parent
+# JAX keeps about a megabyte of traces for each moment, until its caches are cleared.
+_MOMENTS_KEPT = 512
+_moments = itertools.count(1)
+
+
+class Trace(NamedTuple):
+    """The results of `hoist`, and the moment that they are from, or None if any would do."""
+
+    replay: Callable[..., Any]
+    constants: list[Any]
+    jaxpr: Any
+    moment: int | None
+
+
+def trace_afresh(function: Callable[..., Any], *args: Any) -> Trace:
+    """`hoist`, with every value that `function` reads as it is now.
+
+    JAX remembers the trace of a function that is jitted, or is the body of a loop or a branch, and
+    misses a change to a global that it reads. If a user's function is in such a place, everything
+    is traced again at a new moment, for which JAX remembers nothing.
+    """
+    with moment(None):
+        trace = Trace(*hoist(function, *args), None)
+    # What `_jitted` holds has been checked already.
+    inner = bodies(trace.jaxpr, skip=lambda body: body.debug_info.func_filename == __file__)
+    if all(_is_library(body.debug_info.func_filename) for body in inner):
+        return trace
+    now = next(_moments)
+    if now % _MOMENTS_KEPT == 0:
+        jax.clear_caches()
+    with moment(now):
+        return Trace(*hoist(function, *args), now)
+
+
+@functools.cache
+def _is_library(file: str | None) -> bool:
+    return any(map(Path(file or "").is_relative_to, _LIBRARIES))
+
+
+def fingerprint(jaxpr: Any, *, deep: bool = False) -> Hashable:
+    """Equal for two traces that compute the same thing from the same constants and arguments.
+
+    Unless `deep`, a jitted function is compared by the identity of its trace, which is cheap.
+    """
+    numbers: dict[Any, int] = {}
+
+    def name(var: Any) -> Hashable:
+        if isinstance(var, Literal):
+            return var.aval, _contents(var.val)
+        return var.aval, numbers.setdefault(var, len(numbers))
+
+    def operation(equation: Any) -> Hashable:
+        params, call = equation.params, equation.primitive.name
+        if deep or call != "jit":
+            chosen = [_BODIES[call]] if call in _BODIES else params
+            params = {key: _setting(params[key], deep) for key in chosen}
+        return (
+            equation.primitive,
+            *params.items(),
+            *["older stream"] * (not is_partitionable(equation.ctx)),
+            *map(name, (*equation.invars, *equation.outvars)),
+        )
+
+    inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
+    return inputs, tuple(map(operation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
+
+
+def _setting(x: Any, deep: bool = False) -> Hashable:
+    if hasattr(x, "eqns"):
+        constants = map(_contents, getattr(x, "consts", ()))
+        return fingerprint(getattr(x, "jaxpr", x), deep=deep), *constants
+    return tuple(_setting(part, deep) for part in x) if isinstance(x, tuple) else x
+
+
+def identify(trace: Trace) -> Hashable:
+    """The `fingerprint`, and what the NumPy arrays that jitted functions capture hold now.
+
+    A trace holds such an array itself and not a copy, so it changes when its owner writes to it.
+    """
+    captured: dict[int, Any] = {}
+
+    def visit(x: Any) -> None:
+        if isinstance(x, tuple):
+            for part in x:
+                visit(part)
+        elif hasattr(x, "eqns") and id(x) not in captured:
+            captured[id(x)] = getattr(x, "consts", ())
+            for equation in x.eqns:
+                visit(tuple(equation.params.values()))
+
+    visit(tuple(tuple(equation.params.values()) for equation in trace.jaxpr.eqns))
+    arrays = (x for found in captured.values() for x in found if not isinstance(x, jax.Array))
+    return fingerprint(trace.jaxpr, deep=trace.moment is not None), *map(_contents, arrays)
+
+
+def digest(tree: Any) -> tuple[str, set[str]]:
+    """A fingerprint of nested traces and arrays that is the same in every process.
+
+    Unlike `fingerprint` it looks inside jitted functions, and at all constants there. It cannot see
+    into a Python function, so it also gives the names of all operations, which show a callback.
+    """
+    operations: set[str] = set()
+
+    @functools.cache
+    def trace(jaxpr: Any) -> str:
+        return hashlib.sha256(spell(_setting(jaxpr)).encode()).hexdigest()
+
+    def spell(x: Any) -> str:
+        if isinstance(x, tuple | list):
+            return f"({','.join(map(spell, x))})"
+        if isinstance(x, set | frozenset):
+            return spell(sorted(map(spell, x)))
+        if isinstance(x, jax.Array | np.ndarray):
+            return spell((jax.typeof(x), _contents(x)))
+        if isinstance(x, Primitive):
+            operations.add(x.name)
+        if hasattr(x, "eqns"):
+            return trace(x)
+        return (
+            type(x).__name__
+            if callable(x) and not isinstance(x, type)
+            else _ADDRESS.sub("", repr(x))
+        )
+
+    return hashlib.sha256(spell(tree).encode()).hexdigest(), operations
+
+
+def _contents(x: Any) -> bytes:
+    typed_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    return hashlib.sha256(np.asarray(jax.random.key_data(x) if typed_key else x).tobytes()).digest()
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyedCall:
+    """A function of arrays, which `jax.jit` takes to be the same as any with the same `key`."""
+
+    key: Hashable
+    function: Callable[..., Any] = dataclasses.field(compare=False)
+
+
+class _Snapshot:
+    """A trace with its constants. It equals no other once one of those has been written to.
+
+    What `jax.jit` remembers under it holds the same arrays, and so has changed as well.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self._read = lambda: (identify(trace), *map(_contents, trace.constants))
+        self._first = self._read()
+
+    def __hash__(self) -> int:
+        return hash(self._first)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _Snapshot)
+            and self._first == other._first == self._read() == other._read()
+        )
+
+
+@functools.lru_cache(256)
+def _token(key: Hashable) -> object:
+    """Stands for `key`, and is quicker to compare."""
+    return object()
+
+
+@jax.jit(static_argnums=0)
+def _jitted(call: KeyedCall, numbers: list[Any], *arrays: Any) -> Any:
+    return call.function(list(map(unplaced, numbers)), *arrays)
+
+
+def bind_objects(
+    probe: Callable[..., Any], function: Callable[..., Any], /, *objects: Any, **static: Hashable
+) -> Callable[..., Any]:
+    """Compiles `function(*objects, *arrays, **static)` as a function of the arrays.
+
+    The objects may be a user's. They need not be pytrees, and their methods may read attributes or
+    globals that have changed. So `probe(*objects)`, a cheap function that calls the same methods,
+    is traced now, and compiled code is reused only if that trace is the same. It returns arrays,
+    and a hashable summary of whatever else matters.
+    """
+    numbers, rebuild = select_leaves(objects, is_numeric)
+    structure = jax.tree.structure(objects)
+    key: dict[str, Hashable] = {"call": (function, structure, *static.items())}
+    now = None
+
+    def probed(numbers: list[Any]) -> Any:
+        results, summary = probe(*rebuild(numbers))
+        key["summary"] = jax.tree.structure(results), summary
+        return results
+
+    def run(numbers: list[Any], *arrays: Any) -> Any:
+        with moment(now):
+            return function(*rebuild(numbers), *arrays, **static)
+
+    if len(numbers) < len(jax.tree.leaves(objects)) or _has_foreign_class(structure):
+        trace = trace_afresh(probed, numbers)
+        now = trace.moment
+        if is_traced(trace.constants) or any(map(_is_ref, trace.jaxpr.constvars)):
+            return functools.partial(jax.jit(run), numbers)
+        key["trace"] = _Snapshot(trace)
+    call = KeyedCall(_token(tuple(key.values())), run)
+
+    def compiled(*arrays: Any) -> Any:
+        with moment(None):
+            return _jitted(call, numbers, *arrays)
+
+    return compiled
+
+
+def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Like `jax.jit` for a `function(*objects, **static)`, through `bind_objects` at each call."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*objects: Any, **static: Hashable) -> Any:
+            return bind_objects(probe, function, *objects, **static)()
+
+        return call
+
+    return decorate
+
+
+def _is_ref(var: Any) -> bool:
+    """Compiled code would keep the ref itself, and so could not serve an equal one."""
+    return isinstance(var.aval, jax.ref.AbstractRef)
+
+
+@functools.lru_cache(256)
+def _has_foreign_class(structure: Any) -> bool:
+    kind, _ = structure.node_data() or (tuple, None)
+    foreign = kind.__module__.partition(".")[0] not in ("builtins", "dfpd_jax")
+    return foreign or any(map(_has_foreign_class, structure.children()))

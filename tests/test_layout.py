@@ -2,7 +2,10 @@
 
 import ast
 import graphlib
+import importlib
+import inspect
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +106,16 @@ def test_no_module_has_the_name_of_a_function_that_its_package_exports(package):
     functions = {name for name in package.__all__ if callable(getattr(package, name))}
     assert functions <= set(dir(package))
     assert not functions & {module.name for module in pkgutil.iter_modules(package.__path__)}
+
+
+@pytest.mark.parametrize("name", ["interface", "linear", "examples", "plot"])
+def test_every_public_function_describes_its_arguments_and_its_result(name):
+    package = importlib.import_module(f"dfpd_jax.{name}")
+    functions = [inspect.unwrap(getattr(package, x)) for x in package.__all__]
+    assert any(map(inspect.isfunction, functions))
+    for function in filter(inspect.isfunction, functions):
+        described = set(re.findall(r"^ *\**(\w+):", function.__doc__, re.MULTILINE))
+        assert {"Returns", *inspect.signature(function).parameters} <= described, function
 
 
 def test_importing_changes_no_setting_and_loads_nothing_heavy():

@@ -28,6 +28,12 @@ def record[T](cls: type[T]) -> type[T]:
     Use it on your own agents, learners and problems, so that `jit`, `vmap` and `grad` reach their
     fields and a second call with new numbers is not compiled again.
 
+    Args:
+        cls: A class whose fields are annotated.
+
+    Returns:
+        The class.
+
     Example:
         >>> @dfpd.record
         ... class Gains:

@@ -31,6 +31,9 @@ def varying(values: Any) -> Varying:
         values: `[T, ...]`. The first axis runs forward, and must equal the horizon or the number
             of steps wherever the result is used.
 
+    Returns:
+        The marked array, to pass in place of a constant one of shape `[...]`.
+
     Example:
         >>> dfpd.varying(np.linspace(1.0, 0.5, 200)).values.shape
         (200,)

@@ -30,6 +30,9 @@ def random_problem(
         steps: The length of a run.
         concentration: The Dirichlet parameter. Small values make transitions nearly certain.
 
+    Returns:
+        A problem whose true model is `[states, actions, states]`.
+
     Example:
         >>> keys = jax.random.split(jax.random.key(0), 5)
         >>> jax.vmap(dfpd.examples.random_problem)(keys).true_model.shape
@@ -50,7 +53,18 @@ def drifting_problem(
 ) -> Problem:
     """A problem whose model moves in a straight line to a new random one every `period` steps.
 
-    The other arguments are those of `random_problem`. The design model is that of the first step.
+    The design model is that of the first step.
+
+    Args:
+        key: A random key.
+        period: The number of steps from one random model to the next.
+        states: The number of states, at least 2.
+        actions: The number of actions.
+        steps: The length of a run.
+        concentration: The Dirichlet parameter. Small values make transitions nearly certain.
+
+    Returns:
+        A problem whose true model, `[steps, states, actions, states]`, is `varying`.
 
     Example:
         >>> dfpd.examples.drifting_problem(jax.random.key(0), states=4).true_model.values.shape
@@ -73,7 +87,18 @@ def switching_problem(
 ) -> Problem:
     """A problem whose model is drawn afresh every `period` steps.
 
-    The other arguments are those of `random_problem`. The design model is that of the first step.
+    The design model is that of the first step.
+
+    Args:
+        key: A random key.
+        period: The number of steps for which a model holds.
+        states: The number of states, at least 2.
+        actions: The number of actions.
+        steps: The length of a run.
+        concentration: The Dirichlet parameter. Small values make transitions nearly certain.
+
+    Returns:
+        A problem whose true model, `[steps, states, actions, states]`, is `varying`.
 
     Example:
         >>> model = dfpd.examples.switching_problem(jax.random.key(0), period=10).true_model.values

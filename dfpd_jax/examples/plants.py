@@ -28,6 +28,9 @@ def cart_pole(mass: float = 2.0) -> linear.Problem:
     Args:
         mass: The cart's true mass in kg. The design model has 1.
 
+    Returns:
+        A linear problem with 4 states, 1 input and 200 steps.
+
     Example:
         >>> dfpd.examples.cart_pole().state_names
         ('position', 'velocity', 'angle', 'angular velocity')
@@ -59,6 +62,9 @@ def drifting_gain(final_gain: float = 3.0) -> linear.Problem:
     Args:
         final_gain: The gain at the last step, which it approaches steadily.
 
+    Returns:
+        A linear problem with 1 state, 1 input and 200 steps.
+
     Example:
         >>> dfpd.examples.drifting_gain().true_model.B.values.shape
         (200, 1, 1)
@@ -82,6 +88,9 @@ def unmodelled_lag(lag: float = 0.1) -> linear.Problem:
 
     Args:
         lag: The actuator's time constant in seconds.
+
+    Returns:
+        A linear problem with 3 states, of which the last is hidden, 1 input and 200 steps.
 
     Example:
         >>> problem = dfpd.examples.unmodelled_lag()

@@ -36,6 +36,9 @@ def paper(reading: str = "rows") -> Problem:
         reading: "rows" exchanges the last two next states within each of the two rows. "literal"
             swaps the two entries, and renormalises.
 
+    Returns:
+        A problem with 3 states, 2 actions and 200 steps.
+
     Example:
         >>> dfpd.examples.paper().size
         (3, 2)
@@ -63,6 +66,9 @@ def thesis() -> Problem:
 
     The thesis's figures come out with `dirichlet(prior=1.0)` and `ties="last"`. The design model
     is the system before it drifts.
+
+    Returns:
+        A problem with 3 states, 2 actions and 200 steps.
 
     Example:
         >>> dfpd.examples.thesis().true_model.values.shape
@@ -92,6 +98,9 @@ def switching() -> Problem:
     """A good action and a bad one that change places every 50 steps. The aim is the third state.
 
     The documented figures use `dirichlet(prior=0.3)`. The design model is that of the first step.
+
+    Returns:
+        A problem with 3 states, 2 actions and 200 steps.
 
     Example:
         >>> dfpd.examples.switching().steps

@@ -56,6 +56,9 @@ def ideal(
         B: `[X, U]`, how it should answer to the action.
         feedback: `[U, X]`, a rule to stay close to.
 
+    Returns:
+        An ideal for `linear.solve`, `linear.problem` and `adaptive_agent`.
+
     Raises:
         ValueError: If a shape or a concrete value is wrong.
 

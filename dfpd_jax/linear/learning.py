@@ -241,6 +241,9 @@ def regression(
         noise_count: The number of observations that `prior.noise` is worth.
         forgetting: A scalar, which may be `varying`. 1 keeps everything, and 0 only the prior.
 
+    Returns:
+        A learner for `adaptive_agent`, whose models have the size of `prior`.
+
     Raises:
         ValueError: If a shape or a concrete value is wrong.
 

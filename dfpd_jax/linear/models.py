@@ -76,6 +76,9 @@ def model(A: Any, B: Any = None, *, noise: Any, offset: Any = None, hidden: int 
         hidden: How many of the last states no agent sees and no ideal judges. Only a true model
             can have them.
 
+    Returns:
+        A model with `X` states and `U` inputs.
+
     Raises:
         ValueError: If a shape or a concrete value is wrong, or the system is in continuous time.
 

@@ -211,6 +211,9 @@ def problem(
         state_names: `N` labels for the states, which results and figures keep in this order.
         action_names: Labels for the inputs.
 
+    Returns:
+        A problem for `simulate`, `evaluate` and `evaluate_exact`.
+
     Raises:
         ValueError: If a shape or a concrete value is wrong.
 

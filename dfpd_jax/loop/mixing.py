@@ -223,6 +223,10 @@ def mixture(learners: Iterable[Learner], *, exchange: Any = 1e-3) -> Mixture:
         exchange: The share of probability that is spread evenly after each step. At 0 this is
             exact Bayes, which locks on to one learner for good.
 
+    Returns:
+        A learner for `adaptive_agent`. Its belief's `probabilities`, `[J]`, are those of the `J`
+        learners.
+
     Raises:
         ValueError: If there is no learner, or one lacks a method.
 

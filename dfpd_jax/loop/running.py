@@ -80,6 +80,9 @@ def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
         problem: A problem from `problem`, or your own.
         agent: A plan, an adaptive agent, a bare rule or your own agent.
 
+    Returns:
+        The trajectory: `[T + 1]` states, `[T]` actions, and the rules that they were drawn from.
+
     Raises:
         ValueError: If the agent does not fit the problem, or fails in a concrete call.
 

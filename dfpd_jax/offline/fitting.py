@@ -127,6 +127,9 @@ def fit_log(
         forgetting: A value to keep, instead of fitting it.
         prior: Likewise. A fitted prior lies between 0.001 / K and 10,000.
 
+    Returns:
+        The fitted numbers, with the posterior at the end of the log.
+
     Raises:
         ValueError: If an argument is wrong, the log holds a transition that is not possible, or
             the model would not fit in memory.

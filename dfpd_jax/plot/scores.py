@@ -32,12 +32,23 @@ def state_histogram(scores: Any, *, ax: Axes | None = None) -> Axes:
     Args:
         scores: A score, one cell of a sweep's results, or a dict of either by name.
         ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
     """
     return _histogram(scores, "state", ax)
 
 
 def action_histogram(scores: Any, *, ax: Axes | None = None) -> Axes:
-    """Draws the share of each action. The arguments are those of `state_histogram`."""
+    """Draws the share of each action, with bars of one standard error.
+
+    Args:
+        scores: A score, one cell of a sweep's results, or a dict of either by name.
+        ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
+    """
     return _histogram(scores, "action", ax)
 
 
@@ -49,6 +60,9 @@ def rule_map(rule: Any, *, states: Any = None, actions: Any = None, ax: Axes | N
         states: The `S` labels of the states. By default the table's own, or their numbers.
         actions: Likewise for the actions.
         ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
     """
     if np.ndim(rule) != 2 or 0 in np.shape(rule):
         raise ValueError(
@@ -81,6 +95,9 @@ def learning_curve(
         measure: The measure's name.
         state: For a measure over the states, such as "ending_share", the label of the one to draw.
         ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
     """
     named = by_name(scores)
     chosen = {} if state is None else {"state": state}
@@ -113,6 +130,9 @@ def trajectories(paths: Mapping[str, Any], *, label: str = "state", ax: Axes | N
         paths: By the agent's name, one run `[T]` or several `[R, T]`, such as `run.states[..., 0]`.
         label: The variable's name.
         ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
     """
     if not isinstance(paths, Mapping) or any(np.ndim(x) not in (1, 2) for x in paths.values()):
         raise ValueError("paths must map names to arrays [step] or [run, step] of one variable.")

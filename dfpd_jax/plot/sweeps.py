@@ -37,6 +37,9 @@ def heat_map(
         x: The dimension to run across.
         y: The dimension to run up.
         ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
     """
     mean, error = over_seeds(data, y, x)
     ax = axes_or_new(ax)
@@ -65,6 +68,9 @@ def curve(data: xarray.DataArray, *, x: str = "weight", ax: Axes | None = None) 
         data: One number per value of `x` and seed, such as `results.cost.sel(forgetting=0.9)`.
         x: The dimension to run across.
         ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
     """
     mean, error = over_seeds(data, x)
     ax = axes_or_new(ax)
@@ -93,6 +99,9 @@ def tuning_path(
         x: The scalar parameter to run across, or "step".
         y: The one to run up, or "objective". The star then has `tuned.value` and its error.
         ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
     """
     paths = tuned.paths
     if x == "step":
@@ -140,6 +149,9 @@ def stability_region(
         x: The dimension to run across.
         y: The dimension to run up, such as an error in the model.
         ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
     """
     radius, _ = over_seeds(data, y, x)
     if min(radius.shape) < 2:

@@ -55,6 +55,9 @@ def normalised_ideal(model: Any, ideal: ideals.Ideal, *, temperature: Any = 1.0)
         ideal: The aims, such as `ideal(loss=loss)`.
         temperature: The loss is divided by it.
 
+    Returns:
+        A model, `[S + 1, A, S + 1]` or sparse, its ideal, and the offset of their values.
+
     Raises:
         ValueError: If the input is wrong or varies with time, or the temperature is so low that an
             ideal probability would round to 0. Under tracing a bad value makes the result NaN.

@@ -102,6 +102,9 @@ def ideal(
             names is then matched by them. By default, the labels of a pandas or xarray table.
         action_names: Likewise for the actions.
 
+    Returns:
+        An ideal for `solve`, `problem` and `adaptive_agent`.
+
     Raises:
         ValueError: If a shape or a concrete value is wrong.
 

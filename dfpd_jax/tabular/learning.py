@@ -302,6 +302,10 @@ def dirichlet(
         state_names: The states, in the order of the tables. An ideal is then matched by them.
         action_names: Likewise for the actions.
 
+    Returns:
+        A learner for `adaptive_agent`. Its belief's `counts` are `[S, A, S]`, or `[S, A, K]` with
+        successors.
+
     Raises:
         ValueError: If a shape or a concrete value is wrong.
 

@@ -201,6 +201,9 @@ def problem(
             those of a labelled model, or of the ideal. Whatever has names is matched by them.
         action_names: Labels for the actions.
 
+    Returns:
+        A problem for `simulate`, `evaluate` and `evaluate_exact`.
+
     Raises:
         ValueError: If a shape or a concrete value is wrong.
 

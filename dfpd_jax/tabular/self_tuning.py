@@ -161,6 +161,9 @@ def self_tuning(
         draws: The number of models drawn from the posterior at each step.
         lookahead: The number of steps, from the present state, over which a plan is scored.
 
+    Returns:
+        An agent, whose runs record the weight at each step in `run.info["weight"]`.
+
     Raises:
         ValueError: If the agent is not of that kind, or a setting is wrong.
 

@@ -28,6 +28,9 @@ def sparse_model(successors: Any, probabilities: Any = None) -> SparseModel:
             `[S, S]`, or one array `[S, A, S]`.
         probabilities: `[S, A, K]`, which may be `varying`.
 
+    Returns:
+        A model whose `successors` and `probabilities` are `[S, A, K]`.
+
     Raises:
         ValueError: If a shape or a concrete value is wrong.
 

@@ -42,6 +42,9 @@ def all_devices() -> Any:
 
     The runs and their random numbers stay the same. `sweep` uses every device without it.
 
+    Returns:
+        A context manager.
+
     Example:
         >>> problem, rule = dfpd.examples.paper(), np.eye(2)[[1, 1, 1]]
         >>> with dfpd.all_devices():

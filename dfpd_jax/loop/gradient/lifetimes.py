@@ -56,7 +56,8 @@ def watched(watch: Watch, twins: list[Any], runs: list[Any], births: Array, now:
         known = across.bind(same.sum(dtype=jnp.float32)) >= _ENOUGH
         elapsed = (now - watch.since).astype(jnp.float32)
         measured = elapsed * _CONSTANTS / jnp.maximum(faded, _CONSTANTS / _MARGIN)
-        lifetime = jnp.where(known, measured, watch.lifetime)
+        # If too few are left to tell, it may be their lifetime that ended them.
+        lifetime = jnp.where(known, measured, 2 * watch.lifetime)
         again = Watch(last, now, now + known * elapsed / 2, lifetime)
         onward = watch._replace(due=now + elapsed / 5, lifetime=jnp.fmax(watch.lifetime, measured))
         return either(known & (faded < _CONSTANTS / _MARGIN), onward, again)

@@ -42,11 +42,16 @@ def follower(table):
     return Agent(lambda key, memory, t, state: table[state])
 
 
-def sampled(score, x, repeats=16):
-    """The mean of several gradients of `score(x, key)`, and its standard error, both flat."""
-    slope = jax.jit(lambda x, key: ravel_pytree(jax.grad(score)(x, key))[0])
-    found = np.array([slope(x, key) for key in jax.random.split(KEY, repeats)])
+def averaged(slope, repeats=16):
+    """The mean of `slope(key)` over several keys, and its standard error."""
+    found = np.array([slope(key) for key in jax.random.split(KEY, repeats)])
     return found.mean(0), found.std(0, ddof=1) / repeats**0.5
+
+
+def sampled(score, x):
+    """The same for the gradient of `score(x, key)`, flat."""
+    slope = jax.jit(lambda x, key: ravel_pytree(jax.grad(score)(x, key))[0])
+    return averaged(lambda key: slope(x, key))
 
 
 def assert_agrees(found, truth, precision, bias=0.0):
@@ -105,16 +110,16 @@ class Urn:
     """Takes action 1 with a chance that grows with its past share of it, and so never forgets."""
 
     logits: jax.Array
-    memory: float
+    memory: jax.Array
 
     def init(self):
         return 0.0
 
     def act(self, key, count, t, state):
-        chance = jax.nn.sigmoid(self.logits[t]) / 2 + count * (1 - self.memory) / 2
+        chance = jax.nn.sigmoid(self.logits[t]) / 2 + count * (1 - self.memory[t]) / 2
         action = jax.random.bernoulli(key, chance).astype(jnp.int32)
         decision = dfpd.Decision(action=action, rule=jnp.stack([1 - chance, chance]))
-        return decision, self.memory * count + action
+        return decision, self.memory[t] * count + action
 
     def update(self, count, *_):
         return count
@@ -126,22 +131,28 @@ ONE_STATE = dfpd.problem(true_model=np.ones((1, 2, 1)), ideal=dfpd.ideal(loss=[[
 def urn_share(logits, memory):
     """The count's mean follows a linear recursion."""
 
-    def step(count, logit):
-        chance = jax.nn.sigmoid(logit) / 2 + count * (1 - memory) / 2
-        return memory * count + chance, chance
+    def step(count, now):
+        chance = jax.nn.sigmoid(now[0]) / 2 + count * (1 - now[1]) / 2
+        return now[1] * count + chance, chance
 
-    return jax.lax.scan(step, 0.0, logits)[1].mean()
+    return jax.lax.scan(step, 0.0, (logits, memory))[1].mean()
 
 
-@pytest.mark.parametrize(("memory", "bias"), [(0.5, 0.01), (0.98, 0.0)])
+def urn_score(logits, key, memory):
+    agent = Urn(logits=jnp.repeat(logits, 50), memory=jnp.repeat(memory, 50))
+    return dfpd.evaluate(key, ONE_STATE, agent, runs=500).action_share[1]
+
+
+urn_slope = jax.jit(jax.grad(urn_score))
+
+
+@pytest.mark.parametrize(
+    ("memory", "bias"), [([0.5] * 3, 0.01), ([0.98] * 3, 0.0), ([0.1, 0.97, 0.97], 0.01)], ids=str
+)
 def test_what_an_action_teaches_is_counted_for_as_long_as_it_is_remembered(memory, bias):
-    def score(logits, key):
-        agent = Urn(logits=jnp.repeat(logits, 50), memory=memory)
-        return dfpd.evaluate(key, ONE_STATE, agent, runs=500).action_share[1]
-
-    logits = jnp.array([0.3, -0.5, 0.1])
-    truth = jax.grad(lambda x: urn_share(jnp.repeat(x, 50), memory))(logits)
-    assert_agrees(sampled(score, logits), truth, 0.02, bias)
+    logits, memory = jnp.array([0.3, -0.5, 0.1]), jnp.array(memory)
+    truth = jax.grad(lambda x: urn_share(jnp.repeat(x, 50), jnp.repeat(memory, 50)))(logits)
+    assert_agrees(averaged(lambda key: urn_slope(logits, key, memory)), truth, 0.02, bias)
 
 
 def test_an_agent_too_wide_to_be_replayed_gets_the_same_gradient(monkeypatch):
@@ -166,7 +177,7 @@ def test_an_agent_too_wide_to_be_replayed_gets_the_same_gradient(monkeypatch):
 def test_keeping_only_some_carries_changes_nothing(monkeypatch):
     def slope():
         def score(logits):
-            agent = Urn(logits=logits, memory=0.9)
+            agent = Urn(logits=logits, memory=jnp.full(150, 0.9))
             return dfpd.evaluate(KEY, ONE_STATE, agent, runs=20).action_share[1]
 
         jax.clear_caches()

@@ -10,13 +10,16 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BENCHMARK := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m experiments.benchmarks
 
-.PHONY: demo test lint pytest benchmark benchmark-gpu notebooks docs
+.PHONY: demo test test-all lint pytest benchmark benchmark-gpu notebooks docs
 
 demo: $(VENV)/.installed
 	$(BIN)/dfpd study thesis --out "$(OUT)/thesis"
 	$(BIN)/dfpd study switching --out "$(OUT)/switching"
 
 test: $(VENV)/.installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest PYTEST_OPTIONS="--quick $(PYTEST_OPTIONS)"
+
+test-all: $(VENV)/.installed-dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 lint: $(VENV)/.installed-dev

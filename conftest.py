@@ -22,16 +22,23 @@ gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and little gar
 def pytest_addoption(parser):
     """Compilation takes most of the time, so by default XLA optimises less than for users."""
     parser.addoption("--optimise", action="store_true", help="compile everything as users do")
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
 
 
 def pytest_configure(config):
-    """Declares the mark for optimised code."""
+    """Declares the marks."""
     config.addinivalue_line("markers", "heavy: computes enough to need optimised code")
+    config.addinivalue_line("markers", "slow: with --quick, only the first of several cases runs")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Files go to the workers in this order. With short ones last, none waits long at the end."""
     items.sort(key=lambda item: isinstance(item, pytest.DoctestItem))
+    if config.getoption("--quick"):
+        firsts = {x.function: x for x in reversed(items) if hasattr(x, "callspec")}.values()
+        slow = [x for x in items if x.get_closest_marker("slow") and x not in firsts]
+        items[:] = [x for x in items if x not in slow]
+        config.hook.pytest_deselected(items=slow)
 
 
 @pytest.hookimpl(tryfirst=True)

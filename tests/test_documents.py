@@ -62,6 +62,7 @@ def test_the_manuals_commands_are_understood(monkeypatch):
     assert all((ROOT / x.source).exists() for x in requests if "/" in x.source)
 
 
+@pytest.mark.slow
 def test_the_manual_builds_without_warnings(tmp_path):
     build = [sys.executable, "-m", "sphinx", "--quiet", "--fail-on-warning"]
     subprocess.run([*build, ROOT / "docs", tmp_path], check=True)

@@ -95,6 +95,7 @@ def test_paper_scores(reading, discounted, slopes, undiscounted, best):
     assert_allclose([tuned.parameters["weight"], tuned.value], best, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_thesis_heat_map():
     printed = np.loadtxt(Path(__file__).parent / "data" / "thesis_figure_3_4.txt")
     seeds, problem = 1000, dfpd.examples.thesis()
@@ -138,6 +139,7 @@ def test_switching_table():
     )
 
 
+@pytest.mark.slow
 def test_switching_gradients():
     problem = dfpd.examples.switching()
 
@@ -154,6 +156,7 @@ def test_switching_gradients():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_runs_on_a_random_problem_are_those_of_the_numba_program(dtype):
     """Given the same uniform numbers, the two differ only where rounding decides a draw."""
     model, ideal_model, ideal_rule = oracles.random_tables(0, 4, 3)
@@ -174,6 +177,7 @@ def test_runs_on_a_random_problem_are_those_of_the_numba_program(dtype):
     assert np.isclose(ours, theirs, atol=1e-6).all(-1).mean() > 0.998
 
 
+@pytest.mark.slow
 def test_generated_problems():
     options = {"states": 4, "actions": 3, "steps": 25}
     drifting = dfpd.examples.drifting_problem(KEY, period=10, **options).true_model.values

@@ -65,6 +65,7 @@ def test_held_out_finds_a_real_gain_and_is_not_fooled_by_luck():
     assert_allclose(lucky.error, np.sqrt(2 / 2000), rtol=0.1)
 
 
+@pytest.mark.slow
 def test_papers(run):
     paper, thesis = run(papers)
     shares = paper.value.xs("share of s3", level="measure").unstack()[["w = 0.4", "w = 1"]]
@@ -75,6 +76,7 @@ def test_papers(run):
     assert (abs(thesis.value) < 0.01).all()
 
 
+@pytest.mark.slow
 def test_headline(run):
     (table,) = run(headline)
     gains = table.loc["switching", "share"]
@@ -83,6 +85,7 @@ def test_headline(run):
     assert gains.value["then temperature"] > gains.value["then w"]
 
 
+@pytest.mark.slow
 def test_forgetting(run):
     (table,) = run(forgetting)
     assert surely_positive(table.loc["Period 50", "cost", "λ alone"])
@@ -95,6 +98,7 @@ def test_adaptive(run):
     assert table.value["Steady", "cost", "temperature alone"] == 0
 
 
+@pytest.mark.slow
 def test_offline(run):
     (table,) = run(offline)
     line = table.loc["Machine, 300 records", "cost", "prior alone"]
@@ -102,6 +106,7 @@ def test_offline(run):
     assert line.setting == "prior=0.1"
 
 
+@pytest.mark.slow
 def test_logs(run):
     gains, coverage = run(logs)
     assert surely_positive(gains.loc["Machine, gaps", "stage cost", "then temperature 0.03"])
@@ -110,6 +115,7 @@ def test_logs(run):
     assert 0 <= covered["default"] < 0.5 < covered["fitted"] <= 1
 
 
+@pytest.mark.slow
 def test_plants(run):
     (table,) = run(plants)
     gains = table.droplevel("case").loc["ln cost"]

@@ -44,6 +44,7 @@ def least_total(models, losses, start=0):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_on_switching_a_low_temperature_leaves_nothing_for_discounting(tmp_path):
     """At temperature 1, weight 1 gets 0.614 and a low weight 0.68."""
     options = "--weights 0.1,0.4 --forgettings 0.5:1:6 --seeds 100 --fresh-seeds 800 --out"
@@ -69,6 +70,7 @@ def test_on_switching_a_low_temperature_leaves_nothing_for_discounting(tmp_path)
         assert matplotlib.image.imread(tmp_path / name).std() > 0.1
 
 
+@pytest.mark.slow
 def test_a_study_of_the_paper_at_a_fixed_temperature_and_overwriting(tmp_path):
     (tmp_path / "sweep.nc").write_text("earlier")
     (tmp_path / "notes.txt").write_text("mine")
@@ -90,6 +92,7 @@ def test_a_study_of_the_paper_at_a_fixed_temperature_and_overwriting(tmp_path):
     assert "helped at the settings that you fixed" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_study_of_a_file_plans_on_its_design_model_and_keeps_its_labels(tmp_path, monkeypatch):
     """It is the paper's problem, on which discounting beats weight 1 at every temperature."""
     paper, names = dfpd.examples.paper(), ["$x^$", "01", "cost"]
@@ -113,6 +116,7 @@ def test_a_study_of_a_file_plans_on_its_design_model_and_keeps_its_labels(tmp_pa
     assert "Discounting helped." in result.stdout
 
 
+@pytest.mark.slow
 def test_frozen_lake_is_scored_by_episode_and_gets_the_best_rule(tmp_path):
     result = study("FrozenLake-v1", "--out", tmp_path)
     assert result.exit_code == 0, result.output
@@ -143,6 +147,7 @@ def corridor(path, unit=1.0):
     return [model] * 8, [(model * loss).sum(2)] * 8
 
 
+@pytest.mark.slow
 def test_a_learners_study_by_episode_does_not_depend_on_the_unit_of_the_loss(tmp_path):
     found = []
     for unit in (1.0, 2.0**-40):
@@ -171,6 +176,7 @@ def test_the_best_rule_for_an_ending_is_the_one_that_reaches_it_most_often(tmp_p
     assert subject(request(tmp_path / "p.npz", score="b")).best_plan is None
 
 
+@pytest.mark.slow
 def test_a_study_of_a_plant_maps_its_stability(tmp_path):
     result = study("unmodelled_lag", "--weights", "0.5", "--temperature", 1, "--out", tmp_path)
     assert result.exit_code == 0, result.output

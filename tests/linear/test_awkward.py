@@ -189,6 +189,7 @@ def test_the_units_of_states_inputs_and_costs_do_not_matter(family, dtype, error
     assert_near(found.value.curvature * np.outer(x, x) / heat, expected.value.curvature, error)
 
 
+@pytest.mark.slow
 def test_gradients_on_a_fast_plant_in_both_precisions():
     @jax.jit
     @jax.value_and_grad
@@ -205,6 +206,7 @@ def test_gradients_on_a_fast_plant_in_both_precisions():
     assert_allclose(summary(np.float32(point))[1], slopes, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_float32_gives_the_same_long_horizon_scores_and_stability():
     @jax.jit
     @jax.vmap
@@ -236,6 +238,7 @@ def regulator(a, b, r):
 
 
 @pytest.mark.parametrize(("rate", "x64", "error"), [(2000, False, 2e-2), (20_000, True, 1e-5)])
+@pytest.mark.slow
 def test_a_plant_that_is_sampled_fast(rate, x64, error):
     a, b = systems.cart_pole(rate)
     for r in np.geomspace(1e-3, 1e3, 200):
@@ -291,6 +294,7 @@ def hidden(seed, mode, reach=0.0, **aims):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("mode", [1, -1.0001, 1.01, 1.5])
+@pytest.mark.slow
 def test_a_mode_that_only_rounding_reaches_gets_no_rule(mode, dtype):
     for i, weight in enumerate([1.0, 0.8]):
         cases = [hidden(i * COUNT + seed, mode) for seed in range(COUNT)]

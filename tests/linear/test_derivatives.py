@@ -93,6 +93,7 @@ def test_the_derivative_at_weight_1_is_one_sided():
     assert_allclose(GRADIENT(at(1.0))[2]["weight"], slope, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_float32_stays_float32():
     for arrays in (systems.random_arrays(1, 2, 3), repeated_eigenvalues()):
         point = *arrays, OPTIONS
@@ -104,6 +105,7 @@ def test_float32_stays_float32():
     assert jax.eval_shape(linear.solve, scalar, ideal).feedback.dtype == np.float32
 
 
+@pytest.mark.slow
 def test_a_finite_plan_and_its_exact_score():
     @jax.jit
     @jax.value_and_grad
@@ -119,6 +121,7 @@ def test_a_finite_plan_and_its_exact_score():
     assert_allclose(along(cost(point)[1], change), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_second_derivative_of_the_gain():
     model, ideal = systems.build(*systems.random_arrays(1, 1, 1))
 

@@ -35,6 +35,7 @@ def hiding(steps):
     return problem, linear.solve(design, ideal, weight=0.6)
 
 
+@pytest.mark.slow
 def test_exact_scores_agree_with_simulation():
     problem, plan = hiding(6)
     exact, sampled = (
@@ -126,6 +127,7 @@ def test_a_mixture_follows_a_drifting_gain():
     assert_within_noise(run.states[100:].mean(), 1.0, 0.03)
 
 
+@pytest.mark.slow
 def test_the_gradient_in_the_dynamics_and_the_noise_is_a_plans_exact_one():
     """An agent that only follows a plan is sampled, and the plan has an exact gradient.
 

@@ -31,6 +31,7 @@ def test_the_control_of_least_variance_leaves_only_the_noise():
     assert_allclose([plan.gain, score.cost, score.state_square[0]], [divergence] * 2 + [0.25])
 
 
+@pytest.mark.slow
 def test_an_arx_model_keeps_its_lags_exactly_and_its_scores_agree():
     ideal = output_ideal(3.0)
     plan = linear.solve(ARX, ideal, weight=0.7)
@@ -109,6 +110,7 @@ def test_regression_learns_an_arx_model_and_predicts_its_output_alone():
     assert_allclose(learner.log_predictive(belief, *rows[-1]), expected)
 
 
+@pytest.mark.slow
 def test_an_adaptive_agent_does_not_depend_on_units_or_precision():
     """It is shown one run's transitions, since the precisions draw different random numbers."""
     rng, states = np.random.default_rng(0), [np.zeros(3)]

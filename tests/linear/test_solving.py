@@ -49,6 +49,7 @@ def test_the_golden_ratio():
 
 @pytest.mark.parametrize("size", [(3, 2), (2, 3), (14, 2)])
 @pytest.mark.parametrize(("weight", "gamma"), [(1.0, 1.0), (0.3, 1.0), (0.6, 0.9)])
+@pytest.mark.slow
 def test_the_stationary_plan_is_the_limit_of_the_recursion(size, weight, gamma):
     arrays, options = systems.random_arrays(1, *size), {"gamma": gamma, "temperature": 0.5}
     plan = linear.solve(*systems.build(*arrays), weight=weight, **options)

@@ -21,6 +21,7 @@ PROBLEM = dfpd.problem(true_model=MODEL, ideal=IDEAL, steps=4)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("states", "actions"), [(3, 2), (11, 9)])
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_a_plans_score_agrees_with_the_exact_one(states, actions, dtype):
     model, ideal_model, rule = (x.astype(dtype) for x in oracles.random_tables(2, states, actions))
     ideal = dfpd.ideal(model=ideal_model, rule=rule, terminal_states=[1])
@@ -35,6 +36,7 @@ def test_a_plans_score_agrees_with_the_exact_one(states, actions, dtype):
         oracles.assert_within_noise(score.measures[name], truth, score.error.measures[name])
 
 
+@pytest.mark.slow
 def test_means_and_errors_are_those_of_the_simulated_runs():
     agent = dfpd.adaptive_agent(IDEAL, dfpd.dirichlet(forgetting=0.8), weight=0.5)
     costs = [
@@ -100,6 +102,7 @@ def test_the_integrated_gradient_is_the_change_in_the_real_agents_score(first, l
     assert_allclose(integral, values[-1] - values[0], rtol=0.1)
 
 
+@pytest.mark.slow
 def test_the_gradient_for_a_plan_is_exact():
     def cost(weight, evaluate):
         return evaluate(PROBLEM, dfpd.solve(MODEL, IDEAL, weight=weight)).cost
@@ -113,6 +116,7 @@ def test_the_gradient_for_a_plan_is_exact():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_gradients_reach_every_leaf_of_a_problem_and_an_agent():
     """An agent that never learns is a plan, whose exact gradients are known."""
     counts = 1e9 * oracles.random_tables(3)[0]
@@ -147,6 +151,7 @@ def test_gradients_reach_every_leaf_of_a_problem_and_an_agent():
         assert (abs(slopes.mean(0) - expected) < 4.5 * noise).all(), path
 
 
+@pytest.mark.slow
 def test_nested_batches_match_single_calls():
     def cost(key, weight):
         agent = dfpd.adaptive_agent(IDEAL, dfpd.dirichlet(forgetting=0.8), weight=weight)
@@ -158,6 +163,7 @@ def test_nested_batches_match_single_calls():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_the_gradient_in_a_loss_does_not_depend_on_its_zero():
     @jax.jit
     @jax.grad
@@ -172,6 +178,7 @@ def test_the_gradient_in_a_loss_does_not_depend_on_its_zero():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_many_parameters_at_once_agree_with_enumeration():
     """At weight 1 the score of a few steps has no jumps, so its exact slope is the truth."""
     x = np.r_[0.7, 0.8, 0.75, 0.85, 0.65, 0.6, np.linspace(0.3, 0.6, 18)]
@@ -195,6 +202,7 @@ def test_many_parameters_at_once_agree_with_enumeration():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_a_weight_for_each_step_has_the_gradient_of_the_equivalent_plan():
     problem, weights = dataclasses.replace(PROBLEM, steps=12), np.linspace(0.3, 1, 12)
 

@@ -94,6 +94,7 @@ def test_a_plans_actions_and_pointers_have_the_planned_joint_law():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_decision_is_that_of_solving_the_learnt_model(options):
     learner = dfpd.dirichlet(prior=0.5, forgetting=0.9)
     run = dfpd.simulate(KEY, PROBLEM, dfpd.adaptive_agent(IDEAL, learner, weight=0.6, **options))
@@ -159,6 +160,7 @@ def test_a_plain_class_is_an_agent_and_its_changes_are_seen():
     assert (dfpd.simulate(KEY, PROBLEM, coin).actions == 1).all()
 
 
+@pytest.mark.slow
 def test_a_plain_class_can_be_batched_and_differentiated():
     def share(bias):
         return dfpd.evaluate(KEY, PROBLEM, Coin(bias), runs=2000).action_share[1]
@@ -191,6 +193,7 @@ def test_an_unlawful_decision_is_caught(action, rule):
         dfpd.simulate(KEY, PROBLEM, Rogue(0))
 
 
+@pytest.mark.slow
 def test_invalid_traced_settings_spoil_runs_scores_and_gradients():
     def build(x):
         return dfpd.adaptive_agent(
@@ -214,12 +217,14 @@ def test_invalid_traced_settings_spoil_runs_scores_and_gradients():
     assert np.isnan(slopes[1:]).all()
 
 
+@pytest.mark.slow
 def test_an_agent_that_cannot_plan_raises():
     stuck = Oracle(table=np.stack([np.eye(3)] * 2, 1))
     with pytest.raises(ValueError, match="could not plan"):
         dfpd.evaluate(KEY, PROBLEM, dfpd.adaptive_agent(IDEAL, stuck), runs=2)
 
 
+@pytest.mark.slow
 def test_an_agent_keeps_clear_of_what_is_forbidden():
     model = np.array([[[0.5, 0.5, 0], [0, 0, 0]], [[0.2, 0.8, 0], [0.9, 0.1, 0]], [[1, 0, 0]] * 2])
     ideal = dfpd.ideal(
@@ -272,6 +277,7 @@ def test_bad_input(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_a_changed_global_is_seen_and_nothing_else_is_compiled_twice():
     notebook = {"rule": np.array([0.9, 0.1])}
 
@@ -335,6 +341,7 @@ def test_a_subclass_of_the_tabular_problem_keeps_its_own_methods():
         dfpd.evaluate_exact(stuck, IDEAL_RULE)
 
 
+@pytest.mark.slow
 def test_an_agent_that_holds_a_table_of_rules_has_its_gradient():
     @dfpd.record
     class Table(Coin):

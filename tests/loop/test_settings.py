@@ -85,6 +85,7 @@ TABLES = {
     ],
     ids=["counts", "sparse mixture", "linear"],
 )
+@pytest.mark.slow
 def test_a_constant_function_gives_the_plain_agents_run(x64, problem, learner, constants):
     with jax.enable_x64(x64):
         problem, options = problem(), dict(constants)
@@ -97,6 +98,7 @@ def test_a_constant_function_gives_the_plain_agents_run(x64, problem, learner, c
             assert_allclose(run.info[name][-1], x, 1e-7)
 
 
+@pytest.mark.slow
 def test_the_view_and_the_plan_follow_a_recursion_written_by_hand():
     views = []
 
@@ -148,6 +150,7 @@ def rules_along(agent, path):
     ],
     ids=["dirichlet", "mixture", "regression"],
 )
+@pytest.mark.slow
 def test_derivatives_along_a_path_agree_with_differences(problem, learner):
     rng = np.random.default_rng(1)
     states, actions = rng.integers(STATES, size=STEPS + 1), rng.integers(ACTIONS, size=STEPS)
@@ -207,6 +210,7 @@ class Network(eqx.Module):
         return {"temperature": jnp.exp(self.layers(features)[0])}
 
 
+@pytest.mark.slow
 def test_a_batch_of_modules_runs_across_episodes_and_only_an_invalid_one_fails():
     problem = tabular(terminal_states=[2])
     network = Network(eqx.nn.MLP(2, 1, 4, 1, key=KEY))

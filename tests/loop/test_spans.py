@@ -82,6 +82,7 @@ FORMS = pytest.mark.parametrize("form", [{"per_step": True}, {"episodes": 2}], i
 
 
 @FORMS
+@pytest.mark.slow
 def test_means_errors_and_gradients_agree_with_enumeration(form):
     episodic, runs = "episodes" in form, 20_000
 

@@ -25,6 +25,7 @@ def pump_ideal(log):
     return dfpd.preferences(log.states, log.actions, prefer="good", avoid_actions="replace")
 
 
+@pytest.mark.slow
 def test_scores_agree_with_an_independent_posterior_and_the_agent_goes_on_learning(fit):
     log, ideal, draws = fit.log, pump_ideal(fit.log), 4000
     advice = dfpd.advise(KEY, fit, ideal, weights=[0.3], share_of="good", **AS_GIVEN)
@@ -93,6 +94,7 @@ def test_an_untried_action_is_neither_advised_nor_counted_on(fit):
         assert not agent.act(KEY, agent.init(), 0, state)[0].rule[~tried[state]].any()
 
 
+@pytest.mark.slow
 def test_weight_one_gets_its_own_temperature_whatever_the_unit_or_the_precision(fit):
     loss = np.array([[0, 1, 4], [1, 2, 4], [2, 3, 4], [6, 6, 5]])
 
@@ -192,6 +194,7 @@ def test_an_ideal_keeps_its_names(fit):
     assert advice.comparison.loc["logged", "mean"] == np.inf
 
 
+@pytest.mark.slow
 def test_the_order_of_names_in_the_ideal_and_in_the_log_changes_nothing(fit):
     rng, base = np.random.default_rng(0), fit.log
     rows = pandas.read_csv(dfpd.examples.logged.PUMP)
@@ -231,6 +234,7 @@ def test_a_log_of_numbers_counts_the_places_of_words_and_other_names_are_refused
         log.match(dfpd.preferences(["1", "2"], 2))
 
 
+@pytest.mark.slow
 def test_with_terminal_states_a_rule_is_scored_by_its_episodes():
     """Every step costs 1, so per step all rules would tie."""
     log = episodes()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
@@ -50,6 +51,7 @@ def test_sigterm_saves_what_is_finished_and_stops(tmp_path, computed):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.slow
 def test_stores_pass_from_three_devices_to_one_and_on_to_two_hosts(tmp_path, computed):
     """The second host comes to its first sweep late, and gets SIGTERM during its last."""
     with socket.socket() as listener:

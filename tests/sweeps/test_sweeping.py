@@ -52,6 +52,7 @@ def test_failed_cells_are_named():
         dfpd.sweep(KEY, lambda key, x: jnp.sqrt(x), {"x": [1.0, -1.0]})
 
 
+@pytest.mark.slow
 def test_untraceable_axes_are_looped_over_in_the_grids_order():
     def experiment(key, pointer, weight, horizon):
         plan = dfpd.solve(MODEL, IDEAL, weight=weight, pointer=pointer, horizon=horizon)

@@ -41,6 +41,7 @@ def check(tables, truth, gamma, weight, **options):
 
 @KINDS
 @pytest.mark.parametrize(("soft", "weight"), [(False, 1.0), (True, 0.5)])
+@pytest.mark.slow
 def test_a_thousand_discounted_problems_converge_to_the_right_values(kind, soft, weight):
     tables = awkward.problems(kind, 1000, 10)
     truth = awkward.iterate(*tables, gamma=0.875, weight=weight, soft=soft, steps=350)
@@ -55,6 +56,7 @@ def test_a_thousand_problems_with_hardly_any_discount_do_too(kind):
 
 
 @KINDS
+@pytest.mark.slow
 def test_the_matrix_free_solver_does_too(kind):
     tables = awkward.problems(kind, 4, 600)
     for gamma, weight in ((0.875, 0.5), (0.984375, 1.0)):
@@ -64,6 +66,7 @@ def test_the_matrix_free_solver_does_too(kind):
 
 
 @pytest.mark.parametrize("kind", ["absorbing", "traps", "cycles", "ties", "zeros"])
+@pytest.mark.slow
 def test_undiscounted_episodes_are_infinite_just_where_they_cannot_end(kind):
     tables, options = awkward.problems(kind, 300, 6), {"soft": False, "terminal": (0,)}
     early, late = (

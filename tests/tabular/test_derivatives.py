@@ -63,6 +63,7 @@ def outputs(x, *, terminal_states=(), discounted=False, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_gradients_match_finite_differences(options):
     function = jax.jit(functools.partial(outputs, **options))
     gradient, rng = jax.jit(jax.grad(function)), np.random.default_rng(3)
@@ -81,6 +82,7 @@ def test_gradients_match_finite_differences(options):
 
 
 @pytest.mark.parametrize("horizon", [None, 5])
+@pytest.mark.slow
 def test_transformations_compose(horizon):
     def function(weight):
         return outputs(inputs(False) | {"weight": weight}, horizon=horizon)

@@ -51,6 +51,7 @@ def test_frozen_lake_is_solved_however_its_rounding_falls(dtype):
     assert_allclose(values, -14 / 17, rtol=100 * eps)
 
 
+@pytest.mark.slow
 def test_a_tie_rule_that_never_collects_the_reward_is_refused():
     model, ideal = goal_corridor(np.float64)
     assert_allclose(dfpd.solve(model, ideal, ties="last").value, [-1] * 5 + [0])
@@ -70,6 +71,7 @@ def test_rounding_does_not_lure_the_solver_into_rules_that_barely_end(dtype, noi
     assert_allclose(values[:, :5], -1, rtol=100 * np.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 def test_a_float32_agent_learns_a_task_with_only_a_goal():
     model, ideal = goal_corridor(np.float32)
     problem = dfpd.problem(true_model=model, ideal=ideal, steps=300)
@@ -117,6 +119,7 @@ def test_terminal_states_give_absolute_values():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.slow
 def test_a_corridor_whose_first_rule_never_arrives(dtype, terminal):
     """Standing still looks cheapest at first, so Newton's first system is singular."""
     states = 30

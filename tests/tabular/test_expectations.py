@@ -50,6 +50,7 @@ def chain_problem(model, loss, steps=1, **more):
         (514, False, (1e-6, 1e-10), (3e-7, 1e-5)),
     ],
 )
+@pytest.mark.slow
 def test_the_long_run_of_a_chain_that_nearly_splits_and_its_gradient(states, x64, rarities, errors):
     upper = np.zeros((states, 1, 4))
     upper[states // 2 :, :, 3] = 1
@@ -110,6 +111,7 @@ def test_float32_follows_a_slow_chain_over_a_long_run():
 
 @pytest.mark.parametrize("form", [{}, {"episodes": 2}], ids=str)
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_sampled_scores_in_float32_and_in_any_units_are_those_of_float64(form):
     """The chain's chances are exact in both precisions, so both draw the same runs."""
     model = np.array([[[0.5, 0.5, 0]], [[0.25, 0.75 - 2**-10, 2**-10]], [[0, 0, 0]]])

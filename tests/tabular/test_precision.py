@@ -23,6 +23,7 @@ def in_both_precisions(call):
     return single, jax.device_get(call())
 
 
+@pytest.mark.slow
 def test_the_adaptive_agent_does_not_depend_on_the_unit_of_the_loss():
     ring = np.stack([0.8 * np.roll(np.eye(12), k, 1) + 0.2 * np.eye(12) for k in (1, -1)], 1)
     loss = np.ones((12, 2))
@@ -55,6 +56,7 @@ def test_float32_far_reward_on_a_chain():
     assert (single[:, 1] == 1).all()
 
 
+@pytest.mark.slow
 def test_float32_small_weight():
     def reward():
         lake = dfpd.from_gymnasium("FrozenLake8x8-v1")
@@ -73,6 +75,7 @@ def test_float32_gamma_that_rounds_to_one():
     assert single == pytest.approx(double, rel=0.01)
 
 
+@pytest.mark.slow
 def test_float32_short_memory():
     def share():
         problem = dfpd.examples.switching()
@@ -88,6 +91,7 @@ def test_float32_short_memory():
 
 @HORIZONS
 @pytest.mark.parametrize("pointer", ["optimal", "fixed"])
+@pytest.mark.slow
 def test_plans_and_their_slopes_are_the_same_in_any_units_and_precision(horizon, pointer):
     """Each of 192 random problems has its own unit, weight, temperature and gamma."""
     rng = np.random.default_rng(0)
@@ -119,6 +123,7 @@ def test_plans_and_their_slopes_are_the_same_in_any_units_and_precision(horizon,
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("rule", "horizon"), [(np.full((3, 2), 0.5), None), (None, 3)])
+@pytest.mark.slow
 def test_an_adaptive_agent_acts_alike_in_both_precisions(rule, horizon):
     """Short memories, small weights and low temperatures all make gaps far below rounding."""
     grid = {"temperature": [1, 0.01], "weight": [1e-8, 0.4, 1], "forgetting": [1e-3, 0.01, 0.5, 1]}
@@ -225,6 +230,7 @@ def test_what_float32_cannot_hold_is_refused(call):
         call()
 
 
+@pytest.mark.slow
 def test_gradients_stay_right_at_huge_costs_and_tiny_ideal_probabilities():
     model, _, loss = oracles.random_tables(0)
 
@@ -298,6 +304,7 @@ def test_slow_problems_need_no_float64_under_jit(following, rare, loss, terminal
     assert_allclose(found, [expected] * 2, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_float32_gives_pointer_zeros_toll_and_a_tiny_model_weight():
     ideal = {"loss": [[-200.0, -200.0], [np.inf, np.inf]], "forbid": False}
     model, _, loss = oracles.random_tables(0)
@@ -314,6 +321,7 @@ def test_float32_gives_pointer_zeros_toll_and_a_tiny_model_weight():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_float32_finds_a_far_reward_and_a_slow_walks_values_without_a_matrix():
     successors = np.clip(np.arange(600)[:, None, None] + np.array([[[-1, 1], [1, -1]]]), 0, 599)
     goal, rough = np.zeros((600, 2)), np.random.default_rng(0).random((600, 2))

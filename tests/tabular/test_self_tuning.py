@@ -62,6 +62,7 @@ def test_posterior_draws_have_the_posteriors_moments():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_the_estimated_factor_comes_close_to_the_best_fixed_one_on_switching():
     problem = dfpd.examples.switching()
     factors = 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 1.0
@@ -91,6 +92,7 @@ def test_a_weight_that_leaves_its_range_on_the_way_spoils_the_run():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_a_self_tuning_agent_finds_the_best_weight_for_a_model_that_it_knows():
     """Planning at a high temperature is too timid, which a weight below 1 makes up for."""
     model = np.tile([[0.7, 0.2, 0.1], [0.1, 0.2, 0.7]], (3, 1, 1))

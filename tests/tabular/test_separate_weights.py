@@ -46,6 +46,7 @@ def test_matches_brute_force_minimisation(pointer):
 
 
 @POINTERS
+@pytest.mark.slow
 def test_equal_weights_are_proposition_4_and_a_stationary_plan_is_the_limit(pointer):
     for weight in (0.0, 0.4, 1.0):
         single = dfpd.solve(MODEL, IDEAL, weight=weight, pointer=pointer)
@@ -86,6 +87,7 @@ def test_gradients_match_differences_and_are_one_sided_at_1(pointer):
         assert_allclose(score(x)[1], from_below, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_agent_that_knows_the_model_follows_the_plan_in_a_sweep():
     learner = dfpd.dirichlet(prior=1e12 * MODEL)
 
@@ -100,6 +102,7 @@ def test_an_agent_that_knows_the_model_follows_the_plan_in_a_sweep():
     assert len(np.unique(results.plan.mean("seed").round(6))) == 9
 
 
+@pytest.mark.slow
 def test_tuning_finds_that_a_right_model_needs_no_discount():
     problem = dfpd.problem(true_model=MODEL, ideal=IDEAL, steps=200)
 

@@ -28,6 +28,7 @@ def forest():
 
 @POINTERS
 @pytest.mark.parametrize(("steps", "states", "actions"), [(3, 3, 2), (2, 4, 3)])
+@pytest.mark.slow
 def test_matches_brute_force_minimisation(pointer, steps, states, actions):
     model, ideal_model, ideal_rule = oracles.random_tables(1, states, actions, steps)
     weight = np.random.default_rng(2).uniform(0.2, 0.9, (steps, states))
@@ -64,6 +65,7 @@ def test_stationary_plan_is_a_fixed_point(pointer, seed, weight, gamma):
 
 
 @pytest.mark.parametrize(("states", "actions"), [(1, 1), (1, 3), (4, 1), (12, 10), (40, 3)])
+@pytest.mark.slow
 def test_a_long_horizon_reaches_the_stationary_plan_at_any_size(states, actions):
     model, ideal = random_design(3, states, actions)
     finite, stationary = (dfpd.solve(model, ideal, weight=0.6, horizon=h) for h in (90, None))

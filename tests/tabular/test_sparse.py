@@ -34,6 +34,7 @@ def test_repeats_are_merged_and_scipys_layouts_are_read():
 
 
 @pytest.mark.parametrize("horizon", [None, 30])
+@pytest.mark.slow
 def test_plans_scores_and_gradients_are_those_of_the_dense_table(horizon):
     wider = np.concatenate([SUCCESSORS[..., ::-1], (SUCCESSORS[..., :1] + 1) % 5], -1)
     numbers = {
@@ -119,6 +120,7 @@ def test_varying_probabilities_episodes_and_empty_rows_in_a_run():
     oracles.assert_within_noise(score.occupancy, truth.occupancy, score.error.occupancy)
 
 
+@pytest.mark.slow
 def test_learning_on_listed_transitions_is_learning_with_zeros_in_the_prior():
     ideal = dfpd.ideal(loss=LOSS, rule=RULE)
     problem = dfpd.problem(true_model=SPARSE, ideal=ideal, steps=40)
@@ -156,6 +158,7 @@ def test_a_learner_takes_its_transitions_from_a_sparse_model_and_mixes():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_visits_to_a_large_table_have_the_means_errors_and_gradients_of_a_count():
     """Each state has two actions, which lead one or two states on round a ring."""
     states = np.arange(200)

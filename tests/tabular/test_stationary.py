@@ -104,6 +104,7 @@ def test_dead_ends_are_avoided_and_a_model_with_no_single_gain_is_refused(states
 
 @SIZES
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_drifting_values_never_pass_for_a_solution(seed, states):
     """Moves lead only downwards, to two ends that differ in cost, which is often just a little."""
     rng = np.random.default_rng(seed)
@@ -151,6 +152,7 @@ def long_run_cost(successors, chances, loss):
 
 @SIZES
 @pytest.mark.parametrize("escape", [0, 0.3])
+@pytest.mark.slow
 def test_a_rare_move_between_two_wells_gives_the_right_average_or_an_error(states, escape):
     tables = wells(states, 0.01, escape)
     if states <= 512:
@@ -181,6 +183,7 @@ def test_a_long_episode_and_its_gradient_match_the_gamblers_ruin():
     assert_allclose(slope, durations[300], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_batched_matrix_free_gradients_match_finite_differences():
     ideal = dfpd.ideal(loss=losses(600), rule=np.full((600, 2), 0.5))
     direction = np.random.default_rng(1).normal(size=(600, 2, 3))

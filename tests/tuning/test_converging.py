@@ -92,6 +92,7 @@ def test_a_parameter_without_a_gradient_has_not_converged(key):
     ],
     ids=["at the start", "many", "on a bound", "on one bound", "valley", "one too many"],
 )
+@pytest.mark.slow
 def test_a_minimum_is_recognised(key, objective, start, bounds, dtype):
     with jax.enable_x64(dtype == np.float64):
         assert run(key, objective, np.asarray(start, dtype), bounds=bounds).converged

@@ -70,6 +70,7 @@ def _as_users_broadcast():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", OPTIMISERS)
+@pytest.mark.slow
 def test_every_optimiser_takes_the_steps_that_it_takes_alone(name):
     optimizer = OPTIMISERS[name]
 

@@ -120,6 +120,7 @@ def test_tuning_goes_on_while_it_gains_and_stops_when_it_does_not():
         dfpd.tune(KEY, lambda key, x: x + jax.random.normal(key), {"x": 0.0}, starts=1)
 
 
+@pytest.mark.slow
 def test_tuning_over_a_family_of_problems():
     def objective(key, weight):
         def cost(problem):

@@ -71,6 +71,7 @@ def others(x, n):
 
 @pytest.mark.parametrize("function", [loops, folds, shapes, others])
 @pytest.mark.parametrize(("size", "width"), [(3, 10), (11, 10), (203, 4000), (11, 10**7)])
+@pytest.mark.slow
 def test_matches_one_instance_at_a_time(function, size, width):
     rng = np.random.default_rng(0)
     x, n = rng.normal(size=(size, 3, 11)), rng.integers(5, size=size)
@@ -113,6 +114,7 @@ def check_random_program(seed, dtype):
 @pytest.mark.parametrize(
     ("seed", "dtype"), [*enumerate(programs.DTYPES), (3, "bool"), (5, "float32"), (6, "float64")]
 )
+@pytest.mark.slow
 def test_random_programs_match_vmap(seed, dtype):
     check_random_program(seed, dtype)
 

@@ -93,6 +93,7 @@ VERBS = {
         ("tune", "jit"),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_global_is_seen_inside_a_body(verb, way):
     notebook = types.SimpleNamespace(number=1.0)
     call = functools.partial(VERBS[verb], readers(notebook)[way])

@@ -121,6 +121,7 @@ def slope_and_difference(score, x, step, runs):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_the_built_in_agent_inside_a_class():
     problem = dfpd.examples.switching()
 
@@ -137,6 +138,7 @@ def test_the_built_in_agent_inside_a_class():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_a_long_memory():
     before = np.tile([[0.55, 0.45], [0.45, 0.55]], (2, 1, 1))
     ideal = dfpd.preferences(2, 2, prefer=1, strength=3.0)
@@ -168,6 +170,7 @@ def test_a_softmax_network():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_a_network_that_gives_the_weight():
     """Two independent gradients agree, and the score changes along one as the other says."""
     problem = dfpd.examples.switching()
@@ -191,6 +194,7 @@ def test_a_network_that_gives_the_weight():
     assert float(second @ direction) == pytest.approx(difference, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_rare_action_with_a_lasting_effect():
     """At or near a probability of 0, a central difference would see no run change."""
     ideal = dfpd.ideal(loss=[[0, 0], [1, 1]], rule=np.full((2, 2), 0.5))

@@ -62,6 +62,7 @@ def assert_agrees(found, truth, precision, bias=0.0):
 
 
 @pytest.mark.parametrize("span", [{}, {"per_step": True}, {"episodes": 2}], ids=str)
+@pytest.mark.slow
 def test_any_sum_of_measures_has_the_exact_gradient_in_every_table(span):
     """Also at probabilities of 0, which no run shows."""
     model, _, rule = oracles.random_tables(1, 4, 3)
@@ -85,6 +86,7 @@ def test_any_sum_of_measures_has_the_exact_gradient_in_every_table(span):
     assert_agrees(sampled(score, x), truth, 0.08)
 
 
+@pytest.mark.slow
 def test_a_choice_is_credited_with_a_reward_that_comes_long_after():
     """The first action picks one of two corridors, and only the end of one pays."""
     length, rng = 60, np.random.default_rng(0)
@@ -155,6 +157,7 @@ def test_what_an_action_teaches_is_counted_for_as_long_as_it_is_remembered(memor
     assert_agrees(averaged(lambda key: urn_slope(logits, key, memory)), truth, 0.02, bias)
 
 
+@pytest.mark.slow
 def test_an_agent_too_wide_to_be_replayed_gets_the_same_gradient(monkeypatch):
     """Its ties do not depend on the run's luck."""
 
@@ -174,6 +177,7 @@ def test_an_agent_too_wide_to_be_replayed_gets_the_same_gradient(monkeypatch):
     assert_allclose(slope(), replayed, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_keeping_only_some_carries_changes_nothing(monkeypatch):
     def slope():
         def score(logits):
@@ -233,6 +237,7 @@ def argmax(values):
     ],
     ids=["greedy", "tiny", "argmax", "equal", "sign", "branch"],
 )
+@pytest.mark.slow
 def test_a_greedy_choice_has_the_slope_of_its_jumps(choose, rows, unit, dtype):
     means = jnp.array(np.random.default_rng(0).normal([0, 0.7], 0.3, (rows, 2)), dtype)
     found = sampled(lambda x, key: noisy_choice(choose, x, key, unit), means)
@@ -244,6 +249,7 @@ def test_a_hidden_jump_in_many_numbers_is_refused_with_its_place():
         jax.eval_shape(jax.grad(lambda x: noisy_choice(argmax, x, KEY)), jnp.zeros((500, 2)))
 
 
+@pytest.mark.slow
 def test_forward_mode_needs_no_mark():
     means, direction = jnp.zeros((500, 2)), jnp.tile(jnp.array([0.0, 3.0]), (500, 1))
     _, change = jax.jvp(lambda x: noisy_choice(argmax, x, KEY), [means], [direction])
@@ -261,6 +267,7 @@ def test_a_draw_that_the_rule_does_not_show_is_a_hidden_jump():
         jax.eval_shape(jax.grad(score), jnp.zeros((500, 2)))
 
 
+@pytest.mark.slow
 def test_continuous_functions_are_not_taken_for_jumps():
     def table(x):
         y = jax.nn.leaky_relu(x) + jax.nn.elu(x) + jax.nn.relu(x) + jnp.clip(x, -0.5, 0.5) + abs(x)
@@ -285,6 +292,7 @@ def test_greedy_is_even_over_ties_and_loud_on_bad_values():
         dfpd.greedy(1.0)
 
 
+@pytest.mark.slow
 def test_a_linear_agents_pointer_is_credited():
     design = linear.model([[0.9, 0.3], [0.0, 0.8]], [0.0, 1.0], noise=[1.0, 0.5])
     ideal = linear.ideal(state_covariance=[1.0, 2.0], action_covariance=0.3)

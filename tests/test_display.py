@@ -47,6 +47,7 @@ def results():
     }
 
 
+@pytest.mark.slow
 def test_a_plan_shows_its_first_step(results):
     # Each step costs -ln((1 + 1/3) / 2), and the odds of the actions are 3 to 1.
     assert repr(results["plan"]).splitlines()[:4] == [

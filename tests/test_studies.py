@@ -92,6 +92,7 @@ def test_forgetting(run):
     assert table.value["Steady", "cost", "λ alone"] == 0
 
 
+@pytest.mark.slow
 def test_adaptive(run):
     (table,) = run(adaptive)
     assert surely_positive(table.loc["Steady", "stage cost", "temperature alone"])

@@ -226,6 +226,7 @@ def test_a_study_without_a_finite_baseline_names_the_one_cause(loss, cause):
         factors._choice(subject(request("paper")), settings, losses)
 
 
+@pytest.mark.slow
 def test_a_final_loss_counts_so_that_ignoring_it_is_no_gain(tmp_path):
     """Paying 1 to leave the first state saves 10 at the end, which a low weight undervalues."""
     model, loss = np.eye(2)[[[0, 1, 1], [1, 1, 1]]], [[0, 1, 2], [0.1, 0.1, 0.1]]

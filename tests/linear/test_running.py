@@ -62,11 +62,13 @@ def test_the_cart_pole_falls_at_the_rate_of_its_linearised_pendulum():
     assert_allclose(np.log(abs(modes).max()) / 0.05, (2.1 * 9.81 / (2.0 * 0.5)) ** 0.5)
 
 
+@pytest.mark.slow
 def test_the_long_run_is_what_each_late_step_adds():
     totals = [steps * dfpd.evaluate_exact(*hiding(steps)).cost for steps in (300, 301)]
     assert_allclose(dfpd.evaluate_exact(*hiding(6), long_run=True).cost, np.ptp(totals), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_cost_on_the_design_model_is_the_gain_without_the_rules_entropy():
     plan = linear.solve(SCALAR, IDEAL)
     problem = linear.problem(true_model=SCALAR, ideal=IDEAL, steps=6)
@@ -118,6 +120,7 @@ def test_an_adaptive_agent_reports_trouble_with_its_learnt_model():
         agent.act(KEY, agent.init(), 0, [0.3])
 
 
+@pytest.mark.slow
 def test_a_mixture_follows_a_drifting_gain():
     problem = dfpd.examples.drifting_gain()
     learner = dfpd.mixture(linear.regression(problem.design_model, forgetting=x) for x in (0.95, 1))

@@ -21,6 +21,7 @@ def output_ideal(action_variance):
     return linear.ideal(state_covariance=[2.0, INF, INF], action_covariance=action_variance)
 
 
+@pytest.mark.slow
 def test_the_control_of_least_variance_leaves_only_the_noise():
     plan = linear.solve(ARX, output_ideal(INF))
     assert_allclose(plan.feedback, -A[:1], atol=1e-12)

@@ -70,6 +70,7 @@ class Queue:
         return {"length": next_state}
 
 
+@pytest.mark.slow
 def test_a_plans_actions_and_pointers_have_the_planned_joint_law():
     plan = dfpd.solve(MODEL, IDEAL, weight=0.5)
     run = dfpd.simulate(KEY, dataclasses.replace(PROBLEM, steps=60_000), plan)
@@ -110,6 +111,7 @@ def test_each_decision_is_that_of_solving_the_learnt_model(options):
 
 
 @pytest.mark.parametrize("horizon", [None, 3])
+@pytest.mark.slow
 def test_a_varying_weight_and_ideal_are_followed_in_time(horizon):
     _, ideal_models, _ = oracles.random_tables(1, steps=6)
     weights = np.array([0.9, 0.3, 0.0, 1.0, 0.5, 0.7])
@@ -128,6 +130,7 @@ def test_a_varying_weight_and_ideal_are_followed_in_time(horizon):
         dfpd.simulate(KEY, PROBLEM, agent)
 
 
+@pytest.mark.slow
 def test_an_agent_runs_live_from_a_python_loop():
     run, memory = dfpd.simulate(KEY, PROBLEM, AGENT), AGENT.init()
     for t, (state, action, following) in enumerate(
@@ -142,6 +145,7 @@ def test_an_agent_runs_live_from_a_python_loop():
     assert (decision.converged, decision.action) == (False, -1)
 
 
+@pytest.mark.slow
 def test_a_problem_steps_live_too():
     keys = jax.random.split(KEY, 4000)
     following, _ = jax.vmap(lambda key: PROBLEM.step(key, 0, PROBLEM.reset(key), 1))(keys)
@@ -184,6 +188,7 @@ def test_a_users_problem_has_its_own_measures_and_gradient():
 @pytest.mark.parametrize(
     ("action", "rule"), [(2, [0.5, 0.5]), (-1, [0.5, 0.5]), (0, [0.0, 1.0]), (0, [1.0, 1.0])]
 )
+@pytest.mark.slow
 def test_an_unlawful_decision_is_caught(action, rule):
     class Rogue(Coin):
         def act(self, key, memory, t, state):

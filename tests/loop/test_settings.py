@@ -264,6 +264,7 @@ def test_what_an_agent_cannot_take_is_refused():
         first_step(lambda _: {"weight": 0.5}, wrap=dfpd.self_tuning)
 
 
+@pytest.mark.slow
 def test_a_run_says_at_which_step_a_setting_went_wrong():
     problem = tabular()
     agent = dfpd.adaptive_agent(

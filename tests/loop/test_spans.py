@@ -196,6 +196,7 @@ def test_the_steps_average_to_the_plain_score_of_the_same_runs():
         assert_allclose(steps.measures[name].mean(0), x)
 
 
+@pytest.mark.slow
 def test_frozen_lakes_best_plan_wins_as_often_as_it_does_in_gymnasium():
     lake = dfpd.from_gymnasium("FrozenLake-v1")
     plan = dfpd.solve(lake.true_model, dataclasses.replace(lake.ideal, rule=None), horizon=100)

@@ -77,6 +77,7 @@ def logged(rows):
     return dfpd.read_log(pandas.DataFrame(rows, columns=["state", "action", "next_state"]))
 
 
+@pytest.mark.slow
 def test_an_untried_action_is_neither_advised_nor_counted_on(fit):
     log = fit.log
     ideal, tried = pump_ideal(log), log.visits.to_numpy() > 0
@@ -113,6 +114,7 @@ def test_weight_one_gets_its_own_temperature_whatever_the_unit_or_the_precision(
     assert_allclose(small.scores * 2.0**30, tuned.scores, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_no_advice_where_nothing_was_tried_and_none_to_go_where_all_that_was_tried_failed():
     """The cliff's untried action might be safe, and the log just happens to stop in the yard."""
     safe = [("door", "walk", "hall"), ("hall", "walk", "door")]
@@ -135,6 +137,7 @@ def episodes():
 
 
 @pytest.mark.parametrize("successors", ["all", "seen"])
+@pytest.mark.slow
 def test_a_forbidden_state_rules_out_only_the_actions_seen_to_reach_it(successors):
     log = episodes()
     fit = dfpd.fit_log(log, successors=successors, forgetting=1, prior=0.1)

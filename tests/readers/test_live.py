@@ -35,6 +35,7 @@ class Witness:
         return ends + done
 
 
+@pytest.mark.slow
 def test_returns_on_frozen_lake_agree_with_the_exact_value():
     lake = dfpd.from_gymnasium("FrozenLake-v1")
     plan = dfpd.solve(lake.true_model, lake.ideal, horizon=100, temperature=1e-6)
@@ -169,6 +170,7 @@ def test_spaces_with_several_parts_are_numbered_in_c_order(space, shape, digits)
     assert_array_equal(history.next_states, history.actions)
 
 
+@pytest.mark.slow
 def test_names_are_matched_or_refused():
     frame = pandas.DataFrame([[1, 0], [0, 1], [1, 0]], ["12", "10", "11"], ["0", "-1"])
     history = dfpd.run_gymnasium(KEY, Corridor(), frame, steps=30).history

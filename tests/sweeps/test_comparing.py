@@ -16,6 +16,7 @@ def swept(samples):
     return xarray.DataArray(samples, coordinates, ("weight", "pointer", "seed"))
 
 
+@pytest.mark.slow
 def test_the_table_is_a_paired_t_test_of_the_runs():
     problem = dfpd.examples.paper()
     rule = np.full((3, 2), 0.5)

@@ -79,6 +79,7 @@ def test_untraceable_axes_are_looped_over_in_the_grids_order():
         assert_allclose(results.exact_rule[index][0], rule)
 
 
+@pytest.mark.slow
 def test_scores_of_several_runs_keep_their_errors():
     results = dfpd.sweep(
         KEY, lambda key: dfpd.evaluate(key, PROBLEM, IDEAL_RULE, runs=10), {}, seeds=2

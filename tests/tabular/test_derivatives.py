@@ -100,6 +100,7 @@ def test_transformations_compose(horizon):
     assert_allclose(jax.jit(jax.hessian(function))(weights[3]), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_batch_of_plans_over_models_is_the_plans_one_by_one():
     models, ideal_models, rules = oracles.random_tables(4, steps=20)
 
@@ -111,6 +112,7 @@ def test_a_batch_of_plans_over_models_is_the_plans_one_by_one():
     assert_allclose(plans.rule, expected, atol=1e-13)
 
 
+@pytest.mark.slow
 def test_the_mdp_gradient_in_the_loss_is_the_discounted_occupancy():
     model, _, loss = oracles.random_tables(5, 30, 2)
 

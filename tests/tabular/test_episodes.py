@@ -80,6 +80,7 @@ def test_a_float32_agent_learns_a_task_with_only_a_goal():
 
 
 @pytest.mark.parametrize(("horizon", "chance"), [(100_000, 1e-6), (None, 1e-3)])
+@pytest.mark.slow
 def test_float32_rules_stay_right_when_episodes_are_long(horizon, chance):
     model, _, rule = oracles.random_tables(0, 4)
     model[..., 3] = chance
@@ -96,6 +97,7 @@ def test_float32_rules_stay_right_when_episodes_are_long(horizon, chance):
 
 
 @pytest.mark.parametrize("states", [4, 12])
+@pytest.mark.slow
 def test_discounted_episodes_have_the_values_and_gradient_of_a_long_horizon(states):
     model, ideal_model, rule = oracles.random_tables(1, states)
     ideal = dfpd.ideal(model=ideal_model, rule=rule, terminal_states=[1, 3])

@@ -46,6 +46,7 @@ def test_float32_tiny_ideal_probability_is_no_prohibition():
     assert single == pytest.approx(double, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_float32_far_reward_on_a_chain():
     """Plain value iteration in float32 goes right in every state."""
     states = np.arange(50)
@@ -188,6 +189,7 @@ def test_a_far_reward_steers_under_pointer_zero_too(horizon):
 
 
 @pytest.mark.parametrize("states", [4, 600])
+@pytest.mark.slow
 def test_float32_solves_a_chain_that_all_but_splits(states):
     """Two halves, of costs 0 and 1, and one link each way of probability 2**-20."""
     half, own = states // 2, np.arange(states)[:, None, None]

@@ -72,6 +72,7 @@ def test_the_estimated_factor_comes_close_to_the_best_fixed_one_on_switching():
         assert dfpd.evaluate(KEY, problem, agent, runs=2000).state_share[2] > best_fixed - 0.02
 
 
+@pytest.mark.slow
 def test_a_weight_may_follow_the_belief():
     learner = dfpd.mixture(LEARNERS)
     agent = dfpd.adaptive_agent(
@@ -83,6 +84,7 @@ def test_a_weight_may_follow_the_belief():
         belief = learner.update(belief, run.states[t], run.actions[t], run.next_states[t])
 
 
+@pytest.mark.slow
 def test_a_weight_that_leaves_its_range_on_the_way_spoils_the_run():
     def run(rate):
         agent = dfpd.adaptive_agent(IDEAL, LEARNERS[0], weight=lambda belief: rate * belief.step)

@@ -115,6 +115,7 @@ def test_tuning_finds_that_a_right_model_needs_no_discount():
     assert min(tuned.parameters.values()) > 0.98
 
 
+@pytest.mark.slow
 def test_what_is_forbidden_stays_so_and_bad_input_is_named():
     rule = np.array([[1, 0], [0.5, 0.5], [0, 0]])
     model = MODEL.copy()

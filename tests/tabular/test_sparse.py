@@ -19,6 +19,7 @@ RNG = np.random.default_rng(1)
 RULE, LOSS = RNG.dirichlet(np.ones(2), 5), RNG.random((5, 2, 5))
 
 
+@pytest.mark.slow
 def test_repeats_are_merged_and_scipys_layouts_are_read():
     assert (np.diff(np.sort(SUCCESSORS)) == 0).any()
     layouts = [
@@ -68,6 +69,7 @@ def test_plans_scores_and_gradients_are_those_of_the_dense_table(horizon):
         assert_allclose(a, b, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_rules_that_are_worked_out_on_demand_are_the_stored_ones():
     """Only the longer plan's rules are large. One state dies, and NumPy input changes."""
     successors, chances = oracles.random_slots(4, 30, 3, 2)

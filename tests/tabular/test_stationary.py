@@ -53,6 +53,7 @@ def closed(slots, rule):
 @SIZES
 @pytest.mark.parametrize("gamma", [0.9, 0.9999])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_values_and_policies_agree_with_quantecon(name, gamma, states):
     slots, loss = MODELS[name](states), losses(states)
     pairs = np.divmod(np.arange(2 * states), 2)
@@ -68,6 +69,7 @@ def test_values_and_policies_agree_with_quantecon(name, gamma, states):
 
 @SIZES
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_the_gain_solves_bellmans_equation_and_is_the_long_run_cost(name, states):
     slots, loss = MODELS[name](states), losses(states)
     model, ideal = dfpd.sparse_model(*slots), dfpd.ideal(loss=loss)
@@ -169,6 +171,7 @@ def test_a_large_chain_that_splits_is_averaged_over_its_parts(states):
     assert_allclose(long_run_cost(*wells(states, 0.9, 0.3)), 2 * 0.3 + 0.7 / 2, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_long_episode_and_its_gradient_match_the_gamblers_ruin():
     """A fair walk from s takes s (n - s) steps to reach 0 or n."""
     slots = walks(600, [(1, 0.5), (-1, 0.5), (0, 0)])
@@ -228,6 +231,7 @@ def test_the_long_run_of_episodes_is_the_limit_of_long_runs():
         dfpd.evaluate_exact(dfpd.examples.switching(), np.full((3, 2), 0.5), long_run=True)
 
 
+@pytest.mark.slow
 def test_a_discounted_gradient_without_a_matrix_is_the_discounted_occupancy():
     slots, loss = MODELS["random"](600), losses(600)
 

@@ -89,6 +89,7 @@ def test_ideal_names_the_cause_of_bad_input(arguments, message):
 
 
 @pytest.mark.parametrize("horizon", [None, 4])
+@pytest.mark.slow
 def test_bad_traced_values_give_nan_and_a_false_flag(horizon):
     good = {"model": MODEL, "ideal_model": IDEAL_MODEL, "rule": IDEAL_RULE, "loss": 0 * IDEAL_RULE}
     good |= {"weight": 0.5, "temperature": 1.0, "gamma": 1.0}
@@ -222,6 +223,7 @@ def test_absorbing_states_of_equal_cost_have_the_values_of_a_long_horizon():
 
 @pytest.mark.parametrize("horizon", [None, 3])
 @pytest.mark.parametrize("rule", [None, np.full((3, 3), 1 / 3)])
+@pytest.mark.slow
 def test_identical_actions_get_equal_probability(horizon, rule):
     ideal = dfpd.ideal(model=IDEAL_MODEL[:, [0, 1, 0]], rule=rule)
     plan = dfpd.solve(MODEL[:, [0, 1, 0]], ideal, weight=0.5, horizon=horizon)
@@ -229,6 +231,7 @@ def test_identical_actions_get_equal_probability(horizon, rule):
     assert plan.rule[..., 0].max() > 0.25
 
 
+@pytest.mark.slow
 def test_new_numbers_of_the_same_shape_compile_nothing():
     def work(seed):
         model, ideal_model, rule = oracles.random_tables(seed)

@@ -67,6 +67,7 @@ def test_a_late_start_is_waited_for_and_a_count_of_steps_proves_nothing(key, obj
     ],
     ids=["terrace", "noisy terrace", "summit", "saddle", "hidden slope", "half hidden", "valley"],
 )
+@pytest.mark.slow
 def test_level_ground_is_not_a_minimum(key, objective, start):
     stay = {"optimizer": optax.set_to_zero(), "steps": 1} if objective is valley else {}
     assert not run(key, objective, start, **stay).converged

@@ -71,6 +71,7 @@ def apply(layers, x):
 
 
 @pytest.mark.parametrize("bias", [1e-3, 1e-8])
+@pytest.mark.slow
 def test_a_parameter_near_zero(bias):
     sampled, exact = sampled_and_exact(
         two_states(), lambda b: coin(jax.nn.sigmoid(b)), jnp.float64(bias)
@@ -78,6 +79,7 @@ def test_a_parameter_near_zero(bias):
     assert relative_error(sampled, exact) < 0.05
 
 
+@pytest.mark.slow
 def test_a_parameter_far_from_zero():
     sampled, exact = sampled_and_exact(
         two_states(), lambda b: coin(jax.nn.sigmoid(b - 300)), jnp.float64(300)
@@ -85,6 +87,7 @@ def test_a_parameter_far_from_zero():
     assert relative_error(sampled, exact) < 0.05
 
 
+@pytest.mark.slow
 def test_a_python_float():
     problem = two_states()
 

@@ -15,7 +15,9 @@ import pytest
 import dfpd_jax as dfpd
 
 PACKAGE = Path(dfpd.__file__).parent
-ORDER = "xla core loop tabular linear sweeps tuning readers offline examples plot interface cli"
+ORDER = (
+    "aliases xla core loop tabular linear sweeps tuning readers offline examples plot interface cli"
+)
 LAYERS = ORDER.split()
 
 

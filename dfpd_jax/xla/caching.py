@@ -21,6 +21,7 @@ from dfpd_jax.xla.tracing import (
     hoist,
     is_numeric,
     is_partitionable,
+    is_ref,
     is_traced,
     moment,
     select_leaves,
@@ -229,7 +230,8 @@ def bind_objects(
     if len(numbers) < len(jax.tree.leaves(objects)) or _has_foreign_class(structure):
         trace = trace_afresh(probed, numbers)
         now = trace.moment
-        if is_traced(trace.constants) or any(map(_is_ref, trace.jaxpr.constvars)):
+        # Compiled code would keep a ref itself, and so could not serve an equal one.
+        if is_traced(trace.constants) or any(map(is_ref, trace.jaxpr.constvars)):
             return functools.partial(jax.jit(run), numbers)
         key["trace"] = _Snapshot(trace)
     call = KeyedCall(_token(tuple(key.values())), run)
@@ -252,11 +254,6 @@ def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Cal
         return call
 
     return decorate
-
-
-def _is_ref(var: Any) -> bool:
-    """Compiled code would keep the ref itself, and so could not serve an equal one."""
-    return isinstance(var.aval, jax.ref.AbstractRef)
 
 
 @functools.lru_cache(256)

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
-from dfpd_jax.xla.tracing import bodies
+from dfpd_jax.xla.tracing import everywhere
 
 # Calls the jaxpr `call`, and does not show the refs that it makes for its own use.
 _sealed = Primitive("dfpd_sealed")
@@ -17,7 +17,7 @@ _sealed.multiple_results = True
 
 def is_pure(jaxpr: Any) -> bool:
     """Whether a trace only computes arrays from arrays."""
-    return not any(x.effects or any(e.effects for e in x.eqns) for x in (jaxpr, *bodies(jaxpr)))
+    return not jaxpr.effects and not any(x.effects for x in everywhere(jaxpr.eqns))
 
 
 def call_sealed(function: Callable[..., Any], *args: Any) -> Any:

@@ -22,7 +22,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dfpd_jax.xla.caching import digest, identify, trace_afresh
 from dfpd_jax.xla.devices import runs_mesh, vmap_over
-from dfpd_jax.xla.tracing import bodies, depends, is_key
+from dfpd_jax.xla.tracing import depends, everywhere, is_key
 
 _REMEMBERED = 64
 _BATCHED_LAPACK = re.compile(r'@lapack.*num_batch_dims = "[1-9]')
@@ -51,12 +51,14 @@ class Batched:
 
     def reached(self) -> list[bool]:
         """Which results depend on the first argument, which is one array."""
+        calls = (x for x in everywhere(self._jaxpr.eqns) if x.primitive.name == "io_callback")
+        if any(x.outvars for x in calls):  # Python may hand back anything that it has seen.
+            return [True] * len(self._jaxpr.outvars)
         return depends(self._jaxpr, [i == 0 for i in range(len(self._jaxpr.invars))])
 
     def simulates(self) -> bool:
         """Whether the function has a loop that is given a random key."""
-        equations = (x for body in (self._jaxpr, *bodies(self._jaxpr)) for x in body.eqns)
-        loops = (x for x in equations if x.primitive.name in ("scan", "while"))
+        loops = (x for x in everywhere(self._jaxpr.eqns) if x.primitive.name in ("scan", "while"))
         return any(is_key(var.aval) for loop in loops for var in loop.invars)
 
     def digest(self) -> tuple[str, set[str]]:

@@ -14,14 +14,14 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from dfpd_jax.xla.choices import MARKS
 from dfpd_jax.xla.programs import JAX, Program, home
-from dfpd_jax.xla.tracing import CALLS, bodies
+from dfpd_jax.xla.tracing import CALLS, everywhere, writes
 
 _OURS = Path(__file__).parents[1]
 # The functions of these parts of JAX are continuous, however they are worked out.
 _SMOOTH = [JAX / "_src" / x for x in ("nn", "scipy", "ops/special.py", "numpy/linalg.py")]
 _STAIRS = {"sign", "floor", "ceil", "round", "rem"}
 # These have no derivative in one of JAX's two modes, and the estimator needs both.
-_OPAQUE = {"while", "custom_vjp_call", "pure_callback", "io_callback", "new_ref", "swap"}
+_OPAQUE = {"while", "custom_vjp_call", "pure_callback", "io_callback", "new_ref"}
 
 PAST, FRESH = 1, 2
 
@@ -72,6 +72,10 @@ def follow(program: Program, given: Sequence[Flow]) -> list[Flow]:
         if own in rule or (known["before", index].causes - rule) & others:
             rule |= {Hidden("a draw in act, whose outcome is used apart from the action")}
         outputs = [x._replace(causes=x.causes | rule) if own in x.causes else x for x in outputs]
+    # Flows go from operands to results, so they would miss whatever travels by a ref.
+    for operation in filter(writes, everywhere(program.operations)):
+        unseen = Flow(causes=frozenset({Hidden(f"a write to a ref{_place(operation)}")}))
+        outputs = [joined([x, unseen]) for x in outputs]
     return outputs
 
 
@@ -158,7 +162,7 @@ def _inside(
 
 
 def _has_marks(jaxpr: Any) -> bool:
-    return any(x.primitive in MARKS for body in (jaxpr, *bodies(jaxpr)) for x in body.eqns)
+    return any(x.primitive in MARKS for x in everywhere(jaxpr.eqns))
 
 
 def _is_smooth(file: Path) -> bool:

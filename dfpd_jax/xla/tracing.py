@@ -1,14 +1,14 @@
 """Helpers for taking traced functions apart."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from dfpd_jax.xla.choices import MARKS
 from dfpd_jax.xla.totals import across, gathered
@@ -50,6 +50,26 @@ def bodies(jaxpr: Any, skip: Callable[[Any], bool] = lambda _: False) -> Iterato
                     yield body
 
 
+def everywhere(operations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """The `operations`, and all that are within them."""
+    seen, waiting = set(), list(operations)
+    for operation in waiting:
+        yield operation
+        for body in jaxprs_in_params(operation.params):
+            waiting += [] if body in seen else body.eqns
+            seen.add(body)
+
+
+def writes(code: Jaxpr | JaxprEqn) -> bool:
+    """Whether a trace or an operation may write to a ref that it is given."""
+    return any(type(x).__name__ in ("WriteEffect", "AccumEffect") for x in code.effects)
+
+
+def is_ref(var: Var | Literal) -> bool:
+    """Whether a variable stands for a ref."""
+    return isinstance(var.aval, jax.ref.AbstractRef)
+
+
 def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], list[Any], Any]:
     """Traces `function`, and turns every array that it closes over into an argument.
 
@@ -61,7 +81,7 @@ def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any],
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
     refs = [isinstance(x, jax.Ref) for x in closed.consts]
-    if any(refs) and {"WriteEffect", "AccumEffect"} & {type(x).__name__ for x in jaxpr.effects}:
+    if any(refs) and writes(jaxpr):
         raise ValueError(
             "Runs go side by side, so they cannot write to a ref that was made outside them. "
             "Return the value instead, or keep it in the agent's memory."
@@ -100,14 +120,19 @@ class Hoisted:
 
 def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
     """Which results of a jaxpr may depend on the inputs that are `marked`."""
-    reached = {var for var, flag in zip(jaxpr.invars, marked, strict=True) if flag}
+    reached: set[Var | Literal] = {
+        var for var, flag in zip(jaxpr.invars, marked, strict=True) if flag
+    }
 
     def read(variables: Any) -> list[bool]:
         return [not isinstance(var, Literal) and var in reached for var in variables]
 
     for equation in jaxpr.eqns:
         flags = read(equation.invars)
-        if equation.primitive in (across, gathered):  # All members of a batch share its result.
+        if writes(equation) and any(flags):  # What it is given may come out of its refs later.
+            reached.update(filter(is_ref, equation.invars))
+            flags = [True] * len(equation.outvars)
+        elif equation.primitive in (across, gathered):  # All members of a batch share its result.
             flags = [False]
         elif equation.primitive in MARKS:
             flags = flags[:1]

@@ -13,8 +13,8 @@ def two_states(steps=20):
     return dfpd.problem(true_model=TWO, ideal=dfpd.preferences(2, 2, prefer=1), steps=steps)
 
 
-class Chooser:
-    """Takes the action `choose(key)`."""
+class Forgetful:
+    """An agent that remembers nothing, and acts by a function."""
 
     def __init__(self, choose):
         self.choose = choose
@@ -22,9 +22,22 @@ class Chooser:
     def init(self):
         return None
 
+    def update(self, memory, state, action, next_state, done):
+        return memory
+
+
+class Chooser(Forgetful):
+    """Takes the action `choose(key)`."""
+
     def act(self, key, memory, t, state):
         action = self.choose(key).astype(jnp.int32)
         return dfpd.Decision(action=action, rule=jax.nn.one_hot(action, 2)), memory
 
-    def update(self, memory, state, action, next_state, done):
-        return memory
+
+class Drawer(Forgetful):
+    """Draws from the rule `choose(key, t, state)`, which the library cannot know to be a table."""
+
+    def act(self, key, memory, t, state):
+        own, key = jax.random.split(key)
+        rule = self.choose(own, t, state)
+        return dfpd.Decision(action=jax.random.choice(key, len(rule), p=rule), rule=rule), memory

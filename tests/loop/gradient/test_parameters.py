@@ -7,29 +7,11 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import dfpd_jax as dfpd
-
-TWO = np.array([[[0.9, 0.1], [0.2, 0.8]], [[0.5, 0.5], [0.1, 0.9]]])
-
-
-def two_states():
-    return dfpd.problem(true_model=TWO, ideal=dfpd.preferences(2, 2, prefer=1), steps=50)
+from tests.xla.agents import Drawer, two_states
 
 
-class Follows:
-    """Draws from a table. The library cannot know that, and `evaluate_exact` is the truth."""
-
-    def __init__(self, make_table):
-        self.make_table = make_table
-
-    def init(self):
-        return None
-
-    def act(self, key, memory, t, state):
-        rule = self.make_table()[state]
-        return dfpd.Decision(action=jax.random.choice(key, len(rule), p=rule), rule=rule), memory
-
-    def update(self, memory, state, action, next_state, done):
-        return memory
+def follower(make_table):
+    return Drawer(lambda key, t, state: make_table()[state])
 
 
 def sampled_and_exact(problem, table, x, runs=1024, repeats=8):
@@ -37,7 +19,7 @@ def sampled_and_exact(problem, table, x, runs=1024, repeats=8):
     sampled = jax.jit(
         jax.grad(
             lambda x, key: (
-                dfpd.evaluate(key, problem, Follows(lambda: table(x)), runs=runs).stage_cost
+                dfpd.evaluate(key, problem, follower(lambda: table(x)), runs=runs).stage_cost
             )
         )
     )
@@ -74,7 +56,7 @@ def apply(layers, x):
 @pytest.mark.slow
 def test_a_parameter_near_zero(bias):
     sampled, exact = sampled_and_exact(
-        two_states(), lambda b: coin(jax.nn.sigmoid(b)), jnp.float64(bias)
+        two_states(50), lambda b: coin(jax.nn.sigmoid(b)), jnp.float64(bias)
     )
     assert relative_error(sampled, exact) < 0.05
 
@@ -82,18 +64,18 @@ def test_a_parameter_near_zero(bias):
 @pytest.mark.slow
 def test_a_parameter_far_from_zero():
     sampled, exact = sampled_and_exact(
-        two_states(), lambda b: coin(jax.nn.sigmoid(b - 300)), jnp.float64(300)
+        two_states(50), lambda b: coin(jax.nn.sigmoid(b - 300)), jnp.float64(300)
     )
     assert relative_error(sampled, exact) < 0.05
 
 
 @pytest.mark.slow
 def test_a_python_float():
-    problem = two_states()
+    problem = two_states(50)
 
     def cost(p):
         return dfpd.evaluate(
-            jax.random.key(0), problem, Follows(lambda: coin(p)), runs=1024
+            jax.random.key(0), problem, follower(lambda: coin(p)), runs=1024
         ).stage_cost
 
     exact = jax.grad(lambda p: dfpd.evaluate_exact(problem, coin(p)).stage_cost)(0.3)
@@ -204,7 +186,7 @@ def test_a_rare_action_with_a_lasting_effect():
     trap = dfpd.problem(true_model=np.eye(2)[[[0, 1], [1, 1]]], ideal=ideal, steps=50)
 
     def sampled(p):
-        agent = Follows(lambda: coin(p))
+        agent = follower(lambda: coin(p))
         return dfpd.evaluate(jax.random.key(0), trap, agent, runs=40_000).stage_cost
 
     chances = jnp.array([0, 1e-9, 1e-4, 0.01, 0.3])

@@ -14,32 +14,15 @@ import dfpd_jax as dfpd
 from dfpd_jax import linear
 from dfpd_jax.loop.gradient import reverse
 from tests import oracles
+from tests.xla.agents import Drawer
 
 KEY = jax.random.key(2)
 MODEL, IDEAL_MODEL, RULE = oracles.random_tables(0)
 PROBLEM = dfpd.problem(true_model=MODEL, ideal=dfpd.ideal(model=IDEAL_MODEL, rule=RULE), steps=7)
 
 
-class Agent:
-    """Draws from `rule(key, memory, t, state)`, and remembers nothing."""
-
-    def __init__(self, rule):
-        self.rule = rule
-
-    def init(self):
-        return None
-
-    def act(self, key, memory, t, state):
-        own, key = jax.random.split(key)
-        rule = self.rule(own, memory, t, state)
-        return dfpd.Decision(action=jax.random.choice(key, len(rule), p=rule), rule=rule), memory
-
-    def update(self, memory, *_):
-        return memory
-
-
 def follower(table):
-    return Agent(lambda key, memory, t, state: table[state])
+    return Drawer(lambda key, t, state: table[state])
 
 
 def averaged(slope, repeats=16):
@@ -163,10 +146,10 @@ def test_an_agent_too_wide_to_be_replayed_gets_the_same_gradient(monkeypatch):
 
     def slope():
         def score(x):
-            def rule(key, memory, t, state):
+            def rule(key, t, state):
                 return (dfpd.greedy(x[t]) + jax.nn.softmax(x[t] * state)) / 2
 
-            return dfpd.evaluate(KEY, PROBLEM, Agent(rule), runs=20).cost
+            return dfpd.evaluate(KEY, PROBLEM, Drawer(rule), runs=20).cost
 
         jax.clear_caches()
         return jax.jit(jax.grad(score))(jax.random.normal(KEY, (7, 2)))
@@ -195,11 +178,11 @@ def test_keeping_only_some_carries_changes_nothing(monkeypatch):
 
 def test_the_chain_rule_holds_run_for_run_and_under_vmap():
     def score(x, scale, shift):
-        def rule(key, memory, t, state):
+        def rule(key, t, state):
             values = (x[state] - shift) / scale + jax.random.normal(key, (2,))
             return (dfpd.greedy(values) + jax.nn.softmax(values)) / 2
 
-        return dfpd.evaluate(KEY, PROBLEM, Agent(rule), runs=300).cost
+        return dfpd.evaluate(KEY, PROBLEM, Drawer(rule), runs=300).cost
 
     logits, scales = np.log(RULE), np.array([1.0, 2.0**-20, 2.0**20, 1.0])[:, None, None]
     shifts = np.array([0.0, 0, 0, 30])[:, None, None]
@@ -210,10 +193,10 @@ def test_the_chain_rule_holds_run_for_run_and_under_vmap():
 def noisy_choice(choose, means, key, unit=1.0):
     """The share of action 1, for an agent that chooses by noisy values."""
 
-    def rule(key, memory, t, state):
+    def rule(key, t, state):
         return choose(unit * (means.mean(0) + jax.random.normal(key, (2,), means.dtype)))
 
-    return dfpd.evaluate(key, PROBLEM, Agent(rule), runs=4000).action_share[1]
+    return dfpd.evaluate(key, PROBLEM, Drawer(rule), runs=4000).action_share[1]
 
 
 def noisy_slope(means):
@@ -258,10 +241,10 @@ def test_forward_mode_needs_no_mark():
 
 def test_a_draw_that_the_rule_does_not_show_is_a_hidden_jump():
     def score(table):
-        def rule(key, memory, t, state):
+        def rule(key, t, state):
             return jax.nn.one_hot(jax.random.categorical(key, table.mean(0)), 2)
 
-        return dfpd.evaluate(KEY, PROBLEM, Agent(rule)).cost
+        return dfpd.evaluate(KEY, PROBLEM, Drawer(rule)).cost
 
     with pytest.raises(ValueError, match="cannot be found"):
         jax.eval_shape(jax.grad(score), jnp.zeros((500, 2)))
@@ -276,7 +259,7 @@ def test_continuous_functions_are_not_taken_for_jumps():
         return jax.nn.softmax(y.mean(0))
 
     def score(x, key):
-        agent = Agent(lambda key, memory, t, state: table(x[state]))
+        agent = Drawer(lambda key, t, state: table(x[state]))
         return dfpd.evaluate(key, PROBLEM, agent, runs=500).cost
 
     x = jax.random.normal(KEY, (3, 20, 2))
@@ -303,7 +286,7 @@ def test_a_linear_agents_pointer_is_credited():
         return dataclasses.replace(plan, weight=x[0], feedback=x[1])
 
     def score(x, key):
-        agent = Agent(None)
+        agent = Drawer(None)
         agent.act = changed(x).act
         return dfpd.evaluate(key, problem, agent, runs=2000).cost
 

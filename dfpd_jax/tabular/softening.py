@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.records import record
-from dfpd_jax.xla.operations import inverse, log, log_or_zero
+from dfpd_jax.xla.operations import inverse, log_or_zero
 from dfpd_jax.xla.reductions import computed_once, row_min, row_sum
 
 _SERIES_REACH = 0.25
@@ -89,7 +89,7 @@ def log_total(total: Array, change: Array) -> Array:
     """ln(total), where `change` is `total - 1` with the digits that a total near 1 has lost."""
     near = change > -0.5
     rounded = jnp.where(near, 1 + change, total)
-    return log(rounded) + jnp.where(abs(change) < 0.5, change - (rounded - 1), 0)
+    return jnp.log(rounded) + jnp.where(abs(change) < 0.5, change - (rounded - 1), 0)
 
 
 def levelled(odds: Odds, on: Array, off: Array, pointer: str) -> tuple[Array, Odds]:

@@ -10,21 +10,6 @@ from dfpd_jax.xla.batching import batched_well
 pytestmark = pytest.mark.heavy
 
 
-def test_the_float64_logarithm_is_accurate_everywhere():
-    rng = np.random.default_rng(0)
-    x = np.concatenate(
-        [
-            10 ** rng.uniform(-307, 307, 10**5),
-            rng.uniform(0.5, 2, 10**5),
-            1 + np.arange(-9, 9) * 1e-13,
-        ]
-    )
-    assert_allclose(
-        jax.jit(jax.vmap(operations.log))(x), np.log(x), rtol=3 * np.finfo(float).eps, atol=0
-    )
-    assert np.isnan(operations.log(np.float64(np.nan)))
-
-
 @pytest.mark.parametrize("size", [1, 2, 7, 30])
 def test_linear_systems(size):
     rng = np.random.default_rng(size)

@@ -19,6 +19,7 @@ from dfpd_jax.xla.tracing import (
     CALLS,
     bodies,
     hoist,
+    is_key,
     is_numeric,
     is_partitionable,
     is_ref,
@@ -160,8 +161,7 @@ def digest(tree: Any) -> tuple[str, set[str]]:
 
 
 def _contents(x: Any) -> bytes:
-    typed_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
-    return hashlib.sha256(np.asarray(jax.random.key_data(x) if typed_key else x).tobytes()).digest()
+    return hashlib.sha256(np.asarray(jax.random.key_data(x) if is_key(x) else x).tobytes()).digest()
 
 
 @dataclasses.dataclass(frozen=True)

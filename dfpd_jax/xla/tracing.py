@@ -249,6 +249,6 @@ def float_dtype(tree: Any) -> Any:
     return jnp.promote_types(jnp.result_type(float, *floats), jnp.float32)
 
 
-def is_key(kind: Any) -> bool:
+def is_key(kind: object) -> bool:
     """Whether an array, or the type of one, holds random keys."""
     return bool(jnp.issubdtype(getattr(kind, "dtype", bool), jax.dtypes.prng_key))

@@ -15,6 +15,7 @@ from jax import Array
 
 from dfpd_jax.core.records import either
 from dfpd_jax.xla.totals import across
+from dfpd_jax.xla.tracing import is_key
 
 # A twin lives for this many time constants, after which an eighth of a difference is left.
 _CONSTANTS = 2.0
@@ -67,11 +68,7 @@ def watched(watch: Watch, twins: list[Any], runs: list[Any], births: Array, now:
 
 def _differences(twins: list[Any], runs: list[Any]) -> list[Array]:
     pairs = zip(twins, runs, strict=True)
-    return [
-        x.astype(jnp.result_type(x, np.float32)) - y
-        for x, y in pairs
-        if not jnp.issubdtype(y.dtype, jax.dtypes.prng_key)
-    ]
+    return [x.astype(jnp.result_type(x, np.float32)) - y for x, y in pairs if not is_key(y)]
 
 
 def _lasting(same: Array, first: Array, last: Array) -> Array:

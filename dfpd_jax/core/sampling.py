@@ -14,6 +14,7 @@ from jax import Array
 
 from dfpd_jax.xla.operations import cumulate, pick, take
 from dfpd_jax.xla.philox import PHILOX
+from dfpd_jax.xla.tracing import is_key
 
 # A longer distribution is searched by bisection.
 _LONGEST_SCANNED = 24
@@ -24,7 +25,7 @@ def as_key(key: Any) -> Array:
     dtype = getattr(key, "dtype", None)
     if dtype is not None and dtype == np.uint32 and key.ndim == 1:
         key = jax.random.wrap_key_data(key)
-    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or key.shape != ():
+    elif not is_key(key) or key.shape != ():
         raise ValueError(f"key must be one key, such as jax.random.key(0), but got {key!r:.80}.")
     if jax.random.key_impl(key) == "threefry2x32":
         return key

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.loop.scores import Score
-from dfpd_jax.xla.tracing import is_numeric
+from dfpd_jax.xla.tracing import is_key, is_numeric
 
 # The attributes of every dataset of results. A change to their layout needs a new version.
 FORMAT = {"dfpd_format_version": 1}
@@ -58,7 +58,7 @@ def labels_of(values: Sequence[Any] | np.ndarray) -> np.ndarray:
 def _is_scalar_array(x: Any) -> bool:
     if not isinstance(x, np.ndarray | jax.Array):
         return False
-    return x.ndim == 0 and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return x.ndim == 0 and not is_key(x)
 
 
 def _text(x: Any, spell: Callable[[Any], str]) -> str | None:
@@ -112,7 +112,7 @@ def _arrays(result: Any, prefix: str, errors: bool) -> Iterator[tuple[str, Any, 
 
 def _storable(name: str, x: Any) -> Any:
     dtype = jax.typeof(x).dtype
-    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_key(x):
         raise ValueError(f"The result {name!r} is a random key. Return its jax.random.key_data.")
     # Files have no bfloat16 or the like, all of whose values float32 can hold.
     return x if np.issubdtype(dtype, np.number) or dtype == np.bool_ else x.astype(np.float32)

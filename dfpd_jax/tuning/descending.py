@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,6 +14,7 @@ from dfpd_jax.tuning.objectives import Objective, Point, Sample
 from dfpd_jax.tuning.optimisers import Driver
 from dfpd_jax.tuning.parameters import dotted
 from dfpd_jax.xla.executables import Batched, rows_of, run_rows
+from dfpd_jax.xla.tracing import is_key
 
 
 class Places(NamedTuple):
@@ -152,5 +152,4 @@ class Descent:
 
 def _impl(x: Any) -> Any:
     """The kind of a random key, or None for any other array."""
-    is_key = jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
-    return jax.random.key_impl(x) if is_key else None
+    return jax.random.key_impl(x) if is_key(x) else None

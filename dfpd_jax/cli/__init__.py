@@ -1,14 +1,13 @@
 """The `dfpd` command."""
 
 import contextlib
-import enum
 import io
 import os
 import re
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import platformdirs
 import typer
@@ -28,27 +27,6 @@ _FLAGS = {
     "newest_first=False": "--oldest-first",
     "untried=True": "--untried",
 }
-
-
-class Reading(enum.StrEnum):
-    """The two readings of the paper's modelling error."""
-
-    ROWS = "rows"
-    LITERAL = "literal"
-
-
-class AgentKind(enum.StrEnum):
-    """The agents that can be studied on a problem."""
-
-    PLAN = "plan"
-    ADAPTIVE = "adaptive"
-
-
-class Successors(enum.StrEnum):
-    """The transitions that a model fitted to a log holds possible."""
-
-    ALL = "all"
-    SEEN = "seen"
 
 
 def _option(text: str, default: Any = None, **settings: Any) -> Any:
@@ -119,7 +97,7 @@ def study(
         ),
     ] = None,
     agent: Annotated[
-        AgentKind | None,
+        Literal["plan", "adaptive"] | None,
         _option(
             "Problems: plan on the design model, or learn while acting.",
             "adaptive for thesis, switching, drifting_gain, and up to 8 states without a design "
@@ -150,7 +128,8 @@ def study(
         _option("Learners: runs for each row of the table.", "2000, or 200 with episodes", min=2),
     ] = None,
     reading: Annotated[
-        Reading | None, _option("How to read the paper's modelling error.", "rows")
+        Literal["rows", "literal"] | None,
+        _option("How to read the paper's modelling error.", "rows"),
     ] = None,
     axes: Annotated[
         str | None,
@@ -187,7 +166,7 @@ def study(
     ] = None,
     encoding: Annotated[str | None, _option("Logs: the file's encoding.", "UTF-8")] = None,
     successors: Annotated[
-        Successors | None,
+        Literal["all", "seen"] | None,
         _option(
             "Logs: whether a state may lead to all states, or to those seen to follow it.",
             "all if the model then has at most 20,000 entries",
@@ -214,7 +193,7 @@ def study(
     Prints a table, and writes NetCDF results and PNG figures.
     """
     given = {
-        name: x.value if isinstance(x, enum.Enum) else x
+        name: x
         for name, x in context.params.items()
         if x not in (None, ()) and name not in ("problem", "out", "overwrite", "key")
     }

@@ -63,10 +63,6 @@ class Subject:
         """A plan's expected score, which is the same in every episode."""
         return dfpd.evaluate_exact(self.problem, plan, episodes=1 if self.episodes else None)
 
-    def usual_agent(self) -> Any:
-        """The agent without any tuning. Unlike a traced one, it can say what is wrong with it."""
-        return self.agent(**{name: x.usual for name, x in self.ranges.items()})
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Agents:
@@ -148,7 +144,8 @@ def choose_agent(
         description=f"{opening} and {length}. The agent {acting}.",
         settings=settings | fixed | {"agent": kind, "steps": problem.steps, "score": target.name},
     )
-    jax.eval_shape(lambda: chosen.usual_agent())  # It checks the options.
+    # Unlike a traced agent, one with the usual settings can say what is wrong with the options.
+    jax.eval_shape(lambda: chosen.agent(**{name: x.usual for name, x in chosen.ranges.items()}))
     return chosen
 
 

@@ -252,7 +252,7 @@ def test_labels_stay_text_and_stay_aligned():
         "a\\nb                     1",
         "\\x1b[31m                 2",
         "温度                     3",
-        "e\N{COMBINING ACUTE ACCENT}                        4",
+        "\N{LATIN SMALL LETTER E WITH ACUTE}                        4",
         "xxxxxxxxxx...xxxxxxxxx1  5",
     ]
 

@@ -10,7 +10,7 @@ import numpy as np
 import xarray
 
 import dfpd_jax as dfpd
-from dfpd_jax.cli import figures, report
+from dfpd_jax.cli import figures, report, tables
 from dfpd_jax.cli.request import Request
 from dfpd_jax.sweeps.labelling import FORMAT
 from dfpd_jax.tabular.naming import Labels
@@ -75,17 +75,17 @@ def study_log(request: Request) -> report.Report:
     scores = advice.scores
     if target.maximise:
         scores = scores.assign_coords(state=target.name)
-    paired = advice.comparison.set_axis([report.BASELINE, report.GRID_CELL, "the logged rule"])
+    paired = advice.comparison.set_axis([tables.BASELINE, tables.GRID_CELL, "the logged rule"])
     gain = paired.difference * (1 if target.maximise else -1)
     paired["significant"] &= (gain < 0) | (advice.weight < 1)  # Or else the gain was only rounding.
     samples = f"{(scores.sizes['seed'] + 1) // 2} fresh posterior draws"
     fixed = "temperature" in options
-    table = report.table(paired, ["weight", "temperature"], target, samples, fixed=fixed)
-    tables = {"rule": advice.rule.reindex(log.visits.index), "visits": log.visits}
-    tables["logged_score"] = advice.logged_scores
+    table = tables.verdicts(paired, ["weight", "temperature"], target, samples, fixed=fixed)
+    data = {"rule": advice.rule.reindex(log.visits.index), "visits": log.visits}
+    data["logged_score"] = advice.logged_scores
     opening = _describe(fit, wishes["terminal_states"], "untried" in options)
     contents = (
-        xarray.Dataset({"score": advice.scores} | tables, attrs=FORMAT),
+        xarray.Dataset({"score": advice.scores} | data, attrs=FORMAT),
         figures.curve(scores, "chosen", advice.weight),
         advice.rule,
         log.visits,

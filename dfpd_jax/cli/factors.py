@@ -12,7 +12,7 @@ import numpy as np
 import pandas
 import xarray
 
-from dfpd_jax.cli import figures, report, scoring, searching
+from dfpd_jax.cli import figures, report, scoring, searching, tables
 from dfpd_jax.cli.request import Request
 from dfpd_jax.cli.subjects import Subject
 from dfpd_jax.sweeps.comparing import paired_table
@@ -80,7 +80,7 @@ def run(seed: int, subject: Subject) -> Study:
     cell = _best_cell(subject, cells, _losses(subject, swept), baseline)
     baseline, tuned = choose(baseline, tuned, cell)
     fresh = results(np.array([baseline, cell, tuned]), subject.fresh_seeds)
-    fresh = fresh.assign_coords(setting=[report.BASELINE, report.GRID_CELL, report.TUNED])
+    fresh = fresh.assign_coords(setting=[tables.BASELINE, tables.GRID_CELL, tables.TUNED])
     return Study(
         swept=_as_grid(subject, swept),
         paths=_history(subject, paths, reached, tuned),
@@ -99,8 +99,8 @@ def _choice(subject: Subject, settings: np.ndarray, losses: np.ndarray) -> list[
     if settings[plain, 0] < 1 or np.isinf(means[plain]):
         _refuse(subject, settings[settings[:, 0] == 1], losses[settings[:, 0] == 1])
     best = int(means.argmin())
-    table = _paired(subject, {report.BASELINE: losses[plain], report.TUNED: losses[best]})
-    return [plain, best if table.significant[report.TUNED] else plain]
+    table = _paired(subject, {tables.BASELINE: losses[plain], tables.TUNED: losses[best]})
+    return [plain, best if table.significant[tables.TUNED] else plain]
 
 
 def _refuse(subject: Subject, settings: np.ndarray, losses: np.ndarray) -> NoReturn:
@@ -161,10 +161,10 @@ def _paired(subject: Subject, scores: dict[str, np.ndarray]) -> pandas.DataFrame
     finite = {
         name: row.repeat(copies)
         for name, row in scores.items()
-        if name == report.BASELINE or np.isfinite(row).all()
+        if name == tables.BASELINE or np.isfinite(row).all()
     }
-    table = paired_table(finite, report.CONFIDENCE).reindex(list(scores))
-    least = _RESOLUTION * max(abs(table["mean"][report.BASELINE]), subject.unit)
+    table = paired_table(finite, tables.CONFIDENCE).reindex(list(scores))
+    least = _RESOLUTION * max(abs(table["mean"][tables.BASELINE]), subject.unit)
     return table.assign(significant=table.significant.eq(True) & (abs(table.difference) > least))
 
 
@@ -174,10 +174,10 @@ def _summary(subject: Subject, rows: xarray.Dataset) -> str:
     samples = None if subject.seeds is None else f"{subject.fresh_seeds} fresh seeds"
     edges = [
         f"For '{row}', the {name} is at the edge of what was searched, {edge:.6g}."
-        for row in (report.BASELINE, report.TUNED)[: 1 + (table.weight[report.TUNED] < 1)]
+        for row in (tables.BASELINE, tables.TUNED)[: 1 + (table.weight[tables.TUNED] < 1)]
         for name, searched in subject.ranges.items()
         if (edge := searched.edge(table[name][row])) is not None
     ]
     fixed = any(low == high for low, high in (x.limits for x in subject.ranges.values()))
-    worded = report.table(table, list(subject.ranges), subject.target, samples, fixed=fixed)
+    worded = tables.verdicts(table, list(subject.ranges), subject.target, samples, fixed=fixed)
     return "\n".join([worded, *edges])

@@ -5,7 +5,7 @@ import xarray
 from matplotlib.figure import Figure
 
 from dfpd_jax import plot
-from dfpd_jax.cli import report
+from dfpd_jax.cli import tables
 from dfpd_jax.cli.request import Target
 
 SIZE = 7.5, 5.5
@@ -25,9 +25,9 @@ def curve(data: xarray.DataArray, label: str, weight: float) -> Figure:
 def landscape(target: Target, results: xarray.Dataset, comparison: xarray.Dataset) -> Figure:
     """The swept score, with a mark at the tuned factors."""
     swept = target.of(results).rename(target.title).drop_vars("state", errors="ignore")
-    tuned = comparison.sel(setting=report.TUNED)
+    tuned = comparison.sel(setting=tables.TUNED)
     if "forgetting" not in swept.dims:
-        return curve(swept, report.TUNED, tuned.weight.item())
+        return curve(swept, tables.TUNED, tuned.weight.item())
     figure = Figure(SIZE, layout="constrained")
     ax = plot.heat_map(swept, ax=figure.subplots())
     ax.plot(tuned.forgetting, tuned.weight, "*", ms=16, c="#D55E00", mec="white", label="tuned")

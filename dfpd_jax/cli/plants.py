@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import dfpd_jax as dfpd
 from dfpd_jax import linear, plot
-from dfpd_jax.cli import factors, figures, report
+from dfpd_jax.cli import factors, figures, report, tables
 from dfpd_jax.cli.request import PLANT_GRIDS, Request
 from dfpd_jax.cli.subjects import Agents, Subject, choose_agent
 from dfpd_jax.core.varying import at_time
@@ -35,10 +35,10 @@ def study_plant(request: Request) -> report.Report:
     key, rows = jax.random.key(request.key), study.comparison
     settings = {
         name: {x: rows[x].sel(setting=name).item() for x in chosen.ranges}
-        for name in (report.BASELINE, report.GRID_CELL, report.TUNED)
+        for name in (tables.BASELINE, tables.GRID_CELL, tables.TUNED)
     }
     plan = functools.partial(_plan, chosen.problem, **request.only("gamma"))
-    region = _region(key, chosen.problem, plan, settings[report.TUNED]["temperature"])
+    region = _region(key, chosen.problem, plan, settings[tables.TUNED]["temperature"])
     files[report.SUMMARY] += f"\n\n{_radii(chosen.problem, plan, settings)}"
     files |= {
         "stability.nc": region,

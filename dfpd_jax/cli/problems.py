@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import dfpd_jax as dfpd
-from dfpd_jax.cli import factors, figures, report
+from dfpd_jax.cli import factors, figures, report, tables
 from dfpd_jax.cli.request import Request, Target
 from dfpd_jax.cli.subjects import Agents, Subject, choose_agent
 from dfpd_jax.core.varying import common_duration, unwrap
@@ -31,7 +31,7 @@ def study_problem(request: Request) -> report.Report:
     study, files = factors.carry_out(request, chosen, report.PROBLEM_FILES)
     files["histograms.png"] = figures.histograms(study.comparison)
     if chosen.target.terminal_states:
-        files[report.SUMMARY] += f"\n\n{report.endings(study.comparison, chosen.target)}"
+        files[report.SUMMARY] += f"\n\n{tables.endings(study.comparison, chosen.target)}"
     return report.Report(files=files, settings=chosen.settings)
 
 

@@ -1,4 +1,4 @@
-"""Writing a study's results, figures and table, without losing earlier ones."""
+"""Writing a study's results, figures and summary, without losing earlier ones."""
 
 import dataclasses
 import json
@@ -9,24 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import pandas
 import xarray
 from matplotlib.figure import Figure
 
 from dfpd_jax import __version__
-from dfpd_jax.cli.request import Request, Target
+from dfpd_jax.cli.request import Request
 
 SUMMARY = "summary.txt"
 _SHARED_FILES = "sweep.nc", "tuning.nc", "comparison.nc", "sweep.png", SUMMARY
 PROBLEM_FILES = *_SHARED_FILES, "histograms.png"
 PLANT_FILES = *_SHARED_FILES, "stability.nc", "stability.png", "trajectories.png"
 LOG_FILES = "advice.nc", "sweep.png", "rule.csv", "visits.csv", SUMMARY
-BASELINE, GRID_CELL, TUNED = "no discounting", "best grid cell", "tuned"
-YARDSTICK = "best on the true model"
-CONFIDENCE = 0.95
-_MOST_ENDINGS = 6
-_ROUNDING = 1e-12
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,87 +100,3 @@ def _inert(label: str) -> str:
     if re.fullmatch(r"[+-]?\d+(\.\d+)?", label):
         return label
     return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", label)
-
-
-def table(
-    paired: pandas.DataFrame,
-    settings: list[str],
-    target: Target,
-    samples: str | None,
-    *,
-    fixed: bool,
-) -> str:
-    """Words a table of `compare` that also has a column for each of the `settings`.
-
-    A row without settings is there for comparison, and gets no verdict. `samples` says what the
-    means are over, and is None if the scores are exact. `fixed` says that the user chose the
-    temperature or the prior.
-    """
-    asked = "more than noise?" if samples else "more than rounding?"
-    rows = [["setting", *settings, target.title, "paired difference", asked]]
-    helped = False
-    for name, row in paired.iterrows():
-        values = ["" if np.isnan(row[x]) else _setting(row[x]) for x in settings]
-        change = verdict = ""
-        if name != BASELINE and np.isfinite(row["mean"]):
-            change = _with_error(row.difference, row.difference_error, row["mean"], "+")
-        if change and any(values):
-            better = (row.difference > 0) == target.maximise
-            verdict = ("yes, better" if better else "yes, worse") if row.significant else "no"
-            helped |= better and row.significant
-        rows.append(
-            [name, *values, _with_error(row["mean"], row.error, row["mean"]), change, verdict]
-        )
-    notes = ["The scores are exact."]
-    if samples:
-        notes = [
-            f"Means and standard errors over {samples}, shared by the rows.",
-            f"A difference is more than noise if its {CONFIDENCE:.0%} interval leaves out 0.",
-        ]
-    finding = "Discounting helped." if helped else "Discounting was not found to help."
-    if helped and fixed:
-        finding = "Discounting helped at the settings that you fixed. Tuning them may gain more."
-    return "\n".join([_aligned(rows), "", finding, *notes])
-
-
-def endings(comparison: xarray.Dataset, target: Target) -> str:
-    """A table of how long the episodes last, and of the terminal states that most of them reach."""
-    means = comparison.mean(["seed", "episode"], skipna=False)
-    shares = means.ending_share.isel(state=list(target.terminal_states)).to_pandas()
-    most = shares.max()
-    shown = (most.rank(method="first", ascending=False) <= _MOST_ENDINGS) & (most > 0)
-    commonest = shares if len(most) <= _MOST_ENDINGS else shares.loc[:, shown]
-    columns = {f"ends in {name}": x for name, x in commonest.items()}
-    if len(columns) < (most > 0).sum():
-        columns["ends elsewhere"] = shares.sum(axis=1) - commonest.sum(axis=1)
-    columns["cut off"] = (1 - shares.sum(axis=1, skipna=False)).clip(0)
-    rows = [
-        [name, f"{length:.2f}", *(f"{x[name]:.4f}" for x in columns.values())]
-        for name, length in means.length.to_pandas().items()
-    ]
-    table = _aligned([["setting", "steps", *columns], *rows])
-    return (
-        f"The mean length of an episode, and the share of episodes that end in each way:\n{table}"
-    )
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
-
-
-def _setting(value: float) -> str:
-    return f"{value:.{7 if 0.999 < value < 1 else 4}g}"
-
-
-def _with_error(value: float, error: float, size: float, sign: str = "") -> str:
-    """A number beside a score of the given `size`, with more decimals if its error needs them."""
-    if not np.isfinite(value):
-        return "not finite"
-    rounding = _ROUNDING * abs(size)
-    if error <= rounding:
-        return f"{value:{sign}.6g}" if abs(value) > rounding else "0"
-    if not 1e-3 <= max(abs(size), error) < 1e6:
-        return f"{value:{sign}.3e} +- {error:.1e}"
-    digits = next((n for n in range(4, 11) if round(error, n)), 4)
-    return f"{value:{sign}.{digits}f} +- {error:.{digits}f}"

@@ -14,7 +14,7 @@ from jax import Array
 from tqdm.auto import tqdm
 
 import dfpd_jax as dfpd
-from dfpd_jax.cli import figures, report
+from dfpd_jax.cli import figures, tables
 from dfpd_jax.cli.subjects import Subject
 
 
@@ -59,7 +59,7 @@ def with_yardstick(subject: Subject, rows: xarray.Dataset) -> xarray.Dataset:
         return rows
     best = _sweep(jax.random.key(0), lambda key: _trimmed(subject.exact_score(best_plan())), {})
     first = {name: 0 for name in ("seed", "episode") if name in best.dims}
-    best = best.isel(first, drop=True).expand_dims(setting=[report.YARDSTICK])
+    best = best.isel(first, drop=True).expand_dims(setting=[tables.YARDSTICK])
     best = best.assign_coords({name: ("setting", [np.nan]) for name in subject.ranges})
     return xarray.concat([rows, best], "setting").transpose("setting", "seed", ...)
 

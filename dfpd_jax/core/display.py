@@ -1,7 +1,7 @@
-"""Short summaries of results in plain aligned text, for the prompt and for notebooks.
+"""Short summaries of results in plain text, for the prompt and for notebooks.
 
 A summary reads only the entries that it shows, and does its arithmetic in NumPy, so that printing
-compiles nothing.
+compiles nothing. pandas lays out the tables, and is imported only when one is printed.
 """
 
 import dataclasses
@@ -9,12 +9,18 @@ import functools
 import math
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
+from dfpd_jax.aliases import Numeric, PyTree
 from dfpd_jax.xla.tracing import is_numeric
+
+if TYPE_CHECKING:
+    import pandas
 
 ROWS = 8
 COLUMNS = 6
@@ -25,7 +31,7 @@ _MOST_FETCHED = 1 << 22
 _MORE = "..."
 
 
-def summary(describe: Callable[[Any], Iterable[str]]) -> Callable[[Any], str]:
+def summary[R](describe: Callable[[R], Iterable[str]]) -> Callable[[R], str]:
     """Makes a `__repr__` from a method that yields the lines for one concrete result.
 
     A batch lists its fields instead. So does a record that holds tracers or anything else: JAX
@@ -34,7 +40,7 @@ def summary(describe: Callable[[Any], Iterable[str]]) -> Callable[[Any], str]:
     """
 
     @functools.wraps(describe)
-    def show(result: Any) -> str:
+    def show(result: R) -> str:
         try:
             leaves = jax.tree.leaves(result)
             if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
@@ -57,10 +63,10 @@ def summary(describe: Callable[[Any], Iterable[str]]) -> Callable[[Any], str]:
     return show
 
 
-def outline(result: Any) -> str:
+def outline(result: object) -> str:
     """A record on one line, with the type and shape of each array in place of its entries."""
 
-    def sketch(x: Any) -> str:
+    def sketch(x: object) -> str:
         if hasattr(x, "dtype") and hasattr(x, "shape"):
             return f"{x.dtype}{list(x.shape)}"
         if dataclasses.is_dataclass(x):
@@ -73,11 +79,11 @@ def outline(result: Any) -> str:
     return f"{type(result).__name__}({', '.join(fields)})"
 
 
-def _fields(result: Any) -> dict[str, Any]:
+def _fields(result: PyTree) -> dict[str, PyTree]:
     return {x.name: getattr(result, x.name) for x in dataclasses.fields(result) if x.repr}
 
 
-def _batch(result: Any, flags: np.ndarray) -> Iterable[str]:
+def _batch(result: object, flags: np.ndarray) -> Iterable[str]:
     failed = f", {flags.size - flags.sum():,} NOT CONVERGED" * (not flags.all())
     yield f"{type(result).__name__}: a batch of {' x '.join(map(str, flags.shape))}{failed}"
     fields = _fields(result)
@@ -88,7 +94,7 @@ def _batch(result: Any, flags: np.ndarray) -> Iterable[str]:
     )
 
 
-def corner(x: Any, *index: Any) -> np.ndarray:
+def corner(x: Array | np.ndarray, *index: int | slice | np.ndarray) -> np.ndarray:
     """`x[index]` as a NumPy array. Slicing on a device compiles, so only a large one is."""
     if np.size(x) <= _MOST_FETCHED or jax.default_backend() == "cpu":
         return np.asarray(x)[index]
@@ -96,14 +102,15 @@ def corner(x: Any, *index: Any) -> np.ndarray:
         return np.asarray(x[index])
 
 
-def text(label: Any, most: int = _LABEL) -> str:
+def text(label: object, most: int = _LABEL) -> str:
     """A user's label on one line, with control characters spelt out and a long middle left out."""
-    spelt = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(label))
+    composed = unicodedata.normalize("NFC", str(label))  # pandas gives a lone accent a column.
+    spelt = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in composed)
     side = (most - len(_MORE)) // 2
     return spelt if len(spelt) <= most else spelt[:side] + _MORE + spelt[-side:]
 
 
-def names(labels: Sequence[Any]) -> str:
+def names(labels: Sequence[object] | np.ndarray) -> str:
     """As many of the `labels` as fit on a line."""
     shown = [text(label) for label in labels[: 2 * ROWS]]
     while len(", ".join(shown)) > _LINE - 2 * _LABEL + ROWS:
@@ -117,12 +124,12 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'s' * (amount != 1)}"
 
 
-def number(value: Any, error: Any = None) -> str:
+def number(value: ArrayLike, error: Numeric | None = None) -> str:
     """Four significant digits or, given a standard `error`, as many as show two of the error's."""
-    value, error = np.asarray(value).item(), math.nan if error is None else float(error)
-    if isinstance(value, int):
-        return str(value)
-    value += 0.0  # This takes the sign off a negative zero.
+    if isinstance(item := np.asarray(value).item(), int):
+        return str(item)
+    value = item + 0.0  # This takes the sign off a negative zero.
+    error = math.nan if error is None else float(error)
     if not (0 < error < math.inf and math.isfinite(value)):
         return f"{value:.4g}" + (" +- 0" if error == 0 else "")
     decimals = max(0, 1 - math.floor(math.log10(error)))
@@ -131,7 +138,7 @@ def number(value: Any, error: Any = None) -> str:
     return f"{value:.{decimals}f} +- {error:.{decimals}f}"
 
 
-def entries(x: Any) -> str:
+def entries(x: PyTree) -> str:
     """A number, the start of a vector, or the shape of anything larger."""
     if not is_numeric(x):
         return type(x).__name__
@@ -140,7 +147,7 @@ def entries(x: Any) -> str:
     return f"[{_some([number(y) for y in corner(x, slice(_ENTRIES + 1))], _ENTRIES)}]"
 
 
-def shaped(x: Any) -> str:
+def shaped(x: ArrayLike) -> str:
     """An array's shape, in words."""
     return f"array of shape {np.shape(x)}"
 
@@ -151,14 +158,25 @@ def _some(items: Sequence[str], most: int = ROWS) -> str:
 
 def facts(values: Mapping[str, str]) -> Iterable[str]:
     """A line for each name and its value."""
-    width = max((_width(text(name)) for name in values), default=0)
-    return (f"{_pad(text(name), -width)}  {value}" for name, value in values.items())
+    width = max(map(len, map(text, values)), default=0)
+    return (f"{text(name):{width}}  {value}" for name, value in values.items())
+
+
+def aligned(frame: "pandas.DataFrame", title: str) -> list[str]:
+    """The lines of a whole table, with a `title` over its labels."""
+    import pandas
+
+    # pandas would leave only one space between two headings, which may hold spaces themselves.
+    widths = [len(heading) + 1 for heading in frame]
+    with pandas.option_context("display.unicode.east_asian_width", True):
+        whole = frame.rename_axis(index=None, columns=title).to_string(col_space=widths)
+    return list(map(str.rstrip, whole.splitlines()))
 
 
 def table(
     title: str,
-    labels: Sequence[Any],
-    columns: Sequence[tuple[Any, Sequence[str]]],
+    labels: Sequence[object],
+    columns: Sequence[tuple[object, Sequence[str]]],
     *,
     more: bool = False,
 ) -> Iterable[str]:
@@ -170,20 +188,25 @@ def table(
         columns: Each one's heading, and its cells in the first `ROWS` rows.
         more: Whether there are further columns.
     """
-    cells = [[text(title, 2 * _LABEL), *map(text, labels[:ROWS])]]
-    cells += [[text(heading), *column] for heading, column in columns]
-    widths = [max(map(_width, column)) for column in cells]
-    while len(widths) > 2 and sum(widths) + 2 * len(widths) + len(_MORE) > _LINE:
-        cells, widths, more = cells[:-1], widths[:-1], True
-    widths[0] *= -1
+    import pandas
+
+    headings, rows = [text(x) for x, _ in columns], list(map(text, labels[:ROWS]))
+    frame = pandas.DataFrame([x for _, x in columns], headings, rows).T
+    if frame.empty:
+        return
+    for shown in range(min(len(columns), 2 * COLUMNS), 0, -1):
+        lines = aligned(frame.iloc[:, :shown], text(title, 2 * _LABEL))
+        if len(f"{lines[0]}  {_MORE}") <= _LINE:
+            break
     yield ""
-    for row in zip(*cells, strict=True):
-        yield "  ".join([*map(_pad, row, widths, strict=True), *[_MORE] * more])
+    yield from (line + f"  {_MORE}" * (more or shown < len(columns)) for line in lines)
     if len(labels) > ROWS:
         yield f"{_MORE} and {len(labels) - ROWS:,} more"
 
 
-def cells(values: Any, errors: Any = None, *index: Any) -> list[str]:
+def cells(
+    values: Array | np.ndarray, errors: Array | np.ndarray | None = None, *index: int
+) -> list[str]:
     """The first `ROWS` entries of `values[:, *index]`, each with its error if that is given."""
     shown = corner(values, slice(ROWS), *index)
     if errors is None:
@@ -192,20 +215,12 @@ def cells(values: Any, errors: Any = None, *index: Any) -> list[str]:
 
 
 def matrix(
-    title: str, rows: Sequence[Any], columns: Sequence[Any], values: Any, errors: Any = None
+    title: str,
+    rows: Sequence[object],
+    columns: Sequence[object],
+    values: Array | np.ndarray,
+    errors: Array | np.ndarray | None = None,
 ) -> Iterable[str]:
     """The top left corner of a matrix, with the labels of its `rows` and `columns`."""
     shown = [(label, cells(values, errors, j)) for j, label in enumerate(columns[:COLUMNS])]
     return table(title, rows, shown, more=len(columns) > COLUMNS)
-
-
-def _width(cell: str) -> int:
-    """The columns that `cell` takes in a terminal."""
-    wide = sum(unicodedata.east_asian_width(x) in "WF" for x in cell)
-    return len(cell) + wide - sum(unicodedata.combining(x) > 0 for x in cell)
-
-
-def _pad(cell: str, width: int) -> str:
-    """Aligns to the right, or for a negative `width` to the left."""
-    gap = " " * (abs(width) - _width(cell))
-    return cell + gap if width < 0 else gap + cell

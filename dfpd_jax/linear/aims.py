@@ -14,7 +14,6 @@ from jax import Array
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.records import record
 from dfpd_jax.core.varying import common_duration
-from dfpd_jax.linear.algebra import diagonal, half_log_determinant, product
 from dfpd_jax.linear.arrays import (
     Size,
     check_aim,
@@ -22,8 +21,9 @@ from dfpd_jax.linear.arrays import (
     side,
 )
 from dfpd_jax.linear.models import Model
-from dfpd_jax.linear.rounding import block_whitener, independent
+from dfpd_jax.linear.rounding import block_whitener, half_log_determinant, independent
 from dfpd_jax.linear.stages import Costs
+from dfpd_jax.xla.matrices import diagonal, product
 from dfpd_jax.xla.operations import dot
 
 

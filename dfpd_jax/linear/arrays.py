@@ -11,8 +11,8 @@ from dfpd_jax.core.checks import Checks, check_shape
 from dfpd_jax.core.precision import require_held
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.core.varying import is_varying, step_shape, unwrap
-from dfpd_jax.linear.algebra import is_definite
 from dfpd_jax.linear.rounding import RANK_ULPS
+from dfpd_jax.xla.elimination import is_definite
 from dfpd_jax.xla.tracing import float_dtype, is_traced
 
 # How far from symmetric and semi-definite a covariance may be, as a correlation. Float32 rounding

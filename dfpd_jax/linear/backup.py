@@ -12,17 +12,19 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.records import record
-from dfpd_jax.linear.algebra import half_log_determinant, outer, product, symmetric, whitener
 from dfpd_jax.linear.lyapunov import Jumps, moment_change
 from dfpd_jax.linear.rounding import (
     block_whitener,
     clean_product,
     cleaned,
     eliminate,
+    half_log_determinant,
     independent,
     reach,
 )
 from dfpd_jax.linear.stages import Stage
+from dfpd_jax.xla.elimination import whitener
+from dfpd_jax.xla.matrices import outer, product, symmetric
 
 _INVERSION_ROUNDINGS = 4
 

@@ -9,7 +9,6 @@ from dfpd_jax.core.checks import check_index, nan_unless
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, normal
 from dfpd_jax.core.varying import at_time, tabulate
-from dfpd_jax.linear.algebra import diagonal, outer, product, symmetric
 from dfpd_jax.linear.ideals import Ideal
 from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.plans import Plan, Rule, as_state, in_time
@@ -17,6 +16,7 @@ from dfpd_jax.linear.rounding import square_root
 from dfpd_jax.linear.stages import Costs
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.sums import each_step, time_average
+from dfpd_jax.xla.matrices import diagonal, outer, product, symmetric
 from dfpd_jax.xla.operations import dot
 from dfpd_jax.xla.widening import in_float64
 

@@ -11,7 +11,6 @@ from dfpd_jax.core.checks import Checks, nan_unless, raise_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import cast
 from dfpd_jax.core.varying import durations
-from dfpd_jax.linear.algebra import outer, product, solve_square
 from dfpd_jax.linear.dynamics import Instant, Measures, full_feedbacks
 from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, spectral_radius, spread, working_size
 from dfpd_jax.linear.models import Model, require_model
@@ -20,6 +19,8 @@ from dfpd_jax.linear.problems import Blinkered, Problem, fitted
 from dfpd_jax.loop.exact import exact_score
 from dfpd_jax.loop.scores import Score, build_score, free_of_nan
 from dfpd_jax.xla.batching import batched_well
+from dfpd_jax.xla.elimination import solve_linear
+from dfpd_jax.xla.matrices import outer, product
 from dfpd_jax.xla.tracing import differentiated_as, float_dtype, is_traced
 from dfpd_jax.xla.widening import in_float64
 
@@ -79,7 +80,9 @@ def _stationary(pair: tuple[Instant, Rule]) -> tuple[Measures, Array]:
     loop, units = _balanced_loop(now.model, rule, rule.weight)
     origin, certain, scales = now.state_target, jnp.zeros_like(now.model.A), outer(units, units)
     (moved, _), _ = now.advance(rule, origin, certain)
-    mean = origin + solve_square(loop.mean_change, (origin - moved) / units) * units
+    mean = (
+        origin + solve_linear(loop.mean_change, (origin - moved) / units, pivoting=True)[0] * units
+    )
     (_, source), _ = now.advance(rule, mean, certain)
     _, measures = now.advance(rule, mean, settle(loop, source / scales) * scales)
     return measures, is_stable(loop)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dfpd_jax.core.records import record
-from dfpd_jax.linear.algebra import diagonal, outer, product, symmetric
 from dfpd_jax.linear.rounding import RANK_ULPS, clean_product, eliminate
+from dfpd_jax.xla.matrices import diagonal, outer, product, symmetric
 
 # A frame is kept while the correlations in each row of the curvature add up to less than this.
 _MOST_CORRELATION = 0.5

@@ -23,19 +23,12 @@ from jax.scipy.special import gammaln
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
 from dfpd_jax.core.records import as_numbers, cast, record
 from dfpd_jax.core.varying import at_time, durations
-from dfpd_jax.linear.algebra import (
-    by_columns,
-    diagonal,
-    entry_at,
-    outer,
-    product,
-    row_at,
-    solve_upper,
-)
 from dfpd_jax.linear.arrays import Size
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import as_state
 from dfpd_jax.linear.rounding import independent, square_root, stepped
+from dfpd_jax.xla.elimination import solve_upper
+from dfpd_jax.xla.matrices import by_columns, diagonal, entry_at, outer, product, row_at
 from dfpd_jax.xla.operations import dot
 from dfpd_jax.xla.tracing import float_dtype
 

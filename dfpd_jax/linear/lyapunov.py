@@ -18,9 +18,9 @@ import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.core.records import record
-from dfpd_jax.linear.algebra import diagonal, is_definite, product, solve_square, symmetric
 from dfpd_jax.xla.batching import MAX_WIDTH
-from dfpd_jax.xla.elimination import one_at_a_time
+from dfpd_jax.xla.elimination import is_definite, one_at_a_time, solve_linear
+from dfpd_jax.xla.matrices import diagonal, product, symmetric
 from dfpd_jax.xla.tracing import not_differentiable
 
 # Up to this many states, L is written out as a matrix.
@@ -129,7 +129,7 @@ def settle_within(loop: Jumps, source: Array, tolerance: Any) -> Array:
     upper = np.triu_indices(size)
     places = np.zeros((size, size), np.int32)
     places[upper] = places.T[upper] = np.arange(len(upper[0]))
-    return solve_square(-loop.matrix(), source[upper])[places]
+    return solve_linear(-loop.matrix(), source[upper], pivoting=True)[0][places]
 
 
 def is_stable(loop: Jumps) -> Array:

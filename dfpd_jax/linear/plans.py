@@ -14,7 +14,6 @@ from dfpd_jax.core.checks import Checks, check_index, nan_unless
 from dfpd_jax.core.records import as_numbers, record, static
 from dfpd_jax.core.sampling import as_key, derive, normal, uniform
 from dfpd_jax.core.varying import Varying, at_time
-from dfpd_jax.linear.algebra import product
 from dfpd_jax.linear.arrays import Size, check_array
 from dfpd_jax.linear.backup import Backup
 from dfpd_jax.linear.frames import Frame
@@ -22,6 +21,7 @@ from dfpd_jax.linear.rounding import square_root
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.scores import free_of_nan
 from dfpd_jax.xla.choices import drawn
+from dfpd_jax.xla.matrices import product
 from dfpd_jax.xla.operations import dot
 
 

@@ -9,17 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.linear.algebra import (
-    by_columns,
-    diagonal,
-    entry_at,
-    is_definite,
-    largest,
-    outer,
-    product,
-    row_at,
-    whitener,
-)
+from dfpd_jax.xla.elimination import is_definite, whitener
+from dfpd_jax.xla.matrices import by_columns, diagonal, entry_at, largest, outer, product, row_at
 from dfpd_jax.xla.operations import SMALL, add_compensated
 
 # A variance or a curvature within this many roundings of 0 is 0.
@@ -118,6 +109,11 @@ def block_whitener(matrix: Array, used: Array) -> Array:
     """The `whitener` of the rows and columns that are `used`, with zeros in the others."""
     both, identity = outer(used, used), jnp.eye(len(matrix), dtype=matrix.dtype)
     return jnp.where(both, whitener(jnp.where(both, matrix, identity)), 0)
+
+
+def half_log_determinant(white: Array) -> Array:
+    """Half the log determinant of the matrix, or the block of one, that `white` whitens."""
+    return -jnp.log(jnp.where(diagonal(white) == 0, 1, diagonal(white))).sum()
 
 
 def square_root(matrix: Array) -> Array:

@@ -8,10 +8,10 @@ from jax import Array
 
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record
-from dfpd_jax.linear.algebra import diagonal, product
 from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.rounding import clean_product
+from dfpd_jax.xla.matrices import diagonal, product
 
 
 @record

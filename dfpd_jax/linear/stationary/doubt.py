@@ -8,13 +8,13 @@ and B.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dfpd_jax.linear.algebra import outer, product
 from dfpd_jax.linear.backup import Backup
 from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.lyapunov import settle_within
 from dfpd_jax.linear.rounding import RANK_ULPS
 from dfpd_jax.linear.stages import Stage
 from dfpd_jax.linear.stationary.newton import at_stake, least_leak, scales, units
+from dfpd_jax.xla.matrices import outer, product
 
 _MOST_DOUBT = 1 / 8
 # A change of basis or a matrix exponential leaves more error than float64's last digits.

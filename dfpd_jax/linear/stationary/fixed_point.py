@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.linear.algebra import diagonal, outer, solve_square
 from dfpd_jax.linear.backup import Backup, backup
 from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, spread
@@ -20,6 +19,8 @@ from dfpd_jax.linear.rounding import RANK_ULPS
 from dfpd_jax.linear.stages import Stage
 from dfpd_jax.linear.stationary.doubt import rests_on_rounding
 from dfpd_jax.linear.stationary.newton import Progress, form_of, least_leak, newton, scales, units
+from dfpd_jax.xla.elimination import solve_linear
+from dfpd_jax.xla.matrices import diagonal, outer
 from dfpd_jax.xla.tracing import jvp_of_moving
 
 
@@ -113,7 +114,7 @@ def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Ba
     unit = _units(frame, curvature, flat.loop, flat.authority)
     loop, identity = flat.loop.adjoint().in_units(unit), jnp.eye(len(start), dtype=start.dtype)
     system = least_leak(stage) * identity - stage.gamma * loop.mean_change
-    slope = solve_square(system, flat.change[1:, 0] / unit) * unit
+    slope = solve_linear(system, flat.change[1:, 0] / unit, pivoting=True)[0] * unit
     top = jnp.pad(slope, (1, 0))[None]
     result = backup(stage, jnp.concatenate([top, jnp.concatenate([slope[:, None], curvature], 1)]))
     # A mode that is marginal up to rounding does not count as stable.

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.linear.algebra import diagonal, is_definite, outer, product
 from dfpd_jax.linear.backup import backup
 from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.lyapunov import Jumps, settle_within
 from dfpd_jax.linear.rounding import RANK_ULPS, cleaned, reach
 from dfpd_jax.linear.stages import Stage
+from dfpd_jax.xla.elimination import is_definite
+from dfpd_jax.xla.matrices import diagonal, outer, product
 
 _MOST_ROUNDS = 400
 # A Newton step costs several backups, so a search starts with some of those.

@@ -28,7 +28,7 @@ from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import as_state
 from dfpd_jax.linear.rounding import independent, square_root, stepped
 from dfpd_jax.xla.elimination import solve_upper
-from dfpd_jax.xla.matrices import by_columns, diagonal, entry_at, outer, product, row_at
+from dfpd_jax.xla.matrices import Mark, by_columns, diagonal, entry_at, outer, product, row_at
 from dfpd_jax.xla.operations import dot
 from dfpd_jax.xla.tracing import float_dtype
 
@@ -155,7 +155,9 @@ def _update(learner: Regression, belief: Belief, *transition: Array) -> Belief:
     shares = jnp.where(np.arange(len(rows)) <= len(old), forgetting, leak)
 
     # Weighted Gram-Schmidt needs no root of a share, which would have no derivative at 0 or 1.
-    def orthogonalise(carry: Any, marked: Array) -> Any:
+    def orthogonalise(
+        carry: tuple[Array, Array, Array], marked: Mark
+    ) -> tuple[Array, Array, Array]:
         rows, new, change = carry
         column, own = row_at(rows.T, marked), row_at(old, marked)
         pivot = entry_at(own, marked)

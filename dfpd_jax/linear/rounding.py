@@ -3,14 +3,23 @@
 Each test compares a number with the terms that it was computed from, so none depends on units.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from dfpd_jax.xla.elimination import is_definite, whitener
-from dfpd_jax.xla.matrices import by_columns, diagonal, entry_at, largest, outer, product, row_at
+from dfpd_jax.xla.matrices import (
+    Mark,
+    by_columns,
+    diagonal,
+    entry_at,
+    largest,
+    outer,
+    product,
+    row_at,
+)
 from dfpd_jax.xla.operations import SMALL, add_compensated
 
 # A variance or a curvature within this many roundings of 0 is 0.
@@ -74,7 +83,7 @@ def eliminate(matrix: Array, scales: Array) -> Elimination:
     # Of rows that are equally good, the first is taken, whatever the rounding.
     preference = np.linspace(1, 0.9, len(matrix), dtype=matrix.dtype)
 
-    def step(carry: Any, _: Array) -> Any:
+    def step(carry: Elimination, _: Mark) -> Elimination:
         rest, used, into, back = carry
         clearance = jnp.where(used, 0, diagonal(rest) / rounding)
         chosen = largest(clearance * preference) & (clearance > 1)
@@ -82,10 +91,10 @@ def eliminate(matrix: Array, scales: Array) -> Elimination:
         ratios = row / jnp.where(chosen.any(), entry_at(row, chosen), 1)
         others = jnp.where(chosen, 0, ratios)
         into, back = into + outer(chosen, others), back - outer(row_at(back.T, chosen), others)
-        return rest - outer(ratios, row), used | chosen, into, back
+        return Elimination(rest - outer(ratios, row), used | chosen, into, back)
 
-    first = matrix, jnp.zeros(len(matrix), bool), identity, identity
-    return Elimination(*by_columns(step, first, len(matrix)))
+    first = Elimination(matrix, jnp.zeros(len(matrix), bool), identity, identity)
+    return by_columns(step, first, len(matrix))
 
 
 def independent(matrix: Array, scales: Array | None = None) -> Array:

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import psutil
+
+from dfpd_jax.aliases import PyTree
 
 
 @functools.cache
@@ -51,6 +52,6 @@ def require_memory(needed: float, what: str, remedy: str) -> None:
         )
 
 
-def bytes_of(tree: Any) -> int:
+def bytes_of(tree: PyTree) -> int:
     """The size of the arrays in `tree`, or of those that its shapes describe."""
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree) if hasattr(x, "dtype"))

@@ -4,23 +4,23 @@ JAX rounds to float32 without a word. That turns a tiny probability into a prohi
 into another, and a discount near 1 into none. So concrete numbers are looked at in NumPy first.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import PyTree, Table
 from dfpd_jax.xla.tracing import is_traced
 
 
-def least_probability(dtype: Any) -> float:
+def least_probability(dtype: DTypeLike) -> float:
     """The smallest probability that is kept as it is. Products with it have room to be exact."""
     limits = jnp.finfo(dtype)
     return float(limits.tiny / limits.eps)
 
 
-def floored(probabilities: Any, dtype: Any) -> Any:
+def floored[T](probabilities: T, dtype: DTypeLike) -> T | np.ndarray:
     """A concrete table in which nothing that is possible rounds to 0 in `dtype`."""
     least = least_probability(dtype)
     if is_traced(probabilities) or not _has_tiny(table := np.asarray(probabilities), least):
@@ -32,7 +32,7 @@ def _has_tiny(table: np.ndarray, least: float) -> bool:
     return table.dtype.kind == "f" and table.min(initial=1, where=table > 0) < least
 
 
-def shortfall(probabilities: Any, dtype: Any) -> np.ndarray | None:
+def shortfall(probabilities: Table, dtype: DTypeLike) -> np.ndarray | None:
     """How far `floored` raises each logarithm, or None if it raises none."""
     raised = floored(probabilities, dtype)
     if raised is probabilities:
@@ -41,7 +41,7 @@ def shortfall(probabilities: Any, dtype: Any) -> np.ndarray | None:
     return np.log(np.where(given > 0, raised, 1.0)) - np.log(np.where(given > 0, given, 1))
 
 
-def require_held(name: str, numbers: Any, dtype: Any) -> None:
+def require_held(name: str, numbers: PyTree, dtype: DTypeLike) -> None:
     """Refuses concrete numbers that would become infinite in `dtype`, or would all become 0."""
     limits = jnp.finfo(dtype)
     for x in jax.tree.leaves(numbers):
@@ -56,7 +56,7 @@ def require_held(name: str, numbers: Any, dtype: Any) -> None:
             )
 
 
-def remainder(share: Any) -> Any:
+def remainder[T](share: T) -> T | None:
     """1 less a number in [0, 1] that JAX has not yet rounded, or else None. It may be varying."""
     if any(isinstance(x, Array) for x in jax.tree.leaves(share)):
         return None

@@ -1,24 +1,32 @@
 """Frozen dataclasses that are pytrees, and the numbers that they hold."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Flag, PyTree, Table
 from dfpd_jax.xla.tracing import is_traced
 
+type Declaration = Any
+"""A field's options. They stand where its default would, so they must pass for any type."""
 
-def static(**options: Any) -> Any:
+type AxisLabels = tuple[tuple[Hashable, ...], ...]
+"""The labels along each axis of a table."""
+
+
+def static(*, default: object = dataclasses.MISSING, repr: bool = True) -> Declaration:
     """Declares a field that is part of the pytree's structure, and so is never traced."""
-    return dataclasses.field(metadata={"static": True}, **options)
+    return dataclasses.field(default=default, repr=repr, metadata={"static": True})
 
 
-def indices(**options: Any) -> Any:
+def indices(*, default: object = dataclasses.MISSING) -> Declaration:
     """Declares a field of whole numbers, which `map_values` leaves alone."""
-    return dataclasses.field(metadata={"indices": True}, **options)
+    return dataclasses.field(default=default, metadata={"indices": True})
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(static, indices))
@@ -45,7 +53,7 @@ def record[T](cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(frozen)
 
 
-def are_indices(tree: Any) -> list[bool]:
+def are_indices(tree: PyTree) -> list[bool]:
     """Whether each leaf of `tree` is declared as `indices`, in the order of `jax.tree.leaves`."""
     children, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
     if jax.tree_util.treedef_is_leaf(structure):
@@ -59,7 +67,7 @@ def are_indices(tree: Any) -> list[bool]:
     ]
 
 
-def as_numbers(name: str, x: Any) -> Any:
+def as_numbers(name: str, x: Table) -> Table:
     """Turns lists and array-likes into arrays. Python numbers stay weakly typed."""
     if isinstance(x, jax.Array) or dataclasses.is_dataclass(x):
         return x
@@ -76,14 +84,14 @@ def as_numbers(name: str, x: Any) -> Any:
     return array
 
 
-def axis_labels(table: Any) -> tuple[tuple[Any, ...], ...]:
+def axis_labels(table: Table) -> AxisLabels:
     """The labels along each axis of a table from pandas or xarray. Anything else has no axes."""
     if hasattr(table, "get_index"):
         return tuple(tuple(table.get_index(dimension)) for dimension in table.dims)
     return tuple(map(tuple, table.axes)) if hasattr(table, "iloc") else ()
 
 
-def map_values[T](function: Callable[..., Any], tree: T, *others: Any) -> T:
+def map_values[T](function: Callable[..., object], tree: T, *others: PyTree) -> T:
     """Like `jax.tree.map`, but leaves alone the leaves that are declared as indices."""
     flags = jax.tree.unflatten(jax.tree.structure(tree), are_indices(tree))
     return jax.tree.map(
@@ -91,7 +99,7 @@ def map_values[T](function: Callable[..., Any], tree: T, *others: Any) -> T:
     )
 
 
-def either[T](first: Any, a: T, b: T) -> T:
+def either[T](first: Flag, a: T, b: T) -> T:
     """`a` if `first`, and otherwise `b`, for a flag that may be traced."""
     return jax.tree.map(lambda x, y: jnp.where(first, x, y), a, b)
 
@@ -101,6 +109,6 @@ def detached[T](tree: T) -> T:
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
 
 
-def cast[T](tree: T, dtype: Any) -> T:
+def cast[T](tree: T, dtype: DTypeLike) -> T:
     """Converts every leaf of `tree` but its indices to an array of `dtype`."""
     return map_values(lambda x: jnp.asarray(x, dtype), tree)

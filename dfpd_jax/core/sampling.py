@@ -5,13 +5,14 @@ that. Both have 64-bit keys, so the keys here keep the default type, which every
 `jax.random` accepts, and are only read as Philox keys for splitting and drawing.
 """
 
-from typing import Any
-
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Index, Shape
 from dfpd_jax.xla.operations import cumulate, pick, take
 from dfpd_jax.xla.philox import PHILOX
 from dfpd_jax.xla.tracing import is_key
@@ -20,7 +21,7 @@ from dfpd_jax.xla.tracing import is_key
 _LONGEST_SCANNED = 24
 
 
-def as_key(key: Any) -> Array:
+def as_key(key: Array) -> Array:
     """Requires one random key, of any of JAX's kinds, and returns it as a typed Threefry key."""
     dtype = getattr(key, "dtype", None)
     if dtype is not None and dtype == np.uint32 and key.ndim == 1:
@@ -32,27 +33,28 @@ def as_key(key: Any) -> Array:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
-def _read_as(impl: Any, key: Array) -> Array:
-    return jax.random.wrap_key_data(jax.random.key_data(key), impl=impl)
+def _as_philox(key: Array) -> Array:
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=PHILOX)
 
 
-def derive(key: Array, number: Any) -> Array:
+def derive(key: Array, number: Index) -> Array:
     """An independent key for each `number`."""
-    return _read_as("threefry2x32", jax.random.fold_in(_read_as(PHILOX, key), number))
+    words = jax.random.key_data(jax.random.fold_in(_as_philox(key), number))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def _bits(key: Array, width: int, shape: tuple[int, ...]) -> Array:
-    words = jax.random.bits(_read_as(PHILOX, key), shape, jnp.uint32)
+def _bits(key: Array, width: int, shape: Shape) -> Array:
+    words = jax.random.bits(_as_philox(key), shape, jnp.uint32)
     return (words >> (32 - width)).astype(jnp.int32)
 
 
-def uniform(key: Array, dtype: Any, shape: tuple[int, ...] = ()) -> Array:
+def uniform(key: Array, dtype: DTypeLike, shape: Shape = ()) -> Array:
     """Numbers from (0, 1), with up to 31 random bits. Both precisions get the same numbers."""
     width = min(jnp.finfo(dtype).nmant, 31)
     return (_bits(key, width, shape).astype(dtype) + 0.5) * 2.0**-width
 
 
-def normal(key: Array, size: int, dtype: Any) -> Array:
+def normal(key: Array, size: int, dtype: DTypeLike) -> Array:
     """`[size]` standard normal numbers, which both precisions share too."""
     return 2**0.5 * jax.lax.erf_inv(2 * uniform(key, dtype, (size,)) - 1)
 
@@ -72,13 +74,14 @@ def running_counts(probabilities: Array) -> Array:
     return jax.lax.bitcast_convert_type(sums - np.uint32(1), jnp.int32)
 
 
-def draw(key: Array, cumulative: Array, row: Any = None) -> Array:
+def draw(key: Array, cumulative: Array, row: Index | None = None) -> Array:
     """Draws an index from the running sums `[N]` of a distribution, or from a `row` of `[R, N]`.
 
     Inverting the distribution makes nearby distributions draw the same index from the same key,
     which is what lets shared seeds cancel noise. An entry without mass is never drawn. The sums
     may be real, or from `running_counts`.
     """
+    chex.assert_rank(cumulative, 1 if row is None else 2)
     size = cumulative.shape[-1]
 
     def level_in(total: Array) -> Array:
@@ -97,7 +100,7 @@ def draw(key: Array, cumulative: Array, row: Any = None) -> Array:
         else jnp.asarray(row, np.min_scalar_type(-(2**16) - cumulative.size)) * size
     )
 
-    def at(index: Any) -> Array:
+    def at(index: Index) -> Array:
         return take(cumulative.ravel(), first + index)
 
     level, found = level_in(at(size - 1)), jnp.int32(0)

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TypeIs
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from dfpd_jax.core.records import as_numbers, axis_labels, detached, record, static
+from dfpd_jax.aliases import Index, PyTree, Shape, Table
+from dfpd_jax.core.records import AxisLabels, as_numbers, axis_labels, detached, record, static
 
 
 @record
@@ -20,11 +22,11 @@ class Varying:
         labels: Those of the other axes, if the table came from pandas or xarray.
     """
 
-    values: Any
-    labels: tuple[tuple[Any, ...], ...] = static(default=(), repr=False)
+    values: Array | np.ndarray
+    labels: AxisLabels = static(default=(), repr=False)
 
 
-def varying(values: Any) -> Varying:
+def varying(values: Table) -> Varying:
     """Marks an array as changing with time, which is never guessed from a shape.
 
     Args:
@@ -49,22 +51,22 @@ def varying(values: Any) -> Varying:
     return Varying(values=detached(values), labels=labels)
 
 
-def is_varying(x: Any) -> bool:
+def is_varying(x: object) -> TypeIs[Varying]:
     """Whether `x` is wrapped by `varying`."""
     return isinstance(x, Varying)
 
 
-def unwrap(x: Any) -> Any:
+def unwrap(x: Table) -> Table:
     """The array behind `x`, with its time axis if it has one."""
     return x.values if is_varying(x) else x
 
 
-def step_shape(x: Any) -> tuple[int, ...]:
+def step_shape(x: Table) -> Shape:
     """The shape of `x` at one instant."""
     return tuple(np.shape(unwrap(x))[is_varying(x) :])
 
 
-def durations(**trees: Any) -> dict[str, int]:
+def durations(**trees: PyTree) -> dict[str, int]:
     """The number of steps of everything that varies in `trees`, by name."""
     if not any(map(is_varying, jax.tree.leaves(trees, is_varying))):
         return {}  # Finding the paths takes several times as long.
@@ -76,7 +78,7 @@ def durations(**trees: Any) -> dict[str, int]:
     }
 
 
-def check_durations(length: int | None, what: str, **trees: Any) -> None:
+def check_durations(length: int | None, what: str, **trees: PyTree) -> None:
     """Requires everything that varies in `trees` to last `length` steps, which is the `what`."""
     for name, steps in durations(**trees).items():
         if steps != length:
@@ -84,17 +86,17 @@ def check_durations(length: int | None, what: str, **trees: Any) -> None:
             raise ValueError(f"{name} varies over {steps} steps, but {actual}. They must be equal.")
 
 
-def common_duration(**trees: Any) -> int | None:
+def common_duration(**trees: PyTree) -> int | None:
     """The number of steps over which anything in `trees` varies, which must be one number."""
     name, steps = next(iter(durations(**trees).items()), ("", None))
     check_durations(steps, f"length of {name}", **trees)
     return steps
 
 
-def at_time[T](tree: T, t: Any) -> T:
+def at_time[T](tree: T, t: Index) -> T:
     """Replaces everything that varies in `tree` by its value at step `t`, or at its last step."""
 
-    def select(x: Any) -> Any:
+    def select(x: object) -> object:
         if not is_varying(x):
             return x
         return jax.lax.dynamic_index_in_dim(jnp.asarray(x.values), t, keepdims=False)
@@ -102,7 +104,7 @@ def at_time[T](tree: T, t: Any) -> T:
     return jax.tree.map(select, tree, is_leaf=is_varying)
 
 
-def over_time[T](function: Callable[..., T], *trees: Any) -> Callable[[Any], T]:
+def over_time[T](function: Callable[..., T], *trees: PyTree) -> Callable[[Index], T]:
     """Turns a function of one instant into one of time. It runs only once if nothing varies."""
     if durations(trees=trees):
         return lambda t: function(*at_time(trees, t))
@@ -110,7 +112,7 @@ def over_time[T](function: Callable[..., T], *trees: Any) -> Callable[[Any], T]:
     return lambda _: constant
 
 
-def tabulate(function: Callable[..., Any], *trees: Any) -> Any:
+def tabulate(function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
     """Applies a function of one instant at every instant. The result varies if `trees` do."""
     steps = common_duration(trees=trees)
     if steps is None:

@@ -1,17 +1,17 @@
 """Monte Carlo scores, and the derivatives of their expectations."""
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.checks import check_count
+from dfpd_jax.aliases import PyTree, Table
+from dfpd_jax.core.checks import check_count, has_failed
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.loop.failures import first_fault, has_failed
+from dfpd_jax.loop.failures import first_fault
 from dfpd_jax.loop.gradient.estimates import Sampler
 from dfpd_jax.loop.gradient.ticks import trace_ticks
 from dfpd_jax.loop.measuring import measure_run
@@ -19,7 +19,8 @@ from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.scores import Score, build_score, free_of_nan
 from dfpd_jax.loop.spans import Span, as_span
 from dfpd_jax.loop.stepping import admit, ending, prepared, probe, run_keys, state_width
-from dfpd_jax.loop.visits import is_visits
+from dfpd_jax.loop.summaries import Measures
+from dfpd_jax.loop.visits import Term, is_visits
 from dfpd_jax.xla.batching import batched_well
 from dfpd_jax.xla.caching import jit_objects
 from dfpd_jax.xla.devices import runs_mesh
@@ -32,7 +33,7 @@ _COPIES_HELD = 3
 def evaluate(
     key: Array,
     problem: Environment,
-    agent: Agent | Any,
+    agent: Agent | Table,
     *,
     runs: int = 1000,
     per_step: bool = False,
@@ -50,7 +51,8 @@ def evaluate(
     Args:
         key: A random key.
         problem: A problem from `problem`, or your own.
-        agent: A plan, an adaptive agent, a bare rule or your own agent.
+        agent: A plan, an adaptive agent, your own agent, a bare rule `[S, A]` or a bare feedback
+            `[U, X]`.
         runs: The number of runs.
         per_step: Whether to give each measure at each step, with a first axis `[T]`.
         episodes: Makes a run this many episodes, which are then the first axis of each measure.
@@ -59,7 +61,8 @@ def evaluate(
             shares of its steps. The score also has `length` and `ending_share`.
 
     Returns:
-        The score. Under tracing, invalid values or a failure make it NaN and not `converged`.
+        The score, with the shapes that `Score` lists. Under tracing, invalid values or a failure
+        make it NaN and not `converged`.
 
     Raises:
         ValueError: If the agent does not fit the problem, or fails in a concrete call.
@@ -77,12 +80,12 @@ def evaluate(
     compiled = jit_objects(functools.partial(_probe, span))(_evaluate)
     key, agent = as_key(key), admit(problem, agent)
     score = compiled(key, problem, agent, runs=runs, span=span)
-    if has_failed(score):
+    if has_failed(score.converged):
         raise ValueError(_why(run_keys(key, jnp.arange(runs)), problem, agent, span))
     return score
 
 
-def _why(keys: Array, problem: Any, agent: Agent, span: Span) -> str:
+def _why(keys: Array, problem: Environment, agent: Agent, span: Span) -> str:
     """Why a score failed. Usually the first run shows it, and the others need not be repeated."""
     number, fault = 0, first_fault(keys[0], problem, agent, span)
     if fault is None:
@@ -97,7 +100,7 @@ def _why(keys: Array, problem: Any, agent: Agent, span: Span) -> str:
     return f"Run {number:,} is invalid. {fault}"
 
 
-def _probe(span: Span, key: Array, problem: Any, agent: Agent) -> tuple[Any, Hashable]:
+def _probe(span: Span, key: Array, problem: Environment, agent: Agent) -> tuple[PyTree, Hashable]:
     """A change to any method that the score or its gradient comes from must be seen."""
     (carry, happened), summary = probe(key, problem, agent)
     last = ending(prepared(problem), carry[0], happened.done) if span.axis == "episode" else None
@@ -105,7 +108,7 @@ def _probe(span: Span, key: Array, problem: Any, agent: Agent) -> tuple[Any, Has
     return results, (summary, tuple(getattr(problem, "averaged", ())))
 
 
-def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int, span: Span) -> Score:
+def _evaluate(key: Array, problem: Environment, agent: Agent, *, runs: int, span: Span) -> Score:
     # Hoisting finds every number that a run depends on, also those inside a user's closures.
     numbers = Hoisted()
     run = numbers.hoist(lambda key: measure_run(key, problem, agent, span), key)
@@ -122,7 +125,7 @@ def _evaluate(key: Array, problem: Any, agent: Agent, *, runs: int, span: Span) 
     return build_score(means, errors, True, span.axes(problem, means), runs, span.axis)
 
 
-def _require_room(measures: dict[str, Any], runs: int, span: Span) -> None:
+def _require_room(measures: Mapping[str, Term], runs: int, span: Span) -> None:
     """Refuses `runs` runs whose `measures`, or the tables that they stand for, cannot fit."""
     tables = sum(x.size * bytes_of(x.amount) for x in measures.values() if is_visits(x))
     by = f", by {span.axis}," if span.axis else ""
@@ -133,13 +136,11 @@ def _require_room(measures: dict[str, Any], runs: int, span: Span) -> None:
     )
 
 
-def _expectation(span: Span, problem: Any, agent: Agent) -> dict[str, Array] | None:
+def _expectation(span: Span, problem: Environment, agent: Agent) -> Measures | None:
     known = all(map(is_numeric, jax.tree.leaves((problem, agent))))
     return span.expectation(problem, agent) if known else None
 
 
-def _with_exact_slope(
-    span: Span, means: dict[str, Array], problem: Any, agent: Agent
-) -> dict[str, Array]:
+def _with_exact_slope(span: Span, means: Measures, problem: Environment, agent: Agent) -> Measures:
     finite = jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), span.expectation(problem, agent))
     return {name: means[name] + (x - jax.lax.stop_gradient(x)) for name, x in finite.items()}

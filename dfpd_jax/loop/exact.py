@@ -1,19 +1,21 @@
 """Scoring a fixed rule without sampling, which each family of models does in its own way."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from dfpd_jax.aliases import Table
+from dfpd_jax.core.checks import has_failed
 from dfpd_jax.core.memory import bytes_of, require_memory
+from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.scores import Score, build_score
 from dfpd_jax.loop.spans import Span, as_span
-from dfpd_jax.xla.tracing import is_traced
+from dfpd_jax.loop.stepping import admit
 
 
 @functools.singledispatch
-def exact_score(problem: Any, plan: Any, long_run: bool) -> Score:
+def exact_score(problem: Environment, plan: Agent | Table, long_run: bool) -> Score:
     """What `evaluate_exact` gives. Each family registers the type of its problems."""
     raise ValueError(
         "problem must come from dfpd.problem() or dfpd.linear.problem(), but got a "
@@ -22,8 +24,8 @@ def exact_score(problem: Any, plan: Any, long_run: bool) -> Score:
 
 
 def evaluate_exact(
-    problem: Any,
-    plan: Any,
+    problem: Environment,
+    plan: Agent | Table,
     *,
     long_run: bool = False,
     per_step: bool = False,
@@ -42,7 +44,8 @@ def evaluate_exact(
             rule scores the same in all of them.
 
     Returns:
-        The score, with errors of 0. Under tracing, invalid input makes it NaN and not `converged`.
+        The score, with the shapes that `Score` lists and errors of 0. Under tracing, invalid input
+        makes it NaN and not `converged`.
 
     Raises:
         ValueError: If the rule does not fit the problem, or the agent learns.
@@ -60,15 +63,15 @@ def evaluate_exact(
         raise ValueError(f"long_run gives one average, so it cannot be by {span.axis}.")
     # This refuses what has no exact score, and computes nothing.
     jax.eval_shape(lambda: exact_score(problem, plan, False))
-    score = _score(problem, problem.admit(plan), span)
-    if not is_traced(score.converged) and not score.converged:
+    score = _score(problem, admit(problem, plan), span)
+    if has_failed(score.converged):
         exact_score(problem, plan, False)  # It fails in the same way, and names the cause.
         raise ValueError(f"A measure by {span.axis} is NaN.")
     return score
 
 
 @jax.jit(static_argnums=2)
-def _score(problem: Any, plan: Any, span: Span) -> Score:
+def _score(problem: Environment, plan: Agent, span: Span) -> Score:
     means = span.expectation(problem, plan)
     if means is None:
         raise ValueError(f"This problem has no exact score by {span.axis}.")

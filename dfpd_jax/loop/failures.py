@@ -4,31 +4,43 @@ Compiled code can only mark a failure with NaN. So a failed run is taken again a
 bad step, and that step is looked at with concrete numbers.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Action, PyTree, State, Table
 from dfpd_jax.core import display
 from dfpd_jax.core.sampling import derive
-from dfpd_jax.loop.protocols import Agent
+from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.scores import free_of_nan
 from dfpd_jax.loop.spans import Span
-from dfpd_jax.loop.stepping import ACTING, Transition, closed_loop, ending, episode_key, prepared
-from dfpd_jax.xla.tracing import is_traced
+from dfpd_jax.loop.stepping import (
+    ACTING,
+    Carry,
+    Transition,
+    closed_loop,
+    ending,
+    episode_key,
+    prepared,
+)
+from dfpd_jax.loop.visits import Term
 
 # Wider than a table's slack, since a gradient moves the entries of a user's rule by up to 5%.
 RULE_SLACK = 0.06
 
 
-def has_failed(result: Any) -> bool:
-    """Whether a result is known not to have `converged`."""
-    return not is_traced(result.converged) and not np.asarray(result.converged).all()
+class _Step(NamedTuple):
+    t: Array
+    before: Carry
+    after: Carry
+    happened: Transition
 
 
-def decision_fault(action: Any, rule: Any, actions: int) -> str | None:
+def decision_fault(action: Action, rule: Table, actions: int) -> str | None:
     """What is unlawful in a concrete choice among a number of `actions`, or None."""
     action, rule = np.asarray(action), np.asarray(rule)
     if action.shape or action.dtype.kind not in "iu":
@@ -44,7 +56,7 @@ def decision_fault(action: Any, rule: Any, actions: int) -> str | None:
     return None if rule[action] > 0 else f"its rule gives its action, {action}, no probability"
 
 
-def first_fault(key: Array, problem: Any, agent: Agent, span: Span) -> str | None:
+def first_fault(key: Array, problem: Environment, agent: Agent, span: Span) -> str | None:
     """Where and why the run with this `key` fails, or None if none of its steps does.
 
     Raises:
@@ -53,40 +65,38 @@ def first_fault(key: Array, problem: Any, agent: Agent, span: Span) -> str | Non
     episodic = span.axis == "episode"
 
     @jax.jit
-    def until_failure(key: Array, memory: Any) -> Any:
+    def until_failure(key: Array, memory: PyTree) -> tuple[_Step, Mapping[str, Term]]:
         world = prepared(problem)
         step, state = closed_loop(key, world, agent, restarts=not episodic)
 
-        def advance(loop: Any) -> Any:
-            t = loop[0] + 1
-            return t, loop[2], *step(loop[2], t)
+        def take(t: Array, before: Carry) -> _Step:
+            return _Step(t, before, *step(before, t))
 
-        def going(loop: Any) -> Array:
-            t, _, _, happened = loop
+        def going(last: _Step) -> Array:
+            t, _, _, happened = last
             return (t + 1 < problem.steps) & happened.valid & ~jnp.asarray(episodic & happened.done)
 
-        first = advance((jnp.int32(-1), None, (state, memory)))
-        t, before, after, happened = jax.lax.while_loop(going, advance, first)
-        last = ending(world, after[0], happened.done) if episodic else {}
-        return t, before, after[1], happened, last
+        first = take(jnp.int32(0), (state, memory))
+        last = jax.lax.while_loop(going, lambda last: take(last.t + 1, last.after), first)
+        return last, ending(world, last.after[0], last.happened.done) if episodic else {}
 
     memory = agent.init()
     for episode in range(span.episodes):
         own = episode_key(key, episode)
-        t, before, memory, happened, last = until_failure(own, memory)
-        if not (happened.valid and free_of_nan(last)):
-            cause = _cause(
-                derive(derive(own, ACTING), t), problem, agent, t, before, happened, last
-            )
-            place = f"step {int(t):,}" + f" of episode {episode:,}" * episodic
-            return f"At {place}, in state {_named(problem, before[0])}, {cause}"
+        last, final = until_failure(own, memory)
+        if not (last.happened.valid and free_of_nan(final)):
+            cause = _cause(derive(derive(own, ACTING), last.t), problem, agent, last, final)
+            place = f"step {int(last.t):,}" + f" of episode {episode:,}" * episodic
+            return f"At {place}, in state {_named(problem, last.before[0])}, {cause}"
+        _, memory = last.after
     return None
 
 
 def _cause(
-    key: Array, problem: Any, agent: Agent, t: Array, before: Any, happened: Transition, last: Any
+    key: Array, problem: Environment, agent: Agent, last: _Step, final: Mapping[str, Term]
 ) -> str:
-    (state, memory), decision = before, happened.decision
+    t, (state, memory), _, happened = last
+    decision = happened.decision
     unlawful = problem.diagnose(decision) if hasattr(problem, "diagnose") else None
     if not _is_finite(state):
         return "the state is no longer finite, as happens when a loop is unstable."
@@ -104,20 +114,20 @@ def _cause(
         return f"the action is {_shown(decision.action)}."
     if not _is_finite(happened.next_state):
         return f"the next state is {_shown(happened.next_state)}."
-    name = next(name for name, x in (happened.measures | last).items() if not free_of_nan(x))
+    name = next(name for name, x in {**happened.measures, **final}.items() if not free_of_nan(x))
     return f"the measure {name!r} is NaN."
 
 
-def _is_finite(tree: Any) -> bool:
+def _is_finite(tree: PyTree) -> bool:
     numbers = (x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact))
     return all(np.isfinite(x).all() for x in numbers)
 
 
-def _shown(tree: Any) -> str:
+def _shown(tree: PyTree) -> str:
     return ", ".join(map(display.entries, jax.tree.leaves(tree)))
 
 
-def _named(problem: Any, state: Any) -> str:
+def _named(problem: Environment, state: State) -> str:
     names = getattr(problem, "state_names", None)
     numbered = isinstance(state, Array) and not state.shape and state.dtype.kind == "i"
     return repr(names[int(state)]) if names and numbered else _shown(state)

@@ -1,12 +1,11 @@
 """A greedy choice that a score's gradient can see."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.xla.choices import contested
@@ -15,7 +14,7 @@ from dfpd_jax.xla.reductions import computed_once
 from dfpd_jax.xla.tracing import float_dtype
 
 
-def greedy(values: Any) -> Array:
+def greedy(values: Table) -> Array:
     """The rule that takes the action of greatest value, for use in your own agent.
 
     An `argmax` jumps when another action takes the lead, and JAX gives it a derivative of 0. The

@@ -3,18 +3,18 @@
 import dataclasses
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Action, Belief, Model, Numeric, PyTree, State, Table
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
 from dfpd_jax.core.precision import least_probability
 from dfpd_jax.core.records import are_indices, as_numbers, detached, map_values, record
 from dfpd_jax.core.sampling import as_key, derive, draw
-from dfpd_jax.loop.protocols import Learner, require_methods
+from dfpd_jax.loop.protocols import FamilyIdeal, Learner, ProblemSize, require_methods
 from dfpd_jax.xla.choices import drawn
 from dfpd_jax.xla.tracing import float_dtype
 
@@ -33,7 +33,7 @@ class MixedBelief:
             learner that has fallen so far behind can then still come back.
     """
 
-    beliefs: tuple[Any, ...]
+    beliefs: tuple[Belief, ...]
     probabilities: Array
     factors: Array | None
     excess: Array
@@ -55,26 +55,26 @@ class Mixture:
     `imposed` is the factor from `with_forgetting`, or None.
     """
 
-    learners: tuple[Any, ...]
-    exchange: Any
-    imposed: Any = None
+    learners: tuple[Learner, ...]
+    exchange: Numeric
+    imposed: Numeric | None = None
 
     @property
-    def size(self) -> Any:
+    def size(self) -> ProblemSize | None:
         """The size of the problems that the learners fit, or None if that is not known."""
         return next(filter(None, (getattr(x, "size", None) for x in self.learners)), None)
 
     @property
-    def state_names(self) -> Any:
+    def state_names(self) -> tuple[str, ...] | None:
         """The learners' names for the states, or None."""
         return _shared_names(self.learners, "state_names")
 
     @property
-    def action_names(self) -> Any:
+    def action_names(self) -> tuple[str, ...] | None:
         """The learners' names for the actions, or None."""
         return _shared_names(self.learners, "action_names")
 
-    def check(self, checks: Checks, size: Any) -> None:
+    def check(self, checks: Checks, size: ProblemSize | None) -> None:
         """Checks the values, and the learners' shapes against `size` if that is known."""
         check_constant("exchange", self.exchange)
         check_shape("exchange", self.exchange, (), meaning="a scalar")
@@ -83,13 +83,13 @@ class Mixture:
             if hasattr(learner, "check"):
                 learner.check(checks, size)
 
-    def init(self, ideal: Any = None) -> MixedBelief:
+    def init(self, ideal: FamilyIdeal = None) -> MixedBelief:
         """The belief before any data, in which all learners are equally likely."""
         checks = Checks(traced=True)
         self.check(checks, self.size)
         beliefs = tuple(learner.init(ideal) for learner in self.learners)
         dtype, count = float_dtype(beliefs), len(beliefs)
-        factors: list[Any] = [getattr(learner, "forgetting", None) for learner in self.learners]
+        factors: list[Table] = [getattr(x, "forgetting", None) for x in self.learners]
         scalars = all(jnp.isscalar(factor) for factor in factors)
         return MixedBelief(
             beliefs=beliefs,
@@ -98,7 +98,9 @@ class Mixture:
             excess=jnp.zeros(count, dtype),
         )
 
-    def update(self, belief: MixedBelief, state: Any, action: Any, next_state: Any) -> MixedBelief:
+    def update(
+        self, belief: MixedBelief, state: State, action: Action, next_state: State
+    ) -> MixedBelief:
         """Weighs each learner by its prediction of the transition, and then lets each learn it."""
         transition = state, action, next_state
         joint, logs, _ = self._weigh(belief, transition)
@@ -122,54 +124,67 @@ class Mixture:
             factors=factors,
         )
 
-    def with_forgetting(self, forgetting: Any) -> Mixture:
+    def with_forgetting(self, forgetting: Numeric) -> Mixture:
         """The same mixture, with this forgetting factor for all its learners."""
         learners = tuple(with_forgetting(learner, forgetting) for learner in self.learners)
         return dataclasses.replace(self, learners=learners, imposed=forgetting)
 
-    def model(self, belief: MixedBelief) -> Any:
+    def model(self, belief: MixedBelief) -> Model:
         """The learners' models, averaged by their probabilities."""
         models = [x.model(own) for x, own in zip(self.learners, belief.beliefs, strict=True)]
         return _average(belief.probabilities, models)
 
-    def departure(self, belief: MixedBelief, state: Any) -> Any:
+    def departure(self, belief: MixedBelief, state: State) -> Array | None:
         """The learners' departures from their priors, averaged, or None unless each has one."""
         pairs = zip(self.learners, belief.beliefs, strict=True)
         changes = [departure_of(learner, own, state) for learner, own in pairs]
         return None if any(x is None for x in changes) else _average(belief.probabilities, changes)
 
-    def sample(self, key: Array, belief: MixedBelief) -> Any:
+    def sample(self, key: Array, belief: MixedBelief) -> Model:
         """Draws a learner, and then a model from its posterior."""
         key = as_key(key)
         chosen = drawn(draw(key, jnp.cumsum(belief.probabilities)), belief.probabilities)
         pairs = zip(self.learners, belief.beliefs, strict=True)
-        models = [learner.sample(derive(key, 1), own) for learner, own in pairs]
+        models = [_sample_of(learner, derive(key, 1), own) for learner, own in pairs]
         return _average(
             nan_unless(np.arange(len(models)) == chosen, belief.probabilities.sum() > 0), models
         )
 
     def log_predictive(
-        self, belief: MixedBelief, state: Any, action: Any, next_state: Any
+        self, belief: MixedBelief, state: State, action: Action, next_state: State
     ) -> Array:
         """The log probability that the mixture gives to a transition, before it is learnt."""
         joint, _, shift = self._weigh(belief, (state, action, next_state))
         return log_chance(joint.sum()) + shift
 
-    def _weigh(self, belief: MixedBelief, transition: Any) -> tuple[Array, Array, Array]:
+    def _weigh(
+        self, belief: MixedBelief, transition: tuple[State, Action, State]
+    ) -> tuple[Array, Array, Array]:
         """Each probability times its prediction, the log of that factor, and a shift of both."""
         pairs = zip(self.learners, belief.beliefs, strict=True)
-        logs = jnp.stack([learner.log_predictive(own, *transition) for learner, own in pairs])
-        logs = logs.astype(belief.excess.dtype) - belief.excess
+        predictions = [learner.log_predictive(own, *transition) for learner, own in pairs]
+        for x in predictions:
+            check_shape("A learner's log_predictive", x, (), meaning="a scalar")
+        logs = jnp.stack(predictions).astype(belief.excess.dtype) - belief.excess
         shift = jax.lax.stop_gradient(jnp.where(logs.max() > -np.inf, logs.max(), 0))
         return belief.probabilities * jnp.exp(logs - shift), logs - shift, shift
 
 
-def departure_of(learner: Any, belief: Any, state: Any) -> Any:
+def departure_of(learner: Learner, belief: Belief, state: State) -> Array | None:
     """What a learner's evidence has added to its prior's model in `state`, if it says."""
     return learner.departure(belief, state) if hasattr(learner, "departure") else None
 
 
-def with_forgetting(learner: Any, forgetting: Any) -> Any:
+def _sample_of(learner: Learner, key: Array, belief: Belief) -> Model:
+    if not hasattr(learner, "sample"):
+        raise ValueError(
+            f"A mixture samples from its learners, but a {type(learner).__name__} has no method "
+            "sample(key, belief)."
+        )
+    return learner.sample(key, belief)
+
+
+def with_forgetting(learner: Learner, forgetting: Numeric) -> Learner:
     """`learner` with another forgetting factor, which it must be able to take."""
     if not hasattr(learner, "with_forgetting"):
         raise ValueError(
@@ -179,7 +194,7 @@ def with_forgetting(learner: Any, forgetting: Any) -> Any:
     return learner.with_forgetting(forgetting)
 
 
-def without_forgetting(learner: Any) -> Any:
+def without_forgetting(learner: Learner) -> Learner:
     """`learner`, made to forget nothing as far as it can be told to."""
     if isinstance(learner, Mixture):
         members = tuple(map(without_forgetting, learner.learners))
@@ -192,14 +207,14 @@ def log_chance(chance: Array) -> Array:
     return jnp.where(chance == 0, -np.inf, jnp.log(jnp.where(chance == 0, 1, chance)))
 
 
-def _shared_names(learners: tuple[Any, ...], kind: str) -> Any:
+def _shared_names(learners: tuple[Learner, ...], kind: str) -> tuple[str, ...] | None:
     found = {tuple(names) for x in learners if (names := getattr(x, kind, None)) is not None}
     if len(found) > 1:
         raise ValueError(f"The learners in a mixture must have the same {kind}, in the same order.")
     return next(iter(found), None)
 
 
-def _average(shares: Array, models: list[Any]) -> Any:
+def _average(shares: Array, models: list[PyTree]) -> PyTree:
     def average(*tables: Array) -> Array:
         return sum((shares[j].astype(x.dtype) * x for j, x in enumerate(tables)), 0 * tables[0])
 
@@ -212,7 +227,7 @@ def _average(shares: Array, models: list[Any]) -> Any:
     return nan_unless(map_values(average, *models), checks.passed)
 
 
-def mixture(learners: Iterable[Learner], *, exchange: Any = 1e-3) -> Mixture:
+def mixture(learners: Iterable[Learner], *, exchange: Numeric = 1e-3) -> Mixture:
     """Builds a learner that averages others by how well each has predicted.
 
     Over learners that differ in their forgetting factor, it estimates that factor, which is then
@@ -220,8 +235,8 @@ def mixture(learners: Iterable[Learner], *, exchange: Any = 1e-3) -> Mixture:
 
     Args:
         learners: Learners with `log_predictive`.
-        exchange: The share of probability that is spread evenly after each step. At 0 this is
-            exact Bayes, which locks on to one learner for good.
+        exchange: A scalar, the share of probability that is spread evenly after each step. At 0
+            this is exact Bayes, which locks on to one learner for good.
 
     Returns:
         A learner for `adaptive_agent`. Its belief's `probabilities`, `[J]`, are those of the `J`

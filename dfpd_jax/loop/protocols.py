@@ -4,10 +4,18 @@ import dataclasses
 from typing import Any, Protocol
 
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Action, Belief, Flag, Index, Model, PyTree, State
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record
+
+type ProblemSize = tuple[int, int]
+"""The numbers of states and actions, or the lengths of a linear state and action."""
+
+type FamilyIdeal = Any
+"""An ideal of a learner's own family of models, which shows more than the protocol `Ideal` does."""
 
 
 @record
@@ -15,59 +23,72 @@ class Decision:
     """What an agent does at one step.
 
     Attributes:
-        action: The action taken.
+        action: The action taken: its number, or `[U]` for a linear problem.
         rule: The distribution that it was drawn from. For a tabular problem this is `[A]`, and
             one-hot if the agent is deterministic.
         info: Arrays to record in `run.info`.
         converged: False if the agent failed, which spoils the run.
     """
 
-    action: Any
-    rule: Any
-    info: dict[str, Any] = dataclasses.field(default_factory=dict)
-    converged: Any = True
+    action: Action
+    rule: PyTree
+    info: dict[str, PyTree] = dataclasses.field(default_factory=dict)
+    converged: Flag = True
 
 
-class Agent(Protocol):
+class Agent[Memory = PyTree](Protocol):
     """Chooses actions. Its memory is any pytree of arrays whose shapes and types stay the same."""
 
-    def init(self) -> Any:
+    def init(self) -> Memory:
         """The memory at the start of a run."""
 
-    def act(self, key: Array, memory: Any, t: Any, state: Any) -> tuple[Decision, Any]:
+    def act(self, key: Array, memory: Memory, t: Index, state: State) -> tuple[Decision, Memory]:
         """The decision at step `t` of the run or the episode, from 0, and the new memory."""
 
-    def update(self, memory: Any, state: Any, action: Any, next_state: Any, done: Any) -> Any:
+    def update(
+        self, memory: Memory, state: State, action: Action, next_state: State, done: Flag
+    ) -> Memory:
         """The memory after a transition. `done` says that `next_state` is terminal."""
 
 
 class Learner(Protocol):
-    """Estimates a model from transitions. Its belief is any pytree of arrays."""
+    """Estimates a model from transitions.
 
-    def init(self, ideal: Any) -> Any:
+    Its belief is any pytree of arrays whose shapes and types stay the same. It may also have:
+
+    - `size`, `state_names` and `action_names`, of the problems that it fits;
+    - `check(checks, size)`, which checks its own numbers;
+    - `with_forgetting(factor)`, the same learner with another forgetting factor;
+    - `sample(key, belief)`, a model drawn from the posterior;
+    - `departure(belief, state)`, `[A, K]`, one state's model less the prior's, which settles ties.
+    """
+
+    def init(self, ideal: FamilyIdeal) -> Belief:
         """The belief before any data. The agent's ideal shows the sizes and what is allowed."""
 
-    def update(self, belief: Any, state: Any, action: Any, next_state: Any) -> Any:
+    def update(self, belief: Belief, state: State, action: Action, next_state: State) -> Belief:
         """The belief after one transition."""
 
-    def model(self, belief: Any) -> Any:
+    def model(self, belief: Belief) -> Model:
         """The model to plan on."""
 
-    def log_predictive(self, belief: Any, state: Any, action: Any, next_state: Any) -> Array:
-        """The log probability of a transition, before it is learnt."""
+    def log_predictive(
+        self, belief: Belief, state: State, action: Action, next_state: State
+    ) -> Array:
+        """`[]`, the log probability of a transition, before it is learnt."""
 
 
 class Planner(Protocol):
     """Designs a rule for whatever model it is given, starting from what it found last time."""
 
-    def check(self, checks: Checks, size: Any) -> None:
+    def check(self, checks: Checks, size: ProblemSize | None) -> None:
         """Checks the ideal and the options, for problems of `size` if that is not None."""
 
-    def init(self, model: Any) -> Array:
+    def init(self, model: Model) -> Array:
         """What the first design starts from."""
 
     def decide(
-        self, key: Array, start: Array, model: Any, t: Any, state: Any
+        self, key: Array, start: Array, model: Model, t: Index, state: State
     ) -> tuple[Decision, Array]:
         """Plans on `model` and draws an action. Also returns what to start from next time.
 
@@ -79,13 +100,13 @@ class Ideal(Protocol):
     """What an adaptive agent needs of an ideal, whichever family of models that is for."""
 
     @property
-    def size(self) -> Any:
+    def size(self) -> ProblemSize | None:
         """The size of the problems that it fits, or None if that is not known."""
 
     def planner(self, options: Options) -> Planner:
         """What the agent plans with."""
 
-    def blank_step(self, dtype: Any) -> tuple[Array, Array]:
+    def blank_step(self, dtype: DTypeLike) -> tuple[Array, Array]:
         """A state and an action, to hold their places in the agent's memory."""
 
 
@@ -109,17 +130,19 @@ class Environment(Protocol):
     def steps(self) -> int:
         """The length of a run."""
 
-    def reset(self, key: Array) -> Any:
+    def reset(self, key: Array) -> State:
         """Draws a first state."""
 
-    def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Any, Any]:
+    def step(self, key: Array, t: Index, state: State, action: Action) -> tuple[State, Flag]:
         """Draws the next state, and says whether it ends an episode."""
 
-    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
+    def measure(
+        self, t: Index, state: State, decision: Decision, next_state: State
+    ) -> dict[str, Array]:
         """Named arrays whose means over a run make the score. A NaN marks the run as invalid."""
 
 
-def require_methods(name: str, x: Any, *methods: str) -> None:
+def require_methods(name: str, x: object, *methods: str) -> None:
     """Refuses an object that lacks part of a protocol."""
     missing = [method for method in methods if not hasattr(x, method)]
     if missing:

@@ -1,22 +1,22 @@
 """Running an agent in a problem."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Action, PyTree, State, Table
 from dfpd_jax.core import display
-from dfpd_jax.core.checks import nan_unless
+from dfpd_jax.core.checks import has_failed, nan_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.records import map_values, record
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.loop.failures import first_fault, has_failed
+from dfpd_jax.loop.failures import first_fault
 from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.spans import Span
-from dfpd_jax.loop.stepping import admit, closed_loop, prepared, probe, state_width
+from dfpd_jax.loop.stepping import Carry, admit, closed_loop, prepared, probe, state_width
 from dfpd_jax.loop.visits import is_visits
 from dfpd_jax.xla.batching import batched_well
 from dfpd_jax.xla.caching import jit_objects
@@ -27,6 +27,9 @@ from dfpd_jax.xla.tracing import hoist, not_differentiable, result_shapes
 class Run:
     """One trajectory of `T` steps.
 
+    In a linear problem, states have a last axis `[X]` and actions `[U]`, and `rules` holds each
+    action's `weight` `[T]`, `mean` `[T, U]`, `covariance` `[T, U, U]` and `free_action` `[T, U]`.
+
     Attributes:
         states: `[T + 1]`, the state in which each action is taken, and the last one.
         actions: `[T]`.
@@ -35,20 +38,20 @@ class Run:
         done: `[T]`, true where an episode ended.
         rules: `[T, A]`, the distribution of each action.
         info: The agent's `decision.info`, with a first axis for time.
-        measures: The problem's scalar measures at each step, such as "cost".
+        measures: `[T]` each, the problem's scalar measures, such as "cost".
         memory: The agent's memory at the end.
         converged: False if traced input was invalid or the agent failed. Then real numbers are
             NaN and whole numbers are -1.
     """
 
-    states: Any
-    actions: Any
-    next_states: Any
+    states: State
+    actions: Action
+    next_states: State
     done: Array
-    rules: Any
-    info: dict[str, Any]
+    rules: PyTree
+    info: dict[str, PyTree]
     measures: dict[str, Array]
-    memory: Any
+    memory: PyTree
     converged: Array
 
     @display.summary
@@ -70,7 +73,7 @@ class Run:
         yield from display.table("step", range(steps), columns)
 
 
-def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
+def simulate(key: Array, problem: Environment, agent: Agent | Table) -> Run:
     """Runs an agent in a problem once.
 
     A trajectory cannot be differentiated, since it is sampled. Differentiate `evaluate`.
@@ -78,7 +81,8 @@ def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
     Args:
         key: A random key.
         problem: A problem from `problem`, or your own.
-        agent: A plan, an adaptive agent, a bare rule or your own agent.
+        agent: A plan, an adaptive agent, your own agent, a bare rule `[S, A]` or a bare feedback
+            `[U, X]`.
 
     Returns:
         The trajectory: `[T + 1]` states, `[T]` actions, and the rules that they were drawn from.
@@ -95,13 +99,13 @@ def simulate(key: Array, problem: Environment, agent: Agent | Any) -> Run:
     """
     key, agent = as_key(key), admit(problem, agent)
     run = _simulate(key, problem, agent)
-    if has_failed(run):
+    if has_failed(run.converged):
         raise ValueError(f"The run is invalid. {first_fault(key, problem, agent, Span())}")
     return run
 
 
 @jit_objects(probe)
-def _simulate(key: Array, problem: Any, agent: Agent) -> Run:
+def _simulate(key: Array, problem: Environment, agent: Agent) -> Run:
     run, numbers, trace = hoist(lambda key: _trajectory(key, problem, agent), key)
     refusal = (
         "simulate cannot be differentiated: a sampled trajectory jumps as parameters move. "
@@ -116,11 +120,11 @@ def _simulate(key: Array, problem: Any, agent: Agent) -> Run:
     return not_differentiable(batched_well(run, state_width(problem, agent)), refusal)(numbers, key)
 
 
-def _trajectory(key: Array, problem: Any, agent: Agent) -> Run:
+def _trajectory(key: Array, problem: Environment, agent: Agent) -> Run:
     step, state = closed_loop(key, prepared(problem), agent)
     first = state, agent.init()
 
-    def record_step(carry: Any, t: Array) -> tuple[Any, Any]:
+    def record_step(carry: Carry, t: Array) -> tuple[Carry, dict[str, PyTree]]:
         carry, happened = step(carry, t)
         return carry, {
             "states": carry[0],

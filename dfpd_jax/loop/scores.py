@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag, PyTree
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.records import record, static
@@ -23,9 +23,10 @@ class Score:
 
     A tabular problem measures `state_share` `[S]`, the share of the states reached, `action_share`
     `[A]`, `occupancy` `[S, A]`, and `cost`, which is `stage_cost` on the true model plus
-    `rule_cost`, KL(rule || ideal rule). They are means per step, unless they have a first axis for
-    the step or the episode. By episode, costs are sums, and there are also `length` and
-    `ending_share`.
+    `rule_cost`, KL(rule || ideal rule). A linear problem has `state_mean` and `state_square` `[X]`,
+    and `action_mean` and `action_square` `[U]`, in place of the shares. All are means per step,
+    unless they have a first axis for the step or the episode. By episode, costs are sums, and there
+    are also `length` `[episodes]` and, if the problem is tabular, `ending_share` `[episodes, S]`.
 
     Attributes:
         measures: The means, by name.
@@ -39,7 +40,7 @@ class Score:
 
     measures: dict[str, Array]
     error: Score | None
-    converged: Any
+    converged: Array
     axes: Axes = static(repr=False)
     runs: int | None = static()
     first_axis: str | None = static(default=None, repr=False)
@@ -78,12 +79,11 @@ class Score:
         length = max(map(len, series.values()), default=0)
         times = np.linspace(0, length - 1, min(length, display.ROWS)).round().astype(int)
 
-        def shown(x: Any) -> Any:
-            return None if x is None else display.corner(x, times)
+        def cells(name: str) -> list[str]:
+            error = display.corner(errors[name], times) if name in errors else None
+            return display.cells(display.corner(series[name], times), error)
 
-        columns = [
-            (name, display.cells(shown(x), shown(errors.get(name)))) for name, x in series.items()
-        ]
+        columns = [(name, cells(name)) for name in series]
         yield from display.table(str(self.first_axis), times.tolist(), columns)
 
     def __getattr__(self, name: str) -> Array:
@@ -98,12 +98,12 @@ class Score:
         return [*object.__dir__(self), *self.measures]
 
 
-def free_of_nan(measures: Any) -> Array:
+def free_of_nan(measures: PyTree) -> Array:
     """Whether no leaf of `measures` holds a NaN."""
     return ~jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(measures)], bool).any()
 
 
-def check_names(measures: Iterable[Any], taken: Iterable[str] = ()) -> None:
+def check_names(measures: Iterable[object], taken: Iterable[str] = ()) -> None:
     """Refuses a measure that the score's own attributes, or the names `taken`, would hide."""
     ours = [*(field.name for field in dataclasses.fields(Score)), *taken]
     for name in measures:
@@ -119,13 +119,19 @@ def check_names(measures: Iterable[Any], taken: Iterable[str] = ()) -> None:
 def build_score(
     means: dict[str, Array],
     errors: dict[str, Array],
-    valid: Any,
+    valid: Flag,
     axes: Axes,
     runs: int | None,
     first_axis: str | None = None,
 ) -> Score:
     """A score that is spoilt as a whole unless it is `valid` and free of NaN."""
-    valid = valid & free_of_nan(means)
-    shared = {"converged": valid, "axes": axes, "runs": runs, "first_axis": first_axis}
-    error = Score(measures=nan_unless(errors, valid), error=None, **shared)
-    return Score(measures=nan_unless(means, valid), error=error, **shared)
+    valid = free_of_nan(means) & valid
+    error = Score(
+        measures=nan_unless(errors, valid),
+        error=None,
+        converged=valid,
+        axes=axes,
+        runs=runs,
+        first_axis=first_axis,
+    )
+    return dataclasses.replace(error, measures=nan_unless(means, valid), error=error)

@@ -7,13 +7,14 @@ from before it, and learns it again: with a factor of 1 for the view, and then w
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Belief, Index, Numeric, Shape, State, Table
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.options import NUMBERS, check_range
 from dfpd_jax.core.precision import require_held
@@ -42,7 +43,7 @@ class View:
 
     t: Array
     state: Array
-    belief: Any
+    belief: Belief
     surprise: Array
 
 
@@ -50,14 +51,15 @@ class View:
 class _ViewWithoutSurprise:
     t: Array
     state: Array
-    belief: Any
+    belief: Belief
 
     @property
     def surprise(self) -> Array:
         raise ValueError("view.surprise needs a learner with log_predictive.")
 
 
-Settings = Callable[[View], Mapping[str, Any]]
+type Settings = Callable[[View], Mapping[str, Table]]
+"""A user's function, which gives the numbers for one step by name."""
 
 
 @record
@@ -71,16 +73,18 @@ class Lesson:
         happened: False at the start of a run, when `transition` only holds its place.
     """
 
-    belief: Any
+    belief: Belief
     transition: tuple[Array, Array, Array]
     t: Array | None
     happened: Array
 
-    def learnt_by(self, learner: Learner) -> Any:
+    def learnt_by(self, learner: Learner) -> Belief:
         """The belief after the transition, or the first belief if there has been none."""
         return self._or(self.belief, lambda: learner.update(self.belief, *self.transition))
 
-    def view(self, learner: Learner, t: Any, state: Any, dtype: Any) -> Any:
+    def view(
+        self, learner: Learner, t: Index, state: State, dtype: DTypeLike
+    ) -> View | _ViewWithoutSurprise:
         """What the settings see at step `t`, in `state`."""
         seen = {
             "t": jnp.asarray(t, jnp.int32),
@@ -113,7 +117,7 @@ def held[T](settings: T) -> T:
     return jax.tree.map(lambda x: _Whole(value=x) if isinstance(x, int) else x, settings)
 
 
-def read(settings: Settings, view: View) -> dict[str, Any]:
+def read(settings: Settings, view: View | _ViewWithoutSurprise) -> dict[str, Table]:
     """What `settings`, from `held`, give for a view, if that is a mapping of known names."""
     given = jax.tree.map(
         lambda x: x.value if isinstance(x, _Whole) else x,
@@ -130,7 +134,7 @@ def read(settings: Settings, view: View) -> dict[str, Any]:
     return dict(given)
 
 
-def checked(checks: Checks, name: str, x: Any, size: tuple[int, ...], label: str) -> Any:
+def checked(checks: Checks, name: str, x: Table, size: Shape, label: str) -> Numeric:
     """One step's value of the setting `name`, as numbers.
 
     Args:

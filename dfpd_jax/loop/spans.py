@@ -1,15 +1,20 @@
 """What a score's numbers span: the whole run, each step, or each episode."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from dfpd_jax.core.checks import check_count
+from dfpd_jax.loop.protocols import Agent, Environment
 
-# For each measure that is not a scalar: its name, and the name and labels of each of its axes.
-Axes = tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]
+type Layout = tuple[tuple[str, Sequence[Hashable]], ...]
+"""The name and the labels of each of a measure's axes."""
+
+type Axes = tuple[tuple[str, Layout], ...]
+"""The name and the layout of each measure that is not a scalar."""
 
 
 class Span(NamedTuple):
@@ -23,7 +28,7 @@ class Span(NamedTuple):
     axis: str | None = None
     episodes: int = 1
 
-    def expectation(self, problem: Any, agent: Any) -> dict[str, Array] | None:
+    def expectation(self, problem: Environment, agent: Agent) -> dict[str, Array] | None:
         """The exact measures, or None where the problem does not know them."""
         if self.axis is None:
             return problem.expectation(agent) if hasattr(problem, "expectation") else None
@@ -36,20 +41,20 @@ class Span(NamedTuple):
             name: jnp.broadcast_to(x, (self.episodes, *jnp.shape(x))) for name, x in exact.items()
         }
 
-    def axes(self, problem: Any, measures: dict[str, Array]) -> Axes:
+    def axes(self, problem: Environment, measures: dict[str, Array]) -> Axes:
         """The problem's labels for the `measures`, after those of the first axis."""
         own = dict(getattr(problem, "axes", ()))
         if self.axis is None:
             return tuple((name, layout) for name, layout in own.items() if name in measures)
 
-        def layout(name: str, length: int, *shape: int) -> tuple[tuple[str, Any], ...]:
+        def layout(name: str, length: int, *shape: int) -> Layout:
             numbered = ((f"{name}_axis_{i}", range(n)) for i, n in enumerate(shape))
             return (str(self.axis), range(length)), *own.get(name, numbered)
 
         return tuple((name, layout(name, *x.shape)) for name, x in measures.items())
 
 
-def as_span(per_step: Any, episodes: Any) -> Span:
+def as_span(per_step: object, episodes: object) -> Span:
     """The span that a caller's two options ask for."""
     if not isinstance(per_step, bool | np.bool_):
         raise ValueError(f"per_step must be True or False, but got {per_step!r:.80}.")

@@ -1,24 +1,23 @@
 """From the measures of many runs to their means and standard errors."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.loop.visits import Visits, for_each_time, is_visits
+from dfpd_jax.loop.visits import Term, Visits, for_each_time, is_visits
 from dfpd_jax.xla.widening import in_float64
 
-Measures = dict[str, Array]
+type Measures = dict[str, Array]
 
 
-def summarise(samples: dict[str, Any]) -> tuple[Measures, Measures]:
+def summarise(samples: Mapping[str, Term]) -> tuple[Measures, Measures]:
     """The means and the standard errors of measures whose first axis is the run."""
     means, errors = {}, {}
     for name, x in samples.items():
-        runs = len(x.amount if is_visits(x) else x)
         if is_visits(x):
             means[name] = for_each_time(Visits.mean, x)
-            errors[name] = jnp.sqrt(for_each_time(Visits.variance, x) / runs)
+            errors[name] = jnp.sqrt(for_each_time(Visits.variance, x) / len(x.amount))
         else:
             means[name], errors[name] = _mean_and_error(x)
     return means, errors

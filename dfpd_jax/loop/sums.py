@@ -1,17 +1,18 @@
 """Adding up what each step measures: over a run, step by step, or over an episode."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.loop.visits import Visits, is_visits
+from dfpd_jax.aliases import Index, PyTree
+from dfpd_jax.loop.visits import Term, Visits, is_visits
 from dfpd_jax.xla.operations import add_compensated, one_hot
 
-# From a carry and the time, the next carry and a pytree of terms: arrays or `Visits`.
-Step = Callable[[Any, Array], tuple[Any, Any]]
+type Step[Carry] = Callable[[Carry, Array], tuple[Carry, PyTree]]
+"""From a carry and the time, the next carry and a pytree of terms: arrays or `Visits`."""
 
 # Up to this many entries, adding a whole table is quicker than finding one entry.
 _SMALL_TABLE = 32
@@ -21,38 +22,49 @@ _COUNTED = 16
 _PLAIN_ERROR = 1e-12
 
 
-def _real(x: Any) -> Array:
-    return jnp.asarray(x, jnp.result_type(x, float))
+class _Total(NamedTuple):
+    """The terms so far, and what rounding has dropped from their sum if that can matter."""
+
+    value: Array
+    lost: Array | None = None
 
 
-def _empty(term: Any) -> Any:
-    """A sum of no terms: whole counts, or a number and what rounding has dropped from it."""
+type _Tally[Carry] = tuple[Array, Carry, list[_Total | None]]
+"""The time, the carry, and each term's total, or None for visits that stay a list."""
+
+type _NamedTally[Carry] = tuple[Array, Carry, dict[str, _Total]]
+"""The same by name. For visits that stay a list, the total holds their places."""
+
+
+def _empty(term: jax.ShapeDtypeStruct | Visits, steps: int) -> _Total:
+    """A sum of no terms, to which `steps` may be added. Visits are counted in whole numbers."""
     if is_visits(term):
-        return jnp.zeros(term.size, jnp.int32)
-    return (jnp.zeros(term.shape, jnp.result_type(term.dtype, float)),) * 2
+        return _Total(jnp.zeros(term.size, jnp.int32))
+    zero = jnp.zeros(term.shape, jnp.result_type(term.dtype, float))
+    return _Total(zero, None if steps * jnp.finfo(zero.dtype).eps <= _PLAIN_ERROR else zero)
 
 
-def _add(total: Any, term: Any, steps: int) -> Any:
+def _add(total: _Total, term: Term) -> _Total:
     if not is_visits(term):
-        if steps * jnp.finfo(total[0].dtype).eps <= _PLAIN_ERROR:
-            return total[0] + term, total[1]
-        return add_compensated(total[0], total[1], term)
+        if total.lost is None:
+            return _Total(total.value + term)
+        return _Total(*add_compensated(total.value, total.lost, term))
     if term.size <= _SMALL_TABLE:
-        return total + one_hot(term.places, term.size)
-    return total.at[term.places].add(1)
+        return _Total(total.value + one_hot(term.places, term.size))
+    return _Total(total.value.at[term.places].add(1))
 
 
-def _divided(term: Any, total: Any, divisor: Any) -> Array:
+def _divided(term: jax.ShapeDtypeStruct | Visits, total: Array, divisor: Index) -> Array:
     if is_visits(term):
-        return total.astype(term.amount.dtype).reshape(term.shape) / divisor
-    return total[0] / divisor
+        total = total.astype(term.amount.dtype).reshape(term.shape)
+    return total / divisor
 
 
-def _listed(term: Visits, places: Array, divisor: Any) -> Visits:
+def _listed(term: Visits, places: Array, divisor: Index) -> Visits:
     return Visits(places=places, amount=jnp.ones((), term.amount.dtype) / divisor, shape=term.shape)
 
 
-def time_average(step: Step, start: Any, steps: int) -> tuple[Any, Any]:
+def time_average[Carry](step: Step[Carry], start: Carry, steps: int) -> tuple[Carry, PyTree]:
     """The last carry, and the mean of the terms over time.
 
     Memory does not grow with `steps`, except that visits to a table which is much larger than the
@@ -61,45 +73,52 @@ def time_average(step: Step, start: Any, steps: int) -> tuple[Any, Any]:
     step = jax.jit(step)  # It is called twice, and this traces it once.
     shapes, structure = jax.tree.flatten(jax.eval_shape(step, start, jnp.int32(0))[1], is_visits)
 
-    def advance(state: Any, _: None) -> tuple[Any, Any]:
-        t, carry, totals = state
+    def advance(tally: _Tally[Carry], _: None) -> tuple[_Tally[Carry], PyTree]:
+        t, carry, totals = tally
         carry, terms = step(carry, t)
         pairs = list(zip(totals, jax.tree.leaves(terms, is_visits), strict=True))
-        totals = [None if total is None else _add(total, term, steps) for total, term in pairs]
+        totals = [None if total is None else _add(total, term) for total, term in pairs]
         return (t + 1, carry, totals), [x.places if total is None else None for total, x in pairs]
 
-    def mean(term: Any, total: Any, places: Any) -> Any:
-        return _listed(term, places, steps) if total is None else _divided(term, total, steps)
-
     most = max(_COUNTED * steps, _SMALL_TABLE)
-    totals = [None if is_visits(x) and x.size > most else _empty(x) for x in shapes]
-    first: Any = jnp.int32(0), start, totals
+    totals = [None if is_visits(x) and x.size > most else _empty(x, steps) for x in shapes]
+    first = jnp.int32(0), start, totals
     (_, last, totals), listed = jax.lax.scan(advance, first, length=steps)
-    return last, jax.tree.unflatten(structure, map(mean, shapes, totals, listed, strict=True))
+    means = [
+        _divided(x, total.value, steps) if total is not None else _listed(x, places, steps)
+        for x, total, places in zip(shapes, totals, listed, strict=True)
+    ]
+    return last, jax.tree.unflatten(structure, means)
 
 
-def each_step(step: Step, start: Any, steps: int) -> tuple[Any, Any]:
+def each_step[Carry](step: Step[Carry], start: Carry, steps: int) -> tuple[Carry, PyTree]:
     """The last carry, and the terms with a first axis for time."""
 
-    def advance(carry: Any, t: Array) -> tuple[Any, Any]:
+    def advance(carry: Carry, t: Array) -> tuple[Carry, PyTree]:
         carry, terms = step(carry, t)
         return carry, alone(terms)
 
     return jax.lax.scan(advance, start, jnp.arange(steps, dtype=jnp.int32))
 
 
-def alone(terms: Any) -> Any:
+def alone[Terms](terms: Terms) -> Terms:
     """One step's terms, in the form of a mean."""
 
-    def mean(x: Any) -> Any:
-        return _listed(x, x.places[None], 1) if is_visits(x) else _real(x)
+    def mean(x: Term) -> Term:
+        if is_visits(x):
+            return _listed(x, x.places[None], 1)
+        return jnp.asarray(x, jnp.result_type(x, float))
 
     return jax.tree.map(mean, terms, is_leaf=is_visits)
 
 
-def add_up_until(
-    ended: Callable[[Any], Array], step: Step, start: Any, steps: int, averaged: tuple[str, ...]
-) -> tuple[Any, dict[str, Any], Array]:
+def add_up_until[Carry](
+    ended: Callable[[Carry], Array],
+    step: Step[Carry],
+    start: Carry,
+    steps: int,
+    averaged: tuple[str, ...],
+) -> tuple[Carry, dict[str, Term], Array]:
     """Takes steps until `ended(carry)`, and at most `steps`. Each gives a dict of terms.
 
     Returns:
@@ -111,28 +130,28 @@ def add_up_until(
     # A batch of these loops copies its totals at every step, so each takes its smaller form.
     lists = {name for name, x in shapes.items() if is_visits(x) and x.size > steps}
 
-    def advance(state: Any) -> Any:
-        t, carry, totals = state
+    def advance(tally: _NamedTally[Carry]) -> _NamedTally[Carry]:
+        t, carry, totals = tally
         carry, terms = step(carry, t)
         now = jnp.arange(steps, dtype=jnp.int32) == t
         totals = {
-            name: jnp.where(now, x.places, totals[name])
+            name: _Total(jnp.where(now, x.places, totals[name].value))
             if name in lists
-            else _add(totals[name], x, steps)
+            else _add(totals[name], x)
             for name, x in terms.items()
         }
         return t + 1, carry, totals
 
     totals = {
-        name: jnp.full(steps, x.size, jnp.int32) if name in lists else _empty(x)
+        name: _Total(jnp.full(steps, x.size, jnp.int32)) if name in lists else _empty(x, steps)
         for name, x in shapes.items()
     }
     length, last, totals = jax.lax.while_loop(
-        lambda state: (state[0] < steps) & ~ended(state[1]), advance, (jnp.int32(0), start, totals)
+        lambda tally: (tally[0] < steps) & ~ended(tally[1]), advance, (jnp.int32(0), start, totals)
     )
     sums = {
         name: (_listed if name in lists else _divided)(
-            x, totals[name], length if name in averaged else 1
+            x, totals[name].value, length if name in averaged else 1
         )
         for name, x in shapes.items()
     }

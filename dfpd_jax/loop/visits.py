@@ -4,13 +4,15 @@ A table of visits then costs a run as much as its steps, however large the table
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeIs
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.aliases import Shape
 from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.records import indices, record, static
 from dfpd_jax.xla.operations import one_hot
@@ -30,7 +32,7 @@ class Visits:
 
     places: Array = indices()
     amount: Array
-    shape: tuple[int, ...] = static()
+    shape: Shape = static()
 
     @property
     def size(self) -> int:
@@ -39,6 +41,7 @@ class Visits:
 
     def table(self) -> Array:
         """One step's table."""
+        chex.assert_rank([self.places, self.amount], 0)
         return (one_hot(self.places, self.size) * self.amount).reshape(self.shape)
 
     def at(self, places: Array) -> Array:
@@ -62,6 +65,7 @@ class Visits:
     @in_float64
     def mean(self) -> Array:
         """The mean of the runs' tables."""
+        chex.assert_shape(self.places, (*self.amount.shape, None))
         total = jnp.zeros(self.size, self.amount.dtype).at[self.places].add(self.amount[:, None])
         return nan_unless(total / len(self.places), ~jnp.isnan(self.amount).any()).reshape(
             self.shape
@@ -76,16 +80,20 @@ class Visits:
         return (squares + absent * mean**2) / (runs - 1)
 
 
+type Term = Array | Visits
+"""A measure, before it is averaged over the runs."""
+
+
 def for_each_time(function: Callable[..., Array], *visits: Visits) -> Array:
     """`function` of several runs' visits, which may have a second axis for the step or episode."""
     return (jax.vmap(function, 1) if visits[0].amount.ndim > 1 else function)(*visits)
 
 
-def as_tables(measures: dict[str, Any]) -> dict[str, Array]:
+def as_tables(measures: Mapping[str, Term]) -> dict[str, Array]:
     """One step's measures, all as arrays."""
     return {name: x.table() if is_visits(x) else x for name, x in measures.items()}
 
 
-def is_visits(x: Any) -> bool:
+def is_visits(x: object) -> TypeIs[Visits]:
     """Whether `x` is a measure in this form."""
     return isinstance(x, Visits)

@@ -126,7 +126,7 @@ class Space:
             Checks().entries(
                 dotted(path),
                 x,
-                lambda a, low=low, high=high: (a >= low) & (a <= high),  # type: ignore[misc]
+                lambda a, low=low, high=high: (a >= low) & (a <= high),
                 f"be finite and lie between {limits.low:g} and {limits.high:g}",
             )
             self.first.append(np.asarray(limits.coordinate(x.astype(float)), x.dtype))

@@ -1,4 +1,10 @@
-"""Reusing compiled code without ever reusing a stale trace."""
+"""The one cache of compiled code, and the keys that keep it from serving a stale trace.
+
+`jax.jit` knows a function by its identity, and so misses a global that a notebook has since changed.
+Here a user's code is traced at every call, which is cheap, and compiled code is `remembered` under
+what that trace computes. `bind_objects` keeps jitted functions there, and `executables.Batched`
+keeps executables.
+"""
 
 import dataclasses
 import functools
@@ -36,6 +42,20 @@ _LIBRARIES = Path(__file__).parents[1], Path(jax.__file__).parent, Path(optax.__
 # JAX keeps about a megabyte of traces for each moment, until its caches are cleared.
 _MOMENTS_KEPT = 512
 _moments = itertools.count(1)
+_ENTRIES_KEPT = 256
+
+
+def remembered[T](key: Hashable, make: Callable[[], T]) -> T:
+    """What was made for an equal `key`, or else `make()`. The longest unused entry is let go."""
+    entry = _entry(key)
+    if not entry:
+        entry.append(make())
+    return entry[0]
+
+
+@functools.lru_cache(_ENTRIES_KEPT)
+def _entry(key: Hashable) -> list[Any]:
+    return []
 
 
 class Trace(NamedTuple):
@@ -192,15 +212,13 @@ class _Snapshot:
         )
 
 
-@functools.lru_cache(256)
-def _token(key: Hashable) -> object:
-    """Stands for `key`, and is quicker to compare."""
-    return object()
+def _new_jit() -> Callable[..., Any]:
+    """A jitted function of its own, whose traces and code JAX frees along with it."""
 
+    def _jitted(call: KeyedCall, numbers: list[Any], *arrays: Any) -> Any:
+        return call.function(list(map(unplaced, numbers)), *arrays)
 
-@jax.jit(static_argnums=0)
-def _jitted(call: KeyedCall, numbers: list[Any], *arrays: Any) -> Any:
-    return call.function(list(map(unplaced, numbers)), *arrays)
+    return jax.jit(_jitted, static_argnums=0)
 
 
 def bind_objects(
@@ -234,11 +252,12 @@ def bind_objects(
         if is_traced(trace.constants) or any(map(is_ref, trace.jaxpr.constvars)):
             return functools.partial(jax.jit(run), numbers)
         key["trace"] = _Snapshot(trace)
-    call = KeyedCall(_token(tuple(key.values())), run)
+    # The caller of `jitted` brings the function, since an earlier caller's objects may have changed.
+    jitted, call = remembered(tuple(key.values()), _new_jit), KeyedCall(None, run)
 
     def compiled(*arrays: Any) -> Any:
         with moment(None):
-            return _jitted(call, numbers, *arrays)
+            return jitted(call, numbers, *arrays)
 
     return compiled
 

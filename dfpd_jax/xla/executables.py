@@ -1,8 +1,4 @@
-"""Compiling a user's function over a batch, without ever reusing a stale trace.
-
-`jax.jit` remembers a function's trace, and so misses a global that a notebook has since changed.
-Here every call traces the function again, which is cheap, and only compilation is remembered.
-"""
+"""Compiling a user's function over a batch, and running batches on all cores."""
 
 import collections
 import functools
@@ -10,7 +6,7 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,13 +16,11 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dfpd_jax.xla.caching import digest, identify, trace_afresh
+from dfpd_jax.xla.caching import digest, identify, remembered, trace_afresh
 from dfpd_jax.xla.devices import runs_mesh, vmap_over
 from dfpd_jax.xla.tracing import depends, everywhere, is_key
 
-_REMEMBERED = 64
 _BATCHED_LAPACK = re.compile(r'@lapack.*num_batch_dims = "[1-9]')
-_executables: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
 
 class Batched:
@@ -92,11 +86,12 @@ class Batched:
             # Nor does it show which arguments are read, since the others are left out of it.
             _, read = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
             short = hashlib.sha256(text.encode()).digest()
-            return _remember((short, tuple(read), self._identity[1], device, busy), build)
+            return remembered((short, tuple(read), self._identity[1], device, busy), build)
 
-        # Lowering a simulator takes as long as a small sweep, so the identity is tried first.
+        # Lowering a simulator takes as long as a small sweep, so the identity is tried first. It
+        # can differ between equal traces, since it compares inner functions as objects.
         device = mesh or jax.config.values["jax_default_device"]
-        executable, needed = _remember((self._identity, size, device, busy), by_text)
+        executable, needed = remembered((self._identity, size, device, busy), by_text)
         return functools.partial(executable, constants), needed
 
     def _alone(self, constants: Any, *batch: Any) -> Any:
@@ -135,13 +130,6 @@ def _in_turn(executable: Callable[..., Any]) -> Callable[..., Any]:
             return jax.block_until_ready(executable(*args))
 
     return call
-
-
-def _remember(key: Hashable, make: Callable[[], Any]) -> Any:
-    _executables[key] = executable = _executables.pop(key, None) or make()
-    while len(_executables) > _REMEMBERED:
-        _executables.popitem(last=False)
-    return executable
 
 
 def worker_count(mesh: Mesh | None = None) -> int:

@@ -45,7 +45,8 @@ def die_while_saving(folder):
 
 def simulate(folder):
     """Simulates on all devices, and saves what it found."""
-    key = jax.random.key(0)
+    key, built, build = jax.random.key(0), [], executables._build
+    executables._build = lambda *args: built.append(build(*args)) or built[-1]
     with dfpd.all_devices():
         subjects.simulated(13, store=folder / "store")
         # The weight is on all devices, as it is after one step of a user's own descent.
@@ -54,7 +55,7 @@ def simulate(folder):
         compiled = slope.lower(key, weight, 13).compile()
         assert "all-gather" in compiled.as_text() or "all-reduce" in compiled.as_text()
         np.save(folder / "slope.npy", compiled(key, weight))
-    (executable, _) = next(reversed(executables._executables.values()))
+    executable, _ = built[-1]
     assert len(executable.output_shardings["value"].device_set) == 3
 
 

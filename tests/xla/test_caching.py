@@ -1,9 +1,12 @@
 """A user's code reads its values as they are now, whatever JAX and we remember."""
 
 import functools
+import gc
 import itertools
 import types
+import weakref
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +15,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import dfpd_jax as dfpd
-from dfpd_jax.xla import caching, executables
+from dfpd_jax.xla import caching
 from tests.compilations import count_compilations, persistent_cache
 from tests.xla.agents import Chooser, two_states
 
@@ -166,10 +169,47 @@ def test_the_traces_of_past_moments_are_let_go(monkeypatch):
     assert len(cleared) == 2
 
 
+def scaled(holder, x):
+    return holder.number * x
+
+
+def bound(holder, function=scaled):
+    return caching.bind_objects(lambda holder: (scaled(holder, 1.0), ()), function, holder)
+
+
+class Holder:
+    def __init__(self, number):
+        self.number = number
+
+
+def test_equal_objects_share_one_trace():
+    chex.clear_trace_counter()
+    once = chex.assert_max_traces(scaled, 1)
+    assert [bound(Holder(2.0), once)(x) for x in (3.0, 4.0)] == [6, 8]
+
+
+def test_a_new_shape_is_traced_from_the_objects_of_its_own_call():
+    first = Holder(5.0)
+    assert bound(first)(1.0) == 5
+    first.number = 7.0
+    assert_allclose(bound(Holder(5.0))(np.ones(2)), 5)
+
+
+def test_code_that_leaves_the_cache_lets_go_of_its_objects():
+    holder = Holder(11.0)
+    assert bound(holder)(1.0) == 11
+    held = weakref.ref(holder)
+    del holder
+    for number in range(caching._ENTRIES_KEPT):
+        caching.remembered(number, object)
+    gc.collect()
+    assert held() is None
+
+
 def test_a_truncated_file_in_the_compilation_cache_is_compiled_again(tmp_path):
     def sweep():
         jax.clear_caches()
-        executables._executables.clear()
+        caching._entry.cache_clear()
         return dfpd.sweep(KEY, lambda key, x: 2 * x, {"x": [1.5]}).value.item()
 
     with persistent_cache(str(tmp_path)):

@@ -1,6 +1,6 @@
 """The one cache of compiled code, and the keys that keep it from serving a stale trace.
 
-`jax.jit` knows a function by its identity, and so misses a global that a notebook has since changed.
+`jax.jit` knows a function by its identity, and so misses a global that a notebook has changed.
 Here a user's code is traced at every call, which is cheap, and compiled code is `remembered` under
 what that trace computes. `bind_objects` keeps jitted functions there, and `executables.Batched`
 keeps executables.
@@ -252,7 +252,7 @@ def bind_objects(
         if is_traced(trace.constants) or any(map(is_ref, trace.jaxpr.constvars)):
             return functools.partial(jax.jit(run), numbers)
         key["trace"] = _Snapshot(trace)
-    # The caller of `jitted` brings the function, since an earlier caller's objects may have changed.
+    # Each call brings its own function to trace, since an earlier call's objects may have changed.
     jitted, call = remembered(tuple(key.values()), _new_jit), KeyedCall(None, run)
 
     def compiled(*arrays: Any) -> Any:

@@ -5,26 +5,41 @@ ideal rule is N(feedback x, action_covariance). An infinite variance leaves its 
 the fate: there the ideal is whatever happens, so only the others' marginal is compared.
 """
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.records import record
 from dfpd_jax.core.varying import common_duration
-from dfpd_jax.linear.arrays import (
-    Size,
-    check_aim,
-    check_array,
-    side,
-)
+from dfpd_jax.linear.arrays import Size, check_aim, check_array, side
 from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.rounding import block_whitener, half_log_determinant, independent
-from dfpd_jax.linear.stages import Costs
 from dfpd_jax.xla.matrices import diagonal, product
 from dfpd_jax.xla.operations import dot
+
+
+@record
+class Costs:
+    """The costs of one step, as functions of y = [1, x - origin, u].
+
+    Attributes:
+        model_error: `[X, 1 + X + U]`. KL(model || ideal model) is `least + |model_error y|^2 / 2`.
+        rule_error: `[U, 1 + X + U]`, likewise for minus the log density of the ideal rule. Both
+            have a row of zeros for each infinite variance.
+        usual: `[U, 1 + X]`, the ideal rule's mean.
+        least: The divergence that the noise alone causes.
+        rule_volume: Half the log determinant of the ideal rule's covariance.
+    """
+
+    model_error: Array
+    rule_error: Array
+    usual: Array
+    least: Array
+    rule_volume: Array
 
 
 @record
@@ -33,13 +48,13 @@ class Aims:
 
     default_pointer: ClassVar[str] = "fixed"
 
-    state_covariance: Any
-    action_covariance: Any
-    state_target: Any
-    action_target: Any
-    A: Any
-    B: Any
-    feedback: Any
+    state_covariance: Table
+    action_covariance: Table
+    state_target: Table
+    action_target: Table
+    A: Table
+    B: Table
+    feedback: Table
 
     @property
     def size(self) -> Size:

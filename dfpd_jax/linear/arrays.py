@@ -1,12 +1,14 @@
 """Reading and checking the vectors, matrices and covariances that users give."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dfpd_jax.aliases import Numeric, Shape, Table
 from dfpd_jax.core.checks import Checks, check_shape
 from dfpd_jax.core.precision import require_held
 from dfpd_jax.core.records import as_numbers
@@ -18,6 +20,10 @@ from dfpd_jax.xla.tracing import float_dtype, is_traced
 # How far from symmetric and semi-definite a covariance may be, as a correlation. Float32 rounding
 # stays within it.
 _SLACK = 1e-5
+
+
+# A matrix, or one for each step. NumPy's are checked in NumPy, with all the digits that they have.
+type _Stack = jax.Array | np.ndarray
 
 
 class Size(NamedTuple):
@@ -32,7 +38,7 @@ class Size(NamedTuple):
         return " and ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
 
 
-def as_array(name: str, x: Any, rank: int) -> Any:
+def as_array(name: str, x: Table, rank: int) -> Table:
     """Adds last axes up to `rank`, so that a number has one entry and a vector is one column."""
     if x is None:
         return None
@@ -41,7 +47,7 @@ def as_array(name: str, x: Any, rank: int) -> Any:
         raise ValueError(f"{name} must hold real numbers, but got a {type(x).__name__}.")
     extra = (1,) * (rank - len(step_shape(x)))
 
-    def extend(array: Any) -> Any:
+    def extend(array: Numeric) -> _Stack:
         require_held(name, array, jnp.result_type(float))
         if isinstance(array, float):  # It stays weakly typed, and so takes the others' precision.
             with jax.ensure_compile_time_eval():
@@ -52,7 +58,7 @@ def as_array(name: str, x: Any, rank: int) -> Any:
     return jax.tree.map(extend, x)
 
 
-def as_covariance(name: str, x: Any) -> Any:
+def as_covariance(name: str, x: Table) -> Table:
     """A number is one variance, and a vector is a diagonal."""
     if x is None:
         return None
@@ -66,7 +72,7 @@ def as_covariance(name: str, x: Any) -> Any:
     if len(step_shape(x)) != 1:
         return matrix
 
-    def spread(column: Any) -> Any:
+    def spread(column: _Stack) -> _Stack:
         identity = np.eye(column.shape[-2], dtype=bool)
         identity = identity.reshape((1,) * (column.ndim - 2) + identity.shape)
         return _library(column).where(identity, column, 0)
@@ -74,7 +80,14 @@ def as_covariance(name: str, x: Any) -> Any:
     return jax.tree.map(spread, matrix)
 
 
-def side(name: str, x: Any) -> int:
+def as_state(name: str, x: Table, length: int) -> jax.Array:
+    """Checks one state or action, as far as it is concrete."""
+    x = as_numbers(name, x)
+    check_array(Checks(), name, x, (length,), "a vector")
+    return jnp.asarray(x)
+
+
+def side(name: str, x: Table) -> int:
     """The length of each side of a square matrix."""
     shape = () if x is None else step_shape(x)
     if len(shape) != 2 or shape[0] != shape[1] or 0 in shape:
@@ -85,13 +98,13 @@ def side(name: str, x: Any) -> int:
     return shape[0]
 
 
-def check_array(checks: Checks, name: str, x: Any, shape: tuple[int, ...], meaning: str) -> None:
+def check_array(checks: Checks, name: str, x: Table, shape: Shape, meaning: str) -> None:
     """Requires a shape and finite entries, unless `x` is None."""
     check_shape(name, x, shape, meaning=meaning)
     checks.entries(name, x, lambda a: abs(a) < np.inf, "be finite")
 
 
-def check_covariance(checks: Checks, name: str, x: Any, size: int, axis: str) -> None:
+def check_covariance(checks: Checks, name: str, x: Table, size: int, axis: str) -> None:
     """Requires a symmetric, positive semi-definite matrix, unless `x` is None."""
     if x is None:
         return
@@ -101,12 +114,12 @@ def check_covariance(checks: Checks, name: str, x: Any, size: int, axis: str) ->
     _require(checks, name, x, _is_semi_definite, fault)
 
 
-def check_aim(checks: Checks, name: str, x: Any, size: int, axis: str) -> None:
+def check_aim(checks: Checks, name: str, x: Table, size: int, axis: str) -> None:
     """Requires an ideal's covariance, whose variances may be infinite but never 0."""
     check_shape(name, x, (size, size), meaning=f"a covariance [{axis}, {axis}]")
 
-    def is_allowed(a: Any) -> Any:
-        return (abs(a) < np.inf) | (a == np.inf) & _identity(a)
+    def is_allowed(a: _Stack) -> _Stack:
+        return (a > -np.inf) & ((a < np.inf) | _identity(a))
 
     checks.entries(name, x, is_allowed, "be finite, or an infinite variance")
     _require(checks, name, x, lambda a: _is_symmetric(_minded(a)), "is not symmetric{}.")
@@ -115,13 +128,15 @@ def check_aim(checks: Checks, name: str, x: Any, size: int, axis: str) -> None:
     check_rank(checks, name, x)
 
 
-def check_rank(checks: Checks, name: str, x: Any) -> None:
+def check_rank(checks: Checks, name: str, x: Table) -> None:
     """Refuses a covariance that only float32 makes singular, since costs depend on its rank."""
     fault = "is so nearly singular{} that float32 cannot hold its least variance. Use float64."
     _require(checks, name, x, lambda a: _keeps_its_rank(_minded(a)), fault)
 
 
-def _require(checks: Checks, name: str, x: Any, test: Callable[[Any], Any], fault: str) -> None:
+def _require(
+    checks: Checks, name: str, x: Table, test: Callable[[_Stack], _Stack], fault: str
+) -> None:
     def complain(index: tuple[int, ...]) -> str:
         return f"{name} {fault.format(f' at step {index[0]}' if is_varying(x) else '')}"
 
@@ -130,39 +145,39 @@ def _require(checks: Checks, name: str, x: Any, test: Callable[[Any], Any], faul
     )
 
 
-def _library(x: Any) -> Any:
+def _library(x: _Stack) -> ModuleType:
     return jnp if isinstance(x, jax.Array) else np
 
 
-def _identity(x: Any) -> np.ndarray:
+def _identity(x: _Stack) -> np.ndarray:
     return np.broadcast_to(np.eye(x.shape[-1], dtype=bool), x.shape)
 
 
-def _minded(x: Any) -> Any:
+def _minded(x: _Stack) -> _Stack:
     """An ideal's covariance, with the identity in the place of what is left to the fate."""
     kept = x.diagonal(0, -2, -1) != np.inf
     return _library(x).where(kept[..., None] & kept[..., None, :], x, _identity(x))
 
 
-def _scales(x: Any) -> Any:
-    deviations = abs(x.diagonal(0, -2, -1)) ** 0.5
+def _scales(x: _Stack) -> _Stack:
+    deviations = _library(x).abs(x.diagonal(0, -2, -1)) ** 0.5
     return deviations[..., None] * deviations[..., None, :]
 
 
-def _correlations(x: Any) -> Any:
+def _correlations(x: _Stack) -> _Stack:
     return x / _library(x).where(_scales(x) > 0, _scales(x), 1)
 
 
-def _is_symmetric(x: Any) -> Any:
-    return (abs(x - x.swapaxes(-2, -1)) <= _SLACK * _scales(x)).all((-2, -1))
+def _is_symmetric(x: _Stack) -> _Stack:
+    return (_library(x).abs(x - x.swapaxes(-2, -1)) <= _SLACK * _scales(x)).all((-2, -1))
 
 
-def _is_semi_definite(x: Any) -> Any:
+def _is_semi_definite(x: _Stack) -> _Stack:
     lifted = _library(x).where(_identity(x), _correlations(x) + _SLACK, _correlations(x))
     return _is_definite(lifted) & ((_scales(x) > 0) | (x == 0)).all((-2, -1))
 
 
-def _is_definite(x: Any) -> Any:
+def _is_definite(x: _Stack) -> _Stack:
     if isinstance(x, jax.Array):
         return (jax.vmap(is_definite) if x.ndim > 2 else is_definite)(x.astype(float_dtype(x)))
     correlations = _correlations(x)
@@ -170,7 +185,7 @@ def _is_definite(x: Any) -> Any:
     return np.linalg.eigvalsh(correlations.astype(float))[..., 0] > rounding
 
 
-def _keeps_its_rank(x: Any) -> Any:
+def _keeps_its_rank(x: _Stack) -> _Stack:
     """Whether no direction's variance is clear in the numbers given, but rounding in JAX's."""
     if isinstance(x, jax.Array):
         return jnp.array(True)

@@ -1,18 +1,17 @@
 """Working out why a concrete design failed, in NumPy's float64."""
 
-from typing import Any
-
 import numpy as np
 
 from dfpd_jax.core.options import Options
 from dfpd_jax.linear.models import Model
+from dfpd_jax.linear.plans import Plan
 
 # A repeated eigenvalue is known to about this, even in float64.
 _FINEST = 1e-7
 _ALLOW = " Pass allow_unstable=True to get the rule all the same."
 
 
-def why_unsolved(model: Model, options: Options, dtype: Any) -> str:
+def why_unsolved(model: Model, options: Options, dtype: np.dtype) -> str:
     """Why there is no plan for a valid model in which nothing varies."""
     gamma, limits = float(options.gamma), np.finfo(dtype)
     if cause := _out_of_reach(model, dtype, gamma**0.5):
@@ -26,16 +25,17 @@ def why_unsolved(model: Model, options: Options, dtype: Any) -> str:
     )
 
 
-def overflowed(dtype: Any) -> str:
+def overflowed(dtype: np.dtype) -> str:
     """Why a finite horizon has no plan."""
     return f"The values exceed the range of {np.dtype(dtype)}."
 
 
-def why_unstable(model: Model, options: Options, plan: Any) -> str:
+def why_unstable(model: Model, options: Options, plan: Plan) -> str:
     """Why a stationary plan does not stabilise its model."""
     dtype = plan.feedback.dtype
     if cause := _out_of_reach(model, dtype, 1.0):
         return cause + _ALLOW * (float(options.gamma) < 1)
+    assert plan.value is not None  # Only a bare feedback has none.
     A, B, curvature = (np.asarray(x, float) for x in (model.A, model.B, plan.value.curvature))
     weight, gamma = float(options.weight), float(options.gamma)
     feedback = weight * np.asarray(plan.feedback) + (1 - weight) * np.asarray(plan.free_feedback)
@@ -59,7 +59,7 @@ def why_unstable(model: Model, options: Options, plan: Any) -> str:
     return f"The stationary rule does not stabilise the design model: {cause}.{_ALLOW}"
 
 
-def _out_of_reach(model: Model, dtype: Any, discount: float) -> str:
+def _out_of_reach(model: Model, dtype: np.dtype, discount: float) -> str:
     """Names a mode that no input moves and that `discount` does not tame, or else is empty."""
     rounding = max(_FINEST, 16 * float(np.finfo(dtype).eps))
     own, B = np.asarray(model.A, float) - np.eye(model.order), np.asarray(model.B, float)

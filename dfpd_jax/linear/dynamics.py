@@ -1,26 +1,28 @@
 """A linear problem in motion: drawing its steps, measuring them, and their exact expectation."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Index, Table
 from dfpd_jax.core.checks import check_index, nan_unless
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, normal
 from dfpd_jax.core.varying import at_time, tabulate
+from dfpd_jax.linear.aims import Costs
+from dfpd_jax.linear.arrays import as_state
 from dfpd_jax.linear.ideals import Ideal
 from dfpd_jax.linear.models import Model
-from dfpd_jax.linear.plans import Plan, Rule, as_state, in_time
+from dfpd_jax.linear.plans import Plan, Rule, in_time
 from dfpd_jax.linear.rounding import square_root
-from dfpd_jax.linear.stages import Costs
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.sums import each_step, time_average
 from dfpd_jax.xla.matrices import diagonal, outer, product, symmetric
 from dfpd_jax.xla.operations import dot
 from dfpd_jax.xla.widening import in_float64
 
-Measures = dict[str, Array]
+type Measures = dict[str, Array]
+# A state's mean `[N]` and covariance `[N, N]`.
+type Moments = tuple[Array, Array]
 
 
 def full_feedbacks(model: Model, rule: Rule) -> list[Array]:
@@ -46,7 +48,7 @@ class Instant:
     state_target: Array
     action_target: Array
 
-    def measures(self, state: Array, action: Array, next_state: Array) -> dict[str, Array]:
+    def measures(self, state: Array, action: Array, next_state: Array) -> Measures:
         """The measures of one transition."""
         pair = jnp.concatenate([jnp.ones(1, state.dtype), state - self.state_target, action])
         stage_cost = self.costs.least + (dot(self.costs.model_error, pair) ** 2).sum() / 2
@@ -61,7 +63,7 @@ class Instant:
             "action_square": (action - self.action_target) ** 2,
         }
 
-    def advance(self, rule: Rule, mean: Array, covariance: Array) -> tuple[Any, Measures]:
+    def advance(self, rule: Rule, mean: Array, covariance: Array) -> tuple[Moments, Measures]:
         """The next state's mean and covariance, and the step's expected measures."""
         model, weight = self.model, rule.weight
         law = rule.law(mean[: model.size.states])
@@ -113,7 +115,7 @@ class World:
     instant: Instant
     start: Array
     start_covariance: Array | None
-    valid: Any
+    valid: Flag
     steps: int = static()
 
     def reset(self, key: Array) -> Array:
@@ -124,7 +126,7 @@ class World:
         shock = normal(as_key(key), len(start), start.dtype)
         return start + dot(square_root(self.start_covariance), shock)
 
-    def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
+    def step(self, key: Array, t: Index, state: Table, action: Table) -> tuple[Array, bool]:
         """Draws the next state, which is NaN for invalid traced input. No episode ever ends."""
         check_index("t", t, self.steps)
         now, dtype = at_time(self.instant, t), self.start.dtype
@@ -132,7 +134,7 @@ class World:
         next_state = now.model.mean(*self._pair(state, action)) + shock
         return nan_unless(next_state, self.valid & in_time(t, self.steps)), False
 
-    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
+    def measure(self, t: Index, state: Table, decision: Decision, next_state: Table) -> Measures:
         """One step's measures."""
         next_state = as_state("next_state", next_state, len(self.start))
         measures = at_time(self.instant, t).measures(
@@ -146,7 +148,7 @@ class World:
             _expectation((self, plan), per_step=per_step), self.valid & plan.converged
         )
 
-    def _pair(self, state: Any, action: Any) -> tuple[Array, Array]:
+    def _pair(self, state: Table, action: Table) -> tuple[Array, Array]:
         inputs, dtype = self.instant.model.size.inputs, self.start.dtype
         return (
             as_state("state", state, len(self.start)).astype(dtype),
@@ -160,7 +162,7 @@ def _expectation(pair: tuple[World, Plan], *, per_step: bool) -> Measures:
     def carry_forward(pair: tuple[World, Plan]) -> Measures:
         world, plan = pair
 
-        def step(moments: Any, t: Array) -> Any:
+        def step(moments: Moments, t: Array) -> tuple[Moments, Measures]:
             return at_time(world.instant, t).advance(plan.rule_at(t), *moments)
 
         mean = world.start.astype(jnp.result_type(world.start, plan.feedback))
@@ -175,7 +177,7 @@ def _expectation(pair: tuple[World, Plan], *, per_step: bool) -> Measures:
 def build_instant(model: Model, ideal: Ideal) -> Instant:
     """Works out what the steps share, at every step if the model or the ideal varies."""
 
-    def at(model: Model, ideal: Ideal) -> tuple[Any, ...]:
+    def at(model: Model, ideal: Ideal) -> tuple[Array, Costs, Array, Array]:
         state_target, action_target = ideal.targets()
         origin = jnp.pad(state_target, (0, model.hidden))
         return square_root(model.noise), ideal.costs(model, origin), origin, action_target

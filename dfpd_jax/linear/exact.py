@@ -1,39 +1,25 @@
-"""Scoring a linear plan, and testing its stability, without sampling."""
-
-from typing import Any
+"""Scoring a linear plan without sampling."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
 
-from dfpd_jax.core.checks import Checks, nan_unless, raise_unless
-from dfpd_jax.core.memory import require_memory
-from dfpd_jax.core.records import cast
+from dfpd_jax.aliases import Table
+from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.varying import durations
-from dfpd_jax.linear.dynamics import Instant, Measures, full_feedbacks
-from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, spectral_radius, spread, working_size
-from dfpd_jax.linear.models import Model, require_model
-from dfpd_jax.linear.plans import Plan, Rule
-from dfpd_jax.linear.problems import Blinkered, Problem, fitted
+from dfpd_jax.linear.dynamics import Measures
+from dfpd_jax.linear.long_run import long_run_measures
+from dfpd_jax.linear.lyapunov import working_size
+from dfpd_jax.linear.plans import Plan, require_sound
+from dfpd_jax.linear.problems import Problem, exact_plan
 from dfpd_jax.loop.exact import exact_score
-from dfpd_jax.loop.scores import Score, build_score, free_of_nan
+from dfpd_jax.loop.scores import Score, build_score
 from dfpd_jax.xla.batching import batched_well
-from dfpd_jax.xla.elimination import solve_linear
-from dfpd_jax.xla.matrices import outer, product
-from dfpd_jax.xla.tracing import differentiated_as, float_dtype, is_traced
-from dfpd_jax.xla.widening import in_float64
-
-# The map of second moments, its factors, and the eigenvalue routine's copy.
-_MATRICES_HELD = 6
-_STEPS_FOR_SCALE = 2.0**20
+from dfpd_jax.xla.tracing import differentiated_as, is_traced
 
 
 @exact_score.register
-def _exact_score(problem: Problem, plan: Any, long_run: bool) -> Score:
-    plan = problem.admit(plan)
-    plan = plan.agent if isinstance(plan, Blinkered) else plan
-    if not isinstance(plan, Plan) or plan.excess is not None or type(problem) is not Problem:
+def _exact_score(problem: Problem, agent: Plan | Table, long_run: bool) -> Score:
+    if (plan := exact_plan(problem, problem.admit(agent))) is None:
         raise ValueError(
             "evaluate_exact needs a problem from dfpd.linear.problem(), and a feedback or a plan "
             'with pointer="fixed". Score anything else with dfpd.evaluate.'
@@ -44,7 +30,7 @@ def _exact_score(problem: Problem, plan: Any, long_run: bool) -> Score:
     if is_traced(score.converged) or score.converged:
         return score
     problem.check(Checks())
-    _require_plan(plan)
+    require_sound(plan)
     if long_run:
         raise ValueError("The loop is not mean-square stable, so it has no long run.")
     raise ValueError(
@@ -53,96 +39,14 @@ def _exact_score(problem: Problem, plan: Any, long_run: bool) -> Score:
     )
 
 
-def _require_plan(plan: Plan) -> None:
-    raise_unless(plan.converged & free_of_nan(plan), "The plan holds NaN, since its design failed.")
-
-
 @jax.jit(static_argnums=2)
 def _score(problem: Problem, plan: Plan, long_run: bool) -> Score:
-    function: Any = _long_run if long_run else Problem.expectation
+    function = long_run_measures if long_run else _mean_measures
     width = working_size(problem.true_model.order, problem.size.inputs)
     means = differentiated_as(batched_well(function, width), function)(problem, plan)
     errors = jax.tree.map(jnp.zeros_like, means)
     return build_score(means, errors, plan.converged, problem.axes, None)
 
 
-def _long_run(problem: Problem, plan: Plan) -> Measures:
-    world = problem.world()
-    dtype = jnp.result_type(world.start, plan.feedback)
-    measures, stable = _stationary(cast((world.instant, plan.rule_at(0)), dtype))
-    return nan_unless(measures, world.valid & stable)
-
-
-@in_float64
-def _stationary(pair: tuple[Instant, Rule]) -> tuple[Measures, Array]:
-    """The measures under the stationary moments. A step is affine in each, given the mean."""
-    now, rule = pair
-    loop, units = _balanced_loop(now.model, rule, rule.weight)
-    origin, certain, scales = now.state_target, jnp.zeros_like(now.model.A), outer(units, units)
-    (moved, _), _ = now.advance(rule, origin, certain)
-    mean = (
-        origin + solve_linear(loop.mean_change, (origin - moved) / units, pivoting=True)[0] * units
-    )
-    (_, source), _ = now.advance(rule, mean, certain)
-    _, measures = now.advance(rule, mean, settle(loop, source / scales) * scales)
-    return measures, is_stable(loop)
-
-
-def _balanced_loop(model: Model, rule: Rule, weight: Array) -> tuple[Jumps, Array]:
-    """The closed loop, in the units of the deviations that it builds up, and those units."""
-    soft, free = (product(model.B, x) for x in full_feedbacks(model, rule))
-    loop = Jumps.of(weight, soft, free, model.A)
-    shocks = model.noise + product(model.B, rule.covariance, model.B.T)
-    variances, *_ = spread(*jax.lax.stop_gradient((loop.mean, shocks)), _STEPS_FOR_SCALE)
-    units = jnp.sqrt(jnp.where((variances > 0) & (variances < np.inf), variances, 1))
-    return loop.in_units(units), units
-
-
-def stability(model: Model, plan: Any) -> Array:
-    """The factor by which a loop's second moments grow at each step. Below 1, it is stable.
-
-    This is the spectral radius of `sum_b q_b kron(M_b, M_b)`, where `M_b` is the closed loop under
-    pointer `b`, which has the probability `q_b`. Far from its target, an approximate pointer with a
-    weight below 1 is nearly always 0, so then the result is that of the free rule alone.
-
-    Args:
-        model: The system to close the loop on, in which nothing varies.
-        plan: A stationary plan, or a bare feedback `[U, X]`.
-
-    Returns:
-        A scalar, which has a first derivative. Under tracing, invalid input makes it NaN.
-
-    Raises:
-        ValueError: If the plan does not fit the model, or either varies with time.
-
-    Example:
-        >>> print(f"{dfpd.linear.stability(dfpd.linear.model(1.0, 1.0, noise=1.0), [[-0.5]]):.2f}")
-        0.25
-    """
-    require_model("model", model, may_hide=True)
-    plan = fitted(plan, model)
-    if not isinstance(plan, Plan) or plan.horizon or durations(model=model):
-        raise ValueError(
-            "stability needs a stationary plan or a feedback, and a model that does not vary."
-        )
-    require_memory(
-        _MATRICES_HELD * (model.order * (model.order + 1) // 2) ** 2 * np.dtype(float).itemsize,
-        f"The test of stability for {model.order} states",
-        "dfpd.evaluate_exact(..., long_run=True) fails for an unstable loop, and needs far less.",
-    )
-    radius = _radius(model, plan)
-    if not is_traced(radius) and jnp.isnan(radius):
-        model.check(Checks(), model.size)
-        _require_plan(plan)
-        raise ValueError(f"The loop grows by more than {radius.dtype} can hold in one step.")
-    return radius
-
-
-@jax.jit
-def _radius(model: Model, plan: Plan) -> Array:
-    model, rule = cast((model, plan.rule_at(0)), float_dtype((model, plan)))
-    checks = Checks(traced=True)
-    model.check(checks, model.size)
-    weight = rule.weight if rule.excess is None else jnp.floor(rule.weight)
-    radius = in_float64(lambda x: spectral_radius(_balanced_loop(*x)[0].matrix()))
-    return nan_unless(radius((model, rule, weight)), checks.passed & plan.converged)
+def _mean_measures(problem: Problem, plan: Plan) -> Measures:
+    return problem.world().expectation(plan, per_step=False)

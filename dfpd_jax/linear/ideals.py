@@ -1,18 +1,15 @@
 """The ideal: how we would like a linear loop to behave."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record
 from dfpd_jax.linear.aims import Aims
-from dfpd_jax.linear.arrays import (
-    as_array,
-    as_covariance,
-)
+from dfpd_jax.linear.arrays import as_array, as_covariance
 from dfpd_jax.linear.replanning import Replanner
 
 
@@ -24,20 +21,20 @@ class Ideal(Aims):
         """What an adaptive agent plans with."""
         return Replanner(ideal=self, options=options)
 
-    def blank_step(self, dtype: Any) -> tuple[Array, Array]:
+    def blank_step(self, dtype: DTypeLike) -> tuple[Array, Array]:
         """A state and an action, to hold their places in an agent's memory."""
         return jnp.zeros(self.size.states, dtype), jnp.zeros(self.size.inputs, dtype)
 
 
 def ideal(
     *,
-    state_covariance: Any,
-    action_covariance: Any,
-    state_target: Any = None,
-    action_target: Any = None,
-    A: Any = None,
-    B: Any = None,
-    feedback: Any = None,
+    state_covariance: Table,
+    action_covariance: Table,
+    state_target: Table = None,
+    action_target: Table = None,
+    A: Table = None,
+    B: Table = None,
+    feedback: Table = None,
 ) -> Ideal:
     """Builds the aims of a linear design. Any array may be `varying`, and the optional ones are 0.
 
@@ -79,7 +76,7 @@ def ideal(
     return result
 
 
-def require_ideal(x: Any) -> None:
+def require_ideal(x: object) -> None:
     """Refuses anything but a linear ideal."""
     if not isinstance(x, Ideal):
         raise ValueError(

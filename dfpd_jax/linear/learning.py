@@ -12,7 +12,6 @@ come first, and a density is that of those states alone.
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +19,13 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 
+from dfpd_jax.aliases import Flag, Numeric, Table
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
 from dfpd_jax.core.records import as_numbers, cast, record
 from dfpd_jax.core.varying import at_time, durations
-from dfpd_jax.linear.arrays import Size
+from dfpd_jax.linear.aims import Aims
+from dfpd_jax.linear.arrays import Size, as_state
 from dfpd_jax.linear.models import Model, require_model
-from dfpd_jax.linear.plans import as_state
 from dfpd_jax.linear.rounding import independent, square_root, stepped
 from dfpd_jax.xla.elimination import solve_upper
 from dfpd_jax.xla.matrices import Mark, by_columns, diagonal, entry_at, outer, product, row_at
@@ -63,16 +63,16 @@ class Regression:
     """A learner of linear models. Build it with `regression`, which describes the fields."""
 
     prior: Model
-    precision: Any
-    noise_count: Any
-    forgetting: Any
+    precision: Table
+    noise_count: Table
+    forgetting: Table
 
     @property
     def size(self) -> Size:
         """The numbers of states and inputs."""
         return self.prior.size
 
-    def check(self, checks: Checks, size: Any) -> None:
+    def check(self, checks: Checks, size: object) -> None:
         """Checks the values, and the shapes against the ideal's `size`."""
         if not isinstance(size, Size):
             raise ValueError("A regression learner needs an ideal from dfpd.linear.ideal().")
@@ -88,17 +88,17 @@ class Regression:
             checks.positive(name, getattr(self, name))
         checks.unit("forgetting", self.forgetting)
 
-    def init(self, ideal: Any = None) -> Belief:
+    def init(self, ideal: Aims | None = None) -> Belief:
         """The belief before any data."""
         checks = Checks(traced=True)
         self.check(checks, self.size if ideal is None else ideal.size)
         return _first_belief(cast(self, float_dtype((self, ideal))), checks.passed)
 
-    def update(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Belief:
-        """Learns from one transition, and then forgets."""
+    def update(self, belief: Belief, state: Table, action: Table, next_state: Table) -> Belief:
+        """Learns from one transition, `[X]`, `[U]` and `[X]`, and then forgets."""
         return _update(self, belief, *self._transition(state, action, next_state))
 
-    def with_forgetting(self, forgetting: Any) -> Regression:
+    def with_forgetting(self, forgetting: Table) -> Regression:
         """The same learner with another forgetting factor."""
         return dataclasses.replace(self, forgetting=forgetting)
 
@@ -106,11 +106,13 @@ class Regression:
         """The posterior means of the coefficients and of the noise's covariance."""
         return _model(self.prior, belief)
 
-    def log_predictive(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Array:
+    def log_predictive(
+        self, belief: Belief, state: Table, action: Table, next_state: Table
+    ) -> Array:
         """The log density, a Student's t, that the belief gives to a transition not yet learnt."""
         return _log_predictive(self.prior, belief, *self._transition(state, action, next_state))
 
-    def _transition(self, state: Any, action: Any, next_state: Any) -> tuple[Array, ...]:
+    def _transition(self, state: Table, action: Table, next_state: Table) -> tuple[Array, ...]:
         states, inputs = self.size
         return (
             as_state("state", state, states),
@@ -120,7 +122,7 @@ class Regression:
 
 
 @jax.jit
-def _first_belief(learner: Regression, valid: Any) -> Belief:
+def _first_belief(learner: Regression, valid: Flag) -> Belief:
     precision = jnp.broadcast_to(learner.precision, sum(learner.size) + 1)
     noise, noisy = learner.prior.noise, independent(learner.prior.noise)
     places = jnp.where(noisy, jnp.cumsum(noisy), noisy.sum() + jnp.cumsum(~noisy)) - 1
@@ -224,7 +226,7 @@ def _log_gamma_ratio(x: Array) -> Array:
 
 
 def regression(
-    prior: Model, *, precision: Any = 1.0, noise_count: Any = 1.0, forgetting: Any = 1.0
+    prior: Model, *, precision: Table = 1.0, noise_count: Numeric = 1.0, forgetting: Table = 1.0
 ) -> Regression:
     """Builds a learner of A, B, the offset and the noise, which forgets toward its prior.
 

@@ -9,7 +9,7 @@ what is held, and L(X) - X is worked out from it without subtracting X.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
+from dfpd_jax.aliases import Numeric
 from dfpd_jax.core.records import record
 from dfpd_jax.xla.batching import MAX_WIDTH
 from dfpd_jax.xla.elimination import is_definite, one_at_a_time, solve_linear
@@ -47,10 +48,10 @@ class Jumps:
 
     weight: Array
     changes: tuple[Array, ...]
-    leak: Any = 0.0
+    leak: Array | float = 0.0
 
     @classmethod
-    def of(cls, weight: Array, soft: Array, free: Array, A: Any = 0.0) -> Jumps:
+    def of(cls, weight: Array, soft: Array, free: Array, A: Array | float = 0.0) -> Jumps:
         """The loop that follows `A + soft` with probability `weight`, and otherwise `A + free`."""
         own = A - jnp.eye(len(soft), dtype=soft.dtype)
         return cls(weight=weight, changes=(own + soft, own + free))
@@ -75,7 +76,7 @@ class Jumps:
         """The map that takes a quadratic value one step back."""
         return dataclasses.replace(self, changes=tuple(x.T for x in self.changes))
 
-    def discounted(self, leak: Any) -> Jumps:
+    def discounted(self, leak: Array | float) -> Jumps:
         """This map times `1 - leak`."""
         return dataclasses.replace(self, leak=self.leak + (1 - self.leak) * leak)
 
@@ -89,7 +90,7 @@ class Jumps:
         identity = np.eye(len(self.changes[0]), dtype=self.changes[0].dtype)
         i, j = np.triu_indices(len(identity))
 
-        def pair(x: Any, y: Any) -> Array:
+        def pair(x: Array | np.ndarray, y: Array) -> Array:
             left, right = x[i], y[j]
             return left[:, i] * right[:, j] + jnp.where((i != j)[None], left[:, j] * right[:, i], 0)
 
@@ -99,6 +100,29 @@ class Jumps:
     def _average(self, function: Callable[[Array], Array]) -> Array:
         soft, free = map(function, self.changes)
         return self.weight * soft + (1 - self.weight) * free
+
+
+class _Series(NamedTuple):
+    """The `total` of the first `steps` terms of `M^k source M'^k`, and the next `power` of M."""
+
+    total: Array
+    power: Array
+    steps: Array
+
+    def doubled(self) -> _Series:
+        """The series with twice the terms."""
+        total, power, steps = self
+        return _Series(total + product(power, total, power.T), product(power, power), 2 * steps)
+
+
+class _Search(NamedTuple):
+    """Where conjugate residuals stand, with the last few `steps` and their `images` under I - L."""
+
+    solution: Array
+    residual: Array
+    steps: Array
+    images: Array
+    rounds: Array | int
 
 
 def moment_change(change: Array, moments: Array) -> Array:
@@ -121,7 +145,7 @@ def settle(loop: Jumps, source: Array) -> Array:
     return symmetric(solution)
 
 
-def settle_within(loop: Jumps, source: Array, tolerance: Any) -> Array:
+def settle_within(loop: Jumps, source: Array, tolerance: Numeric) -> Array:
     """`settle` without derivatives. A large loop may leave a residual of norm `tolerance`."""
     size, source = len(source), symmetric(source)
     if size > _MOST_DIRECT:
@@ -152,55 +176,50 @@ def spread(matrix: Array, source: Array, most_steps: float | Array) -> tuple[Arr
     """
     size, eps = len(matrix), jnp.finfo(matrix.dtype).eps
 
-    def going(carry: Any) -> Array:
-        total, power, steps = carry
+    def going(series: _Series) -> Array:
+        total, power, steps = series
         growth = abs(diagonal(power).sum()) / (2 * size)
         undecided = (growth <= 1) & ((power**2).sum() > _NEGLECTED) & (steps < most_steps)
         return undecided | (steps < size) & (diagonal(total) == 0).any() & (growth * eps < 1)
 
-    total, power, steps = lax.while_loop(going, _double, (source, matrix, jnp.float32(1)))
+    first = _Series(source, matrix, jnp.float32(1))
+    total, power, steps = lax.while_loop(going, _Series.doubled, first)
     return diagonal(total), steps, abs(diagonal(power).sum()) > 2 * size
-
-
-def _double(carry: Any) -> Any:
-    """Doubles the terms of the series of `M^k source M'^k`."""
-    total, power, steps = carry
-    return total + product(power, total, power.T), product(power, power), 2 * steps
 
 
 def _settle_one(matrix: Array, source: Array) -> Array:
     """Roughly solves `X = matrix X matrix' + source`, doubling its series' terms at each step."""
 
-    def going(carry: Any) -> Array:
-        size = (carry[1] ** 2).sum()
-        return (size > _NEGLECTED) & (size < np.inf) & (carry[2] < _MOST_TERMS)
+    def going(series: _Series) -> Array:
+        size = (series.power**2).sum()
+        return (size > _NEGLECTED) & (size < np.inf) & (series.steps < _MOST_TERMS)
 
-    return lax.while_loop(going, _double, (source, matrix, jnp.float32(1)))[0]
+    return lax.while_loop(going, _Series.doubled, _Series(source, matrix, jnp.float32(1))).total
 
 
-def _search(loop: Jumps, source: Array, tolerance: Any) -> Array:
+def _search(loop: Jumps, source: Array, tolerance: Numeric) -> Array:
     """Conjugate residuals, preconditioned by the mean loop, which is the loop at weight 1."""
     mean = loop.mean
     goal = jnp.maximum(tolerance, 4 * jnp.finfo(source.dtype).eps * jnp.linalg.norm(source))
 
-    def search(carry: Any) -> Any:
-        solution, residual, steps, images, count = carry
+    def search(last: _Search) -> _Search:
+        solution, residual, steps, images, rounds = last
         step = symmetric(_settle_one(mean, residual))
         image = -symmetric(loop.change(step))
         overlaps = (images * image[None]).sum((1, 2), keepdims=True)
         step, image = step - (overlaps * steps).sum(0), image - (overlaps * images).sum(0)
         length = jnp.linalg.norm(image)
-        step, image, slot = step / length, image / length, count % _REMEMBERED
+        step, image, slot = step / length, image / length, rounds % _REMEMBERED
         along = (residual * image).sum()
         memory = steps.at[slot].set(step), images.at[slot].set(image)
-        return solution + along * step, residual - along * image, *memory, count + 1
+        return _Search(solution + along * step, residual - along * image, *memory, rounds + 1)
 
-    def going(carry: Any) -> Array:
-        return (jnp.linalg.norm(carry[1]) > goal) & (carry[4] < _MOST_SEARCHES)
+    def going(last: _Search) -> Array:
+        return (jnp.linalg.norm(last.residual) > goal) & (last.rounds < _MOST_SEARCHES)
 
     empty = jnp.zeros((_REMEMBERED, *source.shape), source.dtype)
-    solution, residual, *_ = lax.while_loop(going, search, (empty[0], source, empty, empty, 0))
-    return jnp.where(jnp.linalg.norm(residual) <= goal, solution, np.nan)
+    last = lax.while_loop(going, search, _Search(empty[0], source, empty, empty, 0))
+    return jnp.where(jnp.linalg.norm(last.residual) <= goal, last.solution, np.nan)
 
 
 @jax.custom_jvp
@@ -212,7 +231,7 @@ def spectral_radius(matrix: Array) -> Array:
 
 
 @spectral_radius.defjvp
-def _spectral_radius_jvp(primals: Any, tangents: Any) -> Any:
+def _spectral_radius_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     radius = spectral_radius(*primals)
     refusal = "The mean-square radius has only a first derivative."
     slope = not_differentiable(one_at_a_time(_radius_slope), refusal)(*primals, radius)

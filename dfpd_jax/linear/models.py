@@ -1,11 +1,12 @@
 """Linear-Gaussian systems: x' = A x + B u + offset + N(0, noise)."""
 
 import numbers
-from typing import Any
+from typing import Protocol
 
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.varying import common_duration, step_shape
@@ -21,14 +22,22 @@ from dfpd_jax.linear.arrays import (
 from dfpd_jax.xla.operations import dot
 
 
+class _StateSpace(Protocol):
+    """A system from SciPy or python-control."""
+
+    A: Table
+    B: Table
+    dt: float | None
+
+
 @record
 class Model:
     """How a linear system moves. Build it with `model`, which describes the fields."""
 
-    A: Any
-    B: Any
-    offset: Any
-    noise: Any
+    A: Table
+    B: Table
+    offset: Table
+    noise: Table
     hidden: int = static(default=0)
 
     @property
@@ -54,7 +63,7 @@ class Model:
             raise ValueError(f"The ideal is for {size}, but {name} has {self.size}.")
 
     def mean(self, state: Array, action: Array) -> Array:
-        """`[X]`, the mean of the next state, for a model in which nothing varies."""
+        """`[X]`, the next state's mean after `state`, `[X]`, and `action`, `[U]`, at one step."""
         moved = dot(self.A, state) + dot(self.B, action)
         return moved if self.offset is None else moved + self.offset
 
@@ -64,7 +73,9 @@ class Model:
         return moved if self.offset is None else moved + self.offset
 
 
-def model(A: Any, B: Any = None, *, noise: Any, offset: Any = None, hidden: int = 0) -> Model:
+def model(
+    A: Table | _StateSpace, B: Table = None, *, noise: Table, offset: Table = None, hidden: int = 0
+) -> Model:
     """Builds the system `x' = A @ x + B @ u + offset + N(0, noise)`. Any array may be `varying`.
 
     Args:
@@ -107,7 +118,7 @@ def model(A: Any, B: Any = None, *, noise: Any, offset: Any = None, hidden: int 
     return result
 
 
-def _matrices(system: Any) -> tuple[Any, Any]:
+def _matrices(system: _StateSpace) -> tuple[Table, Table]:
     if not all(hasattr(system, name) for name in ("A", "B", "dt")):
         raise ValueError(
             "model needs A and B, or one state-space object with the attributes A, B and dt, but "
@@ -121,7 +132,7 @@ def _matrices(system: Any) -> tuple[Any, Any]:
     return system.A, system.B
 
 
-def require_model(name: str, x: Any, *, may_hide: bool = False) -> None:
+def require_model(name: str, x: object, *, may_hide: bool = False) -> None:
     """Refuses anything but a linear model."""
     if not isinstance(x, Model):
         raise ValueError(

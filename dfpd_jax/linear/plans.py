@@ -2,19 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Index, Table
 from dfpd_jax.core import display
-from dfpd_jax.core.checks import Checks, check_index, nan_unless
-from dfpd_jax.core.records import as_numbers, record, static
+from dfpd_jax.core.checks import check_index, nan_unless, raise_unless
+from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, derive, normal, uniform
 from dfpd_jax.core.varying import Varying, at_time
-from dfpd_jax.linear.arrays import Size, check_array
+from dfpd_jax.linear.arrays import Size, as_state
 from dfpd_jax.linear.backup import Backup
 from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.rounding import square_root
@@ -47,7 +47,7 @@ class Quadratic:
         form = frame.unframed(form)
         return cls(curvature=form[1:, 1:], slope=form[1:, 0], level=form[0, 0] / 2, origin=origin)
 
-    def __call__(self, state: Any) -> Array:
+    def __call__(self, state: Table) -> Array:
         """The value in one `state`, `[X]`, after any leading axes of the fields."""
         state = as_state("state", state, self.origin.shape[-1])
         distance = jnp.broadcast_to(state, self.origin.shape) - self.origin
@@ -95,7 +95,7 @@ class Rule:
     weight: Array
     excess: Quadratic | None
 
-    def optimal_weight(self, state: Any) -> Array:
+    def optimal_weight(self, state: Table) -> Array:
         """The probability of pointer 1 in one `state`, `[X]`."""
         if self.excess is None:
             return self.weight
@@ -114,7 +114,7 @@ class Rule:
             free_action=dot(self.free_feedback, state) + self.free_offset,
         )
 
-    def decide(self, key: Array, state: Array, valid: Any) -> Decision:
+    def decide(self, key: Array, state: Array, valid: Flag) -> Decision:
         """Draws a pointer and an action."""
         law = self.law(state)
         valid &= free_of_nan(law)
@@ -193,7 +193,7 @@ class Plan(Rule):
             raise ValueError("This is a batch of plans. Use it inside jax.vmap, one at a time.")
         return Size(self.feedback.shape[-1], self.feedback.shape[-2])
 
-    def rule_at(self, t: Any) -> Rule:
+    def rule_at(self, t: Index) -> Rule:
         """The rule of step `t`."""
         rule = Rule(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Rule)})
         if self.horizon is None:
@@ -205,12 +205,17 @@ class Plan(Rule):
     def init(self) -> None:
         """A plan remembers nothing."""
 
-    def act(self, key: Array, memory: None, t: Any, state: Any) -> tuple[Decision, None]:
-        """Draws the action for step `t`. `decision.info` holds the pointer and its weight."""
+    def act(self, key: Array, memory: None, t: Index, state: Table) -> tuple[Decision, None]:
+        """Draws the action, `[U]`, for step `t` in a `state`, `[X]`.
+
+        `decision.info` holds the pointer and its weight.
+        """
         state = as_state("state", state, self.size.states)
         return _decide(self.rule_at(t), as_key(key), state, self.converged), memory
 
-    def update(self, memory: None, state: Any, action: Any, next_state: Any, done: Any) -> None:
+    def update(
+        self, memory: None, state: Table, action: Table, next_state: Table, done: Flag
+    ) -> None:
         """A plan learns nothing."""
 
 
@@ -235,13 +240,11 @@ def plan_of_feedback(feedback: Array) -> Plan:
     )
 
 
-def as_state(name: str, x: Any, length: int) -> Array:
-    """Checks one state or action, as far as it is concrete."""
-    x = as_numbers(name, x)
-    check_array(Checks(), name, x, (length,), "a vector")
-    return jnp.asarray(x)
+def require_sound(plan: Plan) -> None:
+    """Refuses a concrete plan whose design failed."""
+    raise_unless(plan.converged & free_of_nan(plan), "The plan holds NaN, since its design failed.")
 
 
-def in_time(t: Any, steps: int | None) -> Any:
+def in_time(t: Index, steps: int | None) -> Flag:
     """Whether `t` is one of the `steps`, if they are limited."""
     return steps is None or (t >= 0) & (t < steps)

@@ -1,24 +1,24 @@
 """A true linear system, the ideal that it is judged by, and the length of a run."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Index, PyTree, Table
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, as_labels, check_constant, check_count
 from dfpd_jax.core.records import as_numbers, cast, record, static
 from dfpd_jax.core.varying import check_durations, durations, is_varying, unwrap
 from dfpd_jax.linear.arrays import Size, as_array, as_covariance, check_array, check_covariance
-from dfpd_jax.linear.dynamics import World, build_instant
+from dfpd_jax.linear.dynamics import Measures, World, build_instant
 from dfpd_jax.linear.ideals import Ideal, require_ideal
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import Plan, plan_of_feedback
-from dfpd_jax.loop.protocols import Decision, require_methods
+from dfpd_jax.loop.protocols import Agent, Decision, require_methods
 from dfpd_jax.loop.spans import Axes
 from dfpd_jax.xla.tracing import float_dtype
 
@@ -27,18 +27,20 @@ from dfpd_jax.xla.tracing import float_dtype
 class Blinkered:
     """An agent that is shown only the first `seen` states."""
 
-    agent: Any
+    agent: Agent
     seen: int = static()
 
-    def init(self) -> Any:
+    def init(self) -> PyTree:
         """The agent's first memory."""
         return self.agent.init()
 
-    def act(self, key: Array, memory: Any, t: Any, state: Array) -> tuple[Decision, Any]:
+    def act(self, key: Array, memory: PyTree, t: Index, state: Array) -> tuple[Decision, PyTree]:
         """The agent's decision."""
         return self.agent.act(key, memory, t, state[: self.seen])
 
-    def update(self, memory: Any, state: Array, action: Any, next_state: Array, done: Any) -> Any:
+    def update(
+        self, memory: PyTree, state: Array, action: Array, next_state: Array, done: Flag
+    ) -> PyTree:
         """The agent's memory after a transition."""
         return self.agent.update(memory, state[: self.seen], action, next_state[: self.seen], done)
 
@@ -53,8 +55,8 @@ class Problem:
     true_model: Model
     design_model: Model | None
     ideal: Ideal
-    start: Any
-    start_covariance: Any
+    start: Table
+    start_covariance: Table
     steps: int = static()
     state_names: tuple[str, ...] | None = static()
     action_names: tuple[str, ...] | None = static()
@@ -99,7 +101,7 @@ class Problem:
             "action": self.action_names or range(self.size.inputs),
         }
         return tuple(
-            (f"{axis}_{kind}", ((axis, tuple[Any, ...](labels[axis])),))
+            (f"{axis}_{kind}", ((axis, tuple(labels[axis])),))
             for axis in labels
             for kind in ("mean", "square")
         )
@@ -115,7 +117,7 @@ class Problem:
         check_array(checks, "start", self.start, (order,), "[state]")
         check_covariance(checks, "start_covariance", self.start_covariance, order, "state")
 
-    def admit(self, agent: Any) -> Any:
+    def admit(self, agent: Agent | Table) -> Agent:
         """Checks that `agent` fits this problem. A bare feedback `[U, X]` becomes a plan."""
         agent = fitted(agent, self.true_model)
         if isinstance(agent, Plan) and agent.horizon not in (None, self.steps):
@@ -146,14 +148,13 @@ class Problem:
             steps=self.steps,
         )
 
-    def expectation(self, agent: Any) -> dict[str, Array] | None:
+    def expectation(self, agent: Agent) -> Measures | None:
         """The exact means of the measures for a plan with a fixed pointer, and otherwise None."""
         return self.expectation_by(None, agent)
 
-    def expectation_by(self, axis: str | None, agent: Any) -> dict[str, Array] | None:
+    def expectation_by(self, axis: str | None, agent: Agent) -> Measures | None:
         """The same at each "step", or for one "episode", which is a whole run."""
-        plan = agent.agent if isinstance(agent, Blinkered) else agent
-        if not isinstance(plan, Plan) or plan.excess is not None or type(self) is not Problem:
+        if (plan := exact_plan(self, agent)) is None:
             return None
         means = self.world().expectation(plan, per_step=axis == "step")
         if axis != "episode":
@@ -162,19 +163,30 @@ class Problem:
         return means | sums | {"length": jnp.full_like(means["cost"], self.steps)}
 
     def reset(self, key: Array) -> Array:
-        """Draws a first state."""
+        """Draws a first state, `[N]`."""
         return self.world().reset(key)
 
-    def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
-        """Draws the next state. No episode ever ends."""
+    def step(self, key: Array, t: Index, state: Table, action: Table) -> tuple[Array, bool]:
+        """Draws the next state, `[N]`, from a `state`, `[N]`, and an `action`, `[U]`.
+
+        No episode ever ends.
+        """
         return self.world().step(key, t, state, action)
 
-    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
+    def measure(self, t: Index, state: Table, decision: Decision, next_state: Table) -> Measures:
         """One step's contribution to each measure of a score."""
         return self.world().measure(t, state, decision, next_state)
 
 
-def fitted(agent: Any, model: Model) -> Any:
+def exact_plan(problem: Problem, agent: Agent) -> Plan | None:
+    """The plan behind an admitted agent, if its score in `problem` has a closed form."""
+    plan = agent.agent if isinstance(agent, Blinkered) else agent
+    if isinstance(plan, Plan) and plan.excess is None and type(problem) is Problem:
+        return plan
+    return None
+
+
+def fitted(agent: Agent | Table, model: Model) -> Agent:
     """Checks that `agent` fits `model`, and returns it. A bare feedback becomes a plan."""
     if isinstance(agent, jax.Array | np.ndarray | list | tuple):
         feedback = as_numbers("the feedback", agent)
@@ -192,11 +204,11 @@ def problem(
     true_model: Model,
     ideal: Ideal,
     steps: int,
-    start: Any = None,
-    start_covariance: Any = None,
+    start: Table = None,
+    start_covariance: Table = None,
     design_model: Model | None = None,
-    state_names: Any = None,
-    action_names: Any = None,
+    state_names: Iterable[object] | None = None,
+    action_names: Iterable[object] | None = None,
 ) -> Problem:
     """Builds a linear problem for agents to act in. `N` counts the hidden states too.
 
@@ -209,7 +221,7 @@ def problem(
         design_model: What a designer believes. By default the true model, unless that has hidden
             states.
         state_names: `N` labels for the states, which results and figures keep in this order.
-        action_names: Labels for the inputs.
+        action_names: `U` labels for the inputs.
 
     Returns:
         A problem for `simulate`, `evaluate` and `evaluate_exact`.

@@ -1,21 +1,23 @@
 """Planning afresh at each step, for the adaptive agent."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.core.checks import Checks, check_index, nan_unless
+from dfpd_jax.aliases import Index, Table
+from dfpd_jax.core.checks import Checks, check_choice, check_index, check_shape, nan_unless
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, record
 from dfpd_jax.core.varying import at_time, common_duration
 from dfpd_jax.linear.aims import Aims
-from dfpd_jax.linear.designs import check_options, recurse, settle_on
+from dfpd_jax.linear.arrays import Size, as_state
 from dfpd_jax.linear.diagnosis import why_unsolved
+from dfpd_jax.linear.finite import recurse
 from dfpd_jax.linear.models import Model, require_model
-from dfpd_jax.linear.plans import as_state, in_time
+from dfpd_jax.linear.plans import in_time
+from dfpd_jax.linear.stationary.fixed_point import fixed_point
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.xla.tracing import float_dtype, is_traced
 
@@ -27,10 +29,21 @@ class Replanner:
     ideal: Aims
     options: Options
 
-    def check(self, checks: Checks, size: Any) -> None:
+    def check(self, checks: Checks, size: Size | None) -> None:
         """Checks the ideal, which always shows its own size, and the options."""
         self.ideal.check(checks)
-        check_options(checks, self.options)
+        options = self.options
+        if options.pointer == "optimal":
+            raise ValueError(
+                'The optimal pointer has no closed form for a linear model. Use pointer="fixed", '
+                'or "approximate".'
+            )
+        if options.model_weight is not None or options.rule_weight is not None:
+            raise ValueError("A linear design has one weight, and no model_weight or rule_weight.")
+        check_choice("pointer", options.pointer, ("fixed", "approximate"))
+        check_choice("ties, for a linear model,", options.ties, ("soft",))
+        check_shape("weight", options.weight, (), meaning="a scalar for a linear model")
+        dataclasses.replace(options, pointer="fixed").check_options(checks)
 
     def init(self, model: Model) -> Array:
         """`[X, X]`, the curvature to start from. It is NaN if a traced setting is invalid."""
@@ -41,7 +54,7 @@ class Replanner:
         return nan_unless(jnp.zeros((size.states,) * 2, float_dtype((self, model))), checks.passed)
 
     def decide(
-        self, key: Array, start: Array, model: Model, t: Any, state: Any
+        self, key: Array, start: Array, model: Model, t: Index, state: Table
     ) -> tuple[Decision, Array]:
         """Plans on `model` and draws an action. Also returns what to start from next time.
 
@@ -69,7 +82,7 @@ def _replan(
         model, ideal, options = at_time((model, planner.ideal, planner.options), t)
         # With no weight every action ties exactly, which a value left from earlier would blur.
         warm = start * (options.weight > 0)
-        rule, value, (solved, firm, stable) = settle_on(model, ideal, options, warm)
+        rule, value, (solved, firm, stable) = fixed_point(model, ideal, options, warm)
         # An estimate may pass by a model with a mode out of reach, which need not end the run.
         info["stabilising"] = firm & stable
         curvature, valid = value.curvature, valid & solved

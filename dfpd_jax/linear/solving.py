@@ -1,22 +1,23 @@
 """Designing the optimal rule for a known linear model."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Numeric, Table
 from dfpd_jax.core.checks import Checks, nan_unless
 from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.records import cast
 from dfpd_jax.core.varying import check_durations, durations
-from dfpd_jax.linear.designs import check_options, recurse, settle_on
 from dfpd_jax.linear.diagnosis import overflowed, why_unsolved, why_unstable
+from dfpd_jax.linear.finite import recurse
 from dfpd_jax.linear.ideals import Ideal, require_ideal
 from dfpd_jax.linear.lyapunov import working_size
 from dfpd_jax.linear.models import Model, require_model
 from dfpd_jax.linear.plans import Plan, Quadratic, Rule
+from dfpd_jax.linear.stationary.fixed_point import fixed_point
 from dfpd_jax.xla.batching import batched_well
 from dfpd_jax.xla.tracing import differentiated_as, float_dtype, is_traced
 
@@ -25,12 +26,12 @@ def solve(
     model: Model,
     ideal: Ideal,
     *,
-    weight: Any = 1.0,
+    weight: Table = 1.0,
     horizon: int | None = None,
     pointer: str = "fixed",
-    temperature: Any = 1.0,
-    gamma: Any = 1.0,
-    tolerance: Any = 0.0,
+    temperature: Numeric = 1.0,
+    gamma: Numeric = 1.0,
+    tolerance: Numeric = 0.0,
     allow_unstable: bool = False,
 ) -> Plan:
     """Finds the linear-Gaussian rule whose closed loop is nearest to the ideal.
@@ -49,7 +50,8 @@ def solve(
         allow_unstable: Whether to return a stationary rule that does not stabilise `model`.
 
     Returns:
-        The plan. Under tracing, invalid values or a failure make it NaN and not `converged`.
+        The plan, whose `feedback` is `[U, X]`, or `[horizon, U, X]`. Under tracing, invalid values
+        or a failure make it NaN and not `converged`.
 
     Raises:
         ValueError: If a shape or a concrete value is wrong, or there is no stationary solution, or
@@ -80,14 +82,13 @@ def solve(
 
 
 def _check(checks: Checks, model: Model, ideal: Ideal, options: Options) -> None:
-    check_options(checks, options)
+    ideal.planner(options).check(checks, ideal.size)
     check_durations(options.horizon, "horizon", model=model, ideal=ideal, weight=options.weight)
-    ideal.check(checks)
     model.check(checks, ideal.size)
 
 
 @jax.jit
-def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: Any) -> Plan:
+def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: Flag) -> Plan:
     _check(Checks(), model, ideal, options)
     inputs = cast((model, ideal, options), float_dtype((model, ideal, options)))
 
@@ -117,7 +118,9 @@ def _solve(model: Model, ideal: Ideal, options: Options, allow_unstable: Any) ->
 def _stationary(
     model: Model, ideal: Ideal, options: Options
 ) -> tuple[Rule, Quadratic, Array, Array, Array]:
-    rule, value, (solved, firm, stable) = settle_on(model, ideal, options, jnp.zeros_like(model.A))
+    rule, value, (solved, firm, stable) = fixed_point(
+        model, ideal, options, jnp.zeros_like(model.A)
+    )
     leak = options.complement("gamma")
     level = jnp.where(leak > 0, value.level / jnp.where(leak > 0, leak, 1), 0)
     gain = jnp.where(leak > 0, 0, value.level)

@@ -1,37 +1,17 @@
 """What a backup needs to know of one step."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record
+from dfpd_jax.linear.aims import Aims
 from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.models import Model
 from dfpd_jax.linear.rounding import clean_product
 from dfpd_jax.xla.matrices import diagonal, product
-
-
-@record
-class Costs:
-    """The costs of one step, as functions of y = [1, x - origin, u].
-
-    Attributes:
-        model_error: `[X, 1 + X + U]`. KL(model || ideal model) is `least + |model_error y|^2 / 2`.
-        rule_error: `[U, 1 + X + U]`, likewise for minus the log density of the ideal rule. Both
-            have a row of zeros for each infinite variance.
-        usual: `[U, 1 + X]`, the ideal rule's mean.
-        least: The divergence that the noise alone causes.
-        rule_volume: Half the log determinant of the ideal rule's covariance.
-    """
-
-    model_error: Array
-    rule_error: Array
-    usual: Array
-    least: Array
-    rule_volume: Array
 
 
 @record
@@ -84,7 +64,7 @@ class Stage:
         )
 
 
-def build_stage(model: Model, ideal: Any, options: Options, origin: Array) -> Stage:
+def build_stage(model: Model, ideal: Aims, options: Options, origin: Array) -> Stage:
     """The stage for a model, an ideal and options in which nothing varies."""
     costs, size = ideal.costs(model, origin), 1 + len(origin)
     own = model.A - jnp.eye(len(origin), dtype=origin.dtype)

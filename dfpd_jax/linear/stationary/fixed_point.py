@@ -5,18 +5,23 @@ is the limit as a cost on every state vanishes, and is found that way.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dfpd_jax.linear.backup import Backup, backup
+from dfpd_jax.core.options import Options
+from dfpd_jax.core.records import either
+from dfpd_jax.linear.aims import Aims
+from dfpd_jax.linear.backup import backup
 from dfpd_jax.linear.frames import Frame
 from dfpd_jax.linear.lyapunov import Jumps, is_stable, settle, spread
+from dfpd_jax.linear.models import Model
+from dfpd_jax.linear.plans import Quadratic, Rule, rule_of
 from dfpd_jax.linear.rounding import RANK_ULPS
-from dfpd_jax.linear.stages import Stage
+from dfpd_jax.linear.stages import Stage, build_stage
 from dfpd_jax.linear.stationary.doubt import rests_on_rounding
 from dfpd_jax.linear.stationary.newton import Progress, form_of, least_leak, newton, scales, units
 from dfpd_jax.xla.elimination import solve_linear
@@ -38,6 +43,24 @@ class Verdict(NamedTuple):
     stable: Array
 
 
+class _Attempts(NamedTuple):
+    """Where the search among the solutions stands.
+
+    Attributes:
+        number: That of the next attempt.
+        start: The frame and the curvature that it starts from.
+        nudge: The cost that fades away.
+        answer: The best frame and curvature so far, and whether they had settled.
+        stable: Whether those are known to stabilise the model.
+    """
+
+    number: Array
+    start: tuple[Frame, Array]
+    nudge: Array
+    answer: tuple[Frame, Array, Array]
+    stable: Array
+
+
 def _nudge(stage: Stage, found: Progress) -> Array:
     """`[X, X]`, a cost that makes it worth steering a mode that grows. It is 0 if none grows."""
     mean, eps = found.loop.discounted(stage.leak).mean, jnp.finfo(stage.leak.dtype).eps
@@ -55,25 +78,28 @@ def _search(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Array,
     eps = float(jnp.finfo(start.dtype).eps)
     fading = jnp.array([0, 1, eps, eps**2, 0], start.dtype)
 
-    def attempt(carry: Any) -> Any:
-        number, (frame, start), nudge, answer, best = carry
-        found = newton(stage, frame, start, nudge * fading[number], tolerance)
-        needed = _nudge(stage, found)
-        stable = lax.cond(number > 1, _stabilises, lambda *_: False, *found[:4])
-        better = (number == 0) | (number > 1) & found.settled & ~needed.any() & (stable | ~best)
-        answer, best = jax.tree.map(
-            functools.partial(jnp.where, better),
-            ((*found[:2], found.settled), stable),
-            (answer, best),
+    def attempt(last: _Attempts) -> _Attempts:
+        number = last.number
+        found = newton(stage, *last.start, last.nudge * fading[number], tolerance)
+        needed, reached = _nudge(stage, found), (found.frame, found.curvature)
+        stable = lax.cond(
+            number > 1, _stabilises, lambda *_: False, *reached, found.loop, found.authority
         )
-        return number + 1, found[:2], jnp.where(number == 0, needed, nudge), answer, best
+        better = (number == 0) | (number > 1) & found.settled & ~needed.any() & (
+            stable | ~last.stable
+        )
+        answer, stable = either(
+            better, ((*reached, found.settled), stable), (last.answer, last.stable)
+        )
+        nudge = jnp.where(number == 0, needed, last.nudge)
+        return _Attempts(number + 1, reached, nudge, answer, stable)
 
-    def going(carry: Any) -> Array:
-        return (carry[0] == 0) | (carry[0] < len(fading)) & carry[2].any()
+    def going(last: _Attempts) -> Array:
+        return (last.number == 0) | (last.number < len(fading)) & last.nudge.any()
 
     given, no = (Frame.plain(form_of(start)), start), jnp.array(False)
-    first = jnp.int32(0), given, jnp.zeros_like(start), (*given, no), no
-    return lax.while_loop(going, attempt, first)[3]
+    first = _Attempts(jnp.int32(0), given, jnp.zeros_like(start), (*given, no), no)
+    return lax.while_loop(going, attempt, first).answer
 
 
 def _units(frame: Frame, curvature: Array, loop: Jumps, authority: Array) -> Array:
@@ -96,7 +122,9 @@ def _implicit(stage: Stage, frame: Frame, curvature: Array) -> Array:
 
 
 @functools.partial(_implicit.defjvp, symbolic_zeros=True)
-def _implicit_jvp(primals: Any, tangents: Any) -> Any:
+def _implicit_jvp(
+    primals: tuple[Stage, Frame, Array], tangents: tuple[Stage, Frame, Array]
+) -> tuple[Array, Array]:
     (stage, frame, _), curvature = primals, _implicit(*primals)
     result, moved = jvp_of_moving(lambda x: backup(x, form_of(curvature)), (stage,), tangents[:1])
     unit = _units(frame, curvature, result.loop, result.authority)
@@ -104,10 +132,18 @@ def _implicit_jvp(primals: Any, tangents: Any) -> Any:
     return curvature, settle(loop, moved.change[1:, 1:] / outer(unit, unit)) * outer(unit, unit)
 
 
-def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Backup, Verdict]:
-    """The backup at its fixed point, found from the curvature `start`, and its frame."""
-    frame, curvature, settled = _search(*lax.stop_gradient((stage, start, tolerance)))
-    given, stage = stage, stage.within(frame)
+def fixed_point(
+    model: Model, ideal: Aims, options: Options, start: Array
+) -> tuple[Rule, Quadratic, Verdict]:
+    """The stationary design, found from the curvature `start`, `[X, X]`.
+
+    Returns:
+        The rule; the value, whose level is the cost that one step adds; and the verdict on them.
+    """
+    origin, _ = ideal.targets()
+    given = build_stage(model, ideal, options, origin)
+    frame, curvature, settled = _search(*lax.stop_gradient((given, start, options.tolerance)))
+    stage = given.within(frame)
     curvature = _implicit(stage, frame, curvature)
     # Given the curvature, a backup is affine in the value's slope, so one linear solve finds it.
     flat = backup(stage, form_of(curvature))
@@ -120,8 +156,9 @@ def fixed_point(stage: Stage, start: Array, tolerance: Array) -> tuple[Frame, Ba
     # A mode that is marginal up to rounding does not count as stable.
     margin = RANK_ULPS * jnp.finfo(start.dtype).eps * abs(diagonal(given.drift)).max()
     verdict = Verdict(
-        solved=settled & jnp.isfinite(result.form).all(),
+        solved=settled & jnp.isfinite(result.value).all(),
         firm=~rests_on_rounding(given, frame, curvature, flat),
         stable=is_stable(loop.discounted(-margin)),
     )
-    return frame, result, verdict
+    rule = rule_of(result, options.weight, frame, origin, options.pointer)
+    return rule, Quadratic.of(result.value, frame, origin), verdict

@@ -7,7 +7,7 @@ that a slow plant needs grow with the logarithm of its time constant.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +27,10 @@ _FIRST_SWEEPS = 8
 _FIRST_DAMPING = 1 / 16
 # The share of the residual that a Newton step on a large model may leave.
 _ROUGH = 1e-4
+
+
+# P before and after a backup, its change, and the backup's loop and authority.
+type _Sweep = tuple[Array, Array, Array, Jumps, Array]
 
 
 class Progress(NamedTuple):
@@ -95,9 +99,9 @@ def newton(stage: Stage, frame: Frame, start: Array, extra: Array, tolerance: Ar
         now, first, back = stage.within(frame), form[1:, 1:], frame.back[1:, 1:]
         added = product(back.T, extra, back)
 
-        def sweep(_: Any, carry: Any) -> Any:
+        def sweep(_: Array, carry: _Sweep) -> _Sweep:
             result = backup(now, form_of(carry[1]))
-            after, residual = (x[1:, 1:] + added for x in (result.form, result.change))
+            after, residual = (x[1:, 1:] + added for x in (result.value, result.change))
             return carry[1], after, residual, result.loop, result.authority
 
         sweeps = jnp.where((last.rounds == 0) & ~start.any(), _FIRST_SWEEPS, 1)

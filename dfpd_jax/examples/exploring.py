@@ -1,9 +1,8 @@
 """Problems in which an agent has to explore."""
 
-from typing import Any
-
 import numpy as np
 
+from dfpd_jax.aliases import Numeric
 from dfpd_jax.core.checks import Checks, check_constant, check_count, check_shape
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.tabular.ideals import ideal
@@ -11,7 +10,12 @@ from dfpd_jax.tabular.problems import Problem, problem
 
 
 def chain(
-    *, slip: Any = 0.2, small: Any = 2.0, large: Any = 10.0, states: int = 5, steps: int = 1000
+    *,
+    slip: Numeric = 0.2,
+    small: Numeric = 2.0,
+    large: Numeric = 10.0,
+    states: int = 5,
+    steps: int = 1000,
 ) -> Problem:
     """Strens's chain: a small reward is always at hand, and a large one lies at the far end.
 
@@ -30,7 +34,8 @@ def chain(
         steps: The length of a run.
 
     Returns:
-        The problem. The first three arguments may be traced, which gives a family of chains.
+        A problem whose true model is `[states, 2, states]`. The first three arguments are scalars
+        that may be traced, which gives a family of chains.
 
     Example:
         >>> problem = dfpd.examples.chain()
@@ -56,7 +61,7 @@ def chain(
     )
 
 
-def _scalar(name: str, x: Any) -> Any:
+def _scalar(name: str, x: Numeric) -> Numeric:
     x = as_numbers(name, x)
     check_constant(name, x)
     check_shape(name, x, (), meaning="a scalar")

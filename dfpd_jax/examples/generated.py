@@ -4,22 +4,21 @@ In all of them the ideal gives the last state a probability of 0.9 and has a uni
 start in state 0, and each row of a model is drawn from a symmetric Dirichlet distribution.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Numeric
 from dfpd_jax.core.checks import Checks, check_count
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.core.varying import varying
+from dfpd_jax.core.varying import Varying, varying
 from dfpd_jax.tabular.ideals import ideal
 from dfpd_jax.tabular.problems import Problem, problem
 
 
 def random_problem(
-    key: Array, *, states: int = 3, actions: int = 2, steps: int = 200, concentration: Any = 1.0
+    key: Array, *, states: int = 3, actions: int = 2, steps: int = 200, concentration: Numeric = 1.0
 ) -> Problem:
     """A problem whose model stays the same.
 
@@ -49,7 +48,7 @@ def drifting_problem(
     states: int = 3,
     actions: int = 2,
     steps: int = 200,
-    concentration: Any = 1.0,
+    concentration: Numeric = 1.0,
 ) -> Problem:
     """A problem whose model moves in a straight line to a new random one every `period` steps.
 
@@ -83,7 +82,7 @@ def switching_problem(
     states: int = 3,
     actions: int = 2,
     steps: int = 200,
-    concentration: Any = 1.0,
+    concentration: Numeric = 1.0,
 ) -> Problem:
     """A problem whose model is drawn afresh every `period` steps.
 
@@ -114,7 +113,7 @@ def _legs(steps: int, period: int) -> tuple[np.ndarray, np.ndarray]:
     return np.divmod(np.arange(check_count("steps", steps)), check_count("period", period))
 
 
-def _models(key: Array, count: int, states: int, actions: int, concentration: Any) -> Array:
+def _models(key: Array, count: int, states: int, actions: int, concentration: Numeric) -> Array:
     if check_count("states", states) < 2:
         raise ValueError("states must be at least 2, so that there is one to prefer.")
     Checks().positive("concentration", concentration)
@@ -124,7 +123,7 @@ def _models(key: Array, count: int, states: int, actions: int, concentration: An
     )
 
 
-def _problem(true_model: Any, first: Array, steps: int) -> Problem:
+def _problem(true_model: Array | Varying, first: Array, steps: int) -> Problem:
     states, actions, _ = first.shape
     target = np.append(np.full(states - 1, 0.1 / (states - 1)), 0.9)
     aims = ideal(

@@ -1,11 +1,10 @@
 """Three linear plants whose design model is wrong, each in its own way."""
 
-from typing import Any
-
 import numpy as np
 import scipy.linalg
 
 from dfpd_jax import linear
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.varying import varying
 
@@ -13,7 +12,7 @@ _STEPS = 200
 _GRAVITY = 9.81
 
 
-def _sampled(A: Any, B: list[float], period: float) -> tuple[np.ndarray, np.ndarray]:
+def _sampled(A: Table, B: list[float], period: float) -> tuple[np.ndarray, np.ndarray]:
     """The discrete-time matrices of `dx/dt = A x + B u`, with the input held over each period."""
     whole = scipy.linalg.expm(period * np.pad(np.c_[A, B], ((0, 1), (0, 0))))
     return whole[:-1, :-1], whole[:-1, -1]

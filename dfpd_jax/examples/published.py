@@ -6,7 +6,7 @@ Discounted Fully Probabilistic Design of Decision Strategy", Czech Technical Uni
 number states and actions from 1, which the labels here keep.
 """
 
-from typing import Any
+import functools
 
 import numpy as np
 
@@ -17,12 +17,9 @@ from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.tables import normalise
 
 _STEPS = 200
-_SETUP: dict[str, Any] = {
-    "steps": _STEPS,
-    "start": 0,
-    "state_names": ("s1", "s2", "s3"),
-    "action_names": ("a1", "a2"),
-}
+_problem = functools.partial(
+    problem, steps=_STEPS, state_names=("s1", "s2", "s3"), action_names=("a1", "a2")
+)
 
 
 def paper(reading: str = "rows") -> Problem:
@@ -58,7 +55,7 @@ def paper(reading: str = "rows") -> Problem:
         true[1:, 1, 1:] = design[1:, 1, :0:-1]
     else:
         true[1, 1, 2], true[2, 1, 1] = design[2, 1, 1], design[1, 1, 2]
-    return problem(true_model=normalise(true), design_model=design, ideal=aims, **_SETUP)
+    return _problem(true_model=normalise(true), design_model=design, ideal=aims)
 
 
 def thesis() -> Problem:
@@ -91,7 +88,7 @@ def thesis() -> Problem:
     )
     age = np.arange(1, _STEPS + 1).reshape(-1, 1, 1, 1) / _STEPS
     true = normalise(age * system**0.85 + (1 - age) * system)
-    return problem(true_model=varying(true), design_model=system, ideal=aims, **_SETUP)
+    return _problem(true_model=varying(true), design_model=system, ideal=aims)
 
 
 def switching() -> Problem:
@@ -111,4 +108,4 @@ def switching() -> Problem:
     phases = np.array([np.stack([good, bad], 1), np.stack([bad, good], 1)])
     true = phases[np.arange(_STEPS) // 50 % 2]
     aims = ideal(model=np.tile([0.05, 0.05, 0.9], (3, 2, 1)), rule=np.full((3, 2), 0.5))
-    return problem(true_model=varying(true), design_model=true[0], ideal=aims, **_SETUP)
+    return _problem(true_model=varying(true), design_model=true[0], ideal=aims)

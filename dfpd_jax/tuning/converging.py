@@ -132,5 +132,9 @@ class _Lines:
 def exceeds(samples: np.ndarray, floor: float = 0.0, errors: float = _FALLS) -> bool:
     """Whether the mean of `[K]` samples is above `floor` by so many standard errors."""
     samples = samples.astype(float)
-    error = samples.std() / max(len(samples) - 1, 1) ** 0.5
-    return bool(samples.mean() > floor + errors * error)
+    return bool(samples.mean() > floor + errors * standard_error(samples))
+
+
+def standard_error(samples: np.ndarray) -> float:
+    """That of the mean of `[K]` samples, or 0 if there is only one."""
+    return float(samples.std() / max(len(samples) - 1, 1) ** 0.5)

@@ -2,23 +2,27 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks
-from dfpd_jax.tuning.objectives import Point
+from dfpd_jax.tuning.objectives import Leaf, Point
 from dfpd_jax.tuning.parameters import Parameters, Path, dotted, spell
 from dfpd_jax.xla.tracing import is_numeric
 
 # A distance that is too small to matter, as a share of a leaf's size or of its range. A start on a
 # bound has no coordinate, so it moves this far inside.
 NEAR = 1e-3
+
+type Bounds = Sequence[float | None] | Mapping[str, PyTree] | None
+"""A pair (low, high), or a tree of them by name. None means no bound."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +37,14 @@ class Range:
         """The number of finite bounds."""
         return math.isfinite(self.low) + math.isfinite(self.high)
 
-    def value(self, coordinate: Any, xp: Any = jnp) -> Any:
+    def check(self, name: str, value: np.ndarray) -> None:
+        """Requires finite entries within the bounds, or on them."""
+        largest = float(np.finfo(value.dtype).max)
+        low, high = max(self.low, -largest), min(self.high, largest)
+        must = f"be finite and lie between {self.low:g} and {self.high:g}"
+        Checks().entries(name, value, lambda a: (a >= low) & (a <= high), must)
+
+    def value(self, coordinate: Leaf, xp: ModuleType = jnp) -> Leaf:
         """The parameter at a coordinate. With NumPy for `xp`, nothing is compiled."""
         if self.ends == 2:
             x = self.low + (self.high - self.low) * xp.exp(-xp.logaddexp(0, -coordinate))
@@ -100,7 +111,7 @@ class Range:
         return first + reach * (quantiles - 0.5)
 
 
-def _reach(logit: Any) -> float:
+def _reach(logit: Array | np.ndarray) -> float:
     return -math.log(jnp.finfo(logit.dtype).eps) - 2
 
 
@@ -116,23 +127,16 @@ class Space:
         moving: The same, with None for the leaves that stay.
     """
 
-    def __init__(self, start: Parameters, bounds: Any) -> None:
+    def __init__(self, start: Parameters, bounds: Bounds) -> None:
         """Checks a start against its bounds."""
         self.paths, self.whole, self.moving = start.paths, start.whole, start.moving
         self.ranges, self.first = _read_bounds(bounds, start.paths), []
         for path, limits, x in zip(self.paths, self.ranges, start.leaves, strict=True):
-            largest = float(np.finfo(x.dtype).max)
-            low, high = max(limits.low, -largest), min(limits.high, largest)
-            Checks().entries(
-                dotted(path),
-                x,
-                lambda a, low=low, high=high: (a >= low) & (a <= high),
-                f"be finite and lie between {limits.low:g} and {limits.high:g}",
-            )
+            limits.check(dotted(path), x)
             self.first.append(np.asarray(limits.coordinate(x.astype(float)), x.dtype))
         self.entries = sum(x.size for x in self.first)
 
-    def values(self, point: Point, xp: Any = jnp) -> list[Any]:
+    def values(self, point: Point, xp: ModuleType = jnp) -> Point:
         """The leaves at a point's coordinates."""
         return [limits.value(x, xp) for limits, x in zip(self.ranges, point, strict=True)]
 
@@ -156,10 +160,10 @@ class Space:
         ]
 
 
-def _read_bounds(bounds: Any, paths: list[Path]) -> list[Range]:
+def _read_bounds(bounds: Bounds, paths: list[Path]) -> list[Range]:
     """Each leaf takes the pair that `bounds` has at its own place, or on the way there."""
 
-    def is_pair(x: Any) -> bool:
+    def is_pair(x: PyTree) -> bool:
         return x is None or (type(x) in (list, tuple) and any(map(_is_end, x)))
 
     found = (
@@ -178,11 +182,11 @@ def _read_bounds(bounds: Any, paths: list[Path]) -> list[Range]:
     return list(ranges.values())
 
 
-def _is_end(x: Any) -> bool:
+def _is_end(x: PyTree) -> bool:
     return is_numeric(x) and np.ndim(x) == 0
 
 
-def _read_range(name: str, pair: Any) -> Range:
+def _read_range(name: str, pair: PyTree) -> Range:
     try:
         low, high = (None, None) if pair is None else pair
         limits = Range(

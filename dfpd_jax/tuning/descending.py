@@ -1,20 +1,32 @@
 """Stepping an optimiser from several points at once."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import optax
 from jax import Array
+from jax.tree_util import PyTreeDef
 
+from dfpd_jax.aliases import PyTree, Shape
 from dfpd_jax.core import display
 from dfpd_jax.tuning.coordinates import Space
 from dfpd_jax.tuning.differences import by_differences
 from dfpd_jax.tuning.objectives import Objective, Point, Sample
-from dfpd_jax.tuning.optimisers import Driver
+from dfpd_jax.tuning.optimisers import Driver, Held
 from dfpd_jax.tuning.parameters import dotted
 from dfpd_jax.xla.executables import Batched, rows_of, run_rows
 from dfpd_jax.xla.tracing import is_key
+
+# Some rows of `Places`.
+type Rows = slice | Sequence[int]
+# JAX's name for a kind of random key, or None for any other array.
+type _KeyKind = Hashable
+# The structure of an optimiser's state, and each leaf's shape, dtype and kind.
+type _Form = tuple[PyTreeDef, tuple[tuple[tuple[Shape, np.dtype], _KeyKind], ...]]
+# The fields of `Places` after the first.
+type _Compiled = Callable[..., tuple[list[Array], ...]]
 
 
 class Places(NamedTuple):
@@ -31,8 +43,8 @@ class Places(NamedTuple):
     attempts: np.ndarray
     trained: Point
     answers: Point
-    paces: list[Any]
-    states: list[Any]
+    paces: list[np.ndarray]
+    states: list[np.ndarray]
 
 
 class Descent:
@@ -49,13 +61,13 @@ class Descent:
         self._objective, self._space, self._driver, self._size = objective, space, driver, size
         self._sample, _ = objective.sample.compile(size, busy=objective.noisy)
         # Some optimisers change the types in their state at the first step.
-        self._steps: dict[Any, Any] = {}
+        self._steps: dict[_Form, tuple[_Compiled, _Form]] = {}
         self._rate = 1.0
         init, self._form = self._compile(lambda x: driver.init(space.moving(x)), space.first)
         self.places = Places(np.arange(len(starts[0])), *run_rows(init, size, starts))
 
     def sample(
-        self, points: Point, numbers: np.ndarray, rows: Any, *, sloped: bool = True
+        self, points: Point, numbers: np.ndarray, rows: Rows, *, sloped: bool = True
     ) -> Sample:
         """The objective at `N` points with the keys of `K` `numbers`, along axes `[N, K]`.
 
@@ -76,7 +88,7 @@ class Descent:
         return computed(points)
 
     def checked(
-        self, points: Point, numbers: np.ndarray, rows: Any, when: str, *, sloped: bool = True
+        self, points: Point, numbers: np.ndarray, rows: Rows, when: str, *, sloped: bool = True
     ) -> Sample:
         """`sample`, which must be finite. An error says `when` it was not."""
         found, attempts = self.sample(points, numbers, rows, sloped=sloped), self.places.attempts
@@ -105,29 +117,29 @@ class Descent:
         self.places = rows_of(self.places, rows)
 
     def _update(
-        self, data: list[Any], value: Array, slope: Point, number: Array, rate: Array
-    ) -> Any:
+        self, data: list[Array], value: Array, slope: Point, number: Array, rate: Array
+    ) -> Held:
         structure, kinds = self._form
         leaves = [
             jax.random.wrap_key_data(x, impl=impl) if impl else x
             for x, (_, impl) in zip(data, kinds, strict=True)
         ]
 
-        def function(point: Any) -> Array:
+        def function(point: optax.Params) -> Array:
             return self._objective(number, jax.tree.leaves(point))[0]
 
-        def move(point: Any, change: Any) -> Any:
+        def move(point: optax.Params, change: optax.Updates) -> optax.Params:
             moved = jax.tree.map(lambda x, y: (x + rate * y).astype(x.dtype), point, change)
             return self._space.moving(self._space.confine(jax.tree.leaves(moved)))
 
         state = jax.tree.unflatten(structure, leaves)
         return self._driver.step(state, value, self._space.moving(slope), function, move)
 
-    def _compile(self, function: Callable[..., Any], *example: Any) -> tuple[Any, Any]:
+    def _compile(self, function: Callable[..., Held], *example: PyTree) -> tuple[_Compiled, _Form]:
         """A function that gives a state, compiled to give `Places`, and the form of that state."""
-        forms = []
+        forms: list[_Form] = []
 
-        def flat(*args: Any) -> Any:
+        def flat(*args: PyTree) -> tuple[list[Array], ...]:
             state = function(*args)
             leaves, structure = jax.tree.flatten(state)
             kinds = [((np.shape(x), jax.typeof(x).dtype), _impl(x)) for x in leaves]
@@ -138,7 +150,9 @@ class Descent:
 
         return Batched(flat, *example).compile(self._size)[0], forms[-1]
 
-    def _require_finite(self, what: str, tree: Any, at: Point, when: str, attempts: Any) -> None:
+    def _require_finite(
+        self, what: str, tree: PyTree, at: Point, when: str, attempts: np.ndarray
+    ) -> None:
         bad = sum((~np.isfinite(x)).any(tuple(range(1, x.ndim))) for x in jax.tree.leaves(tree))
         for row in np.flatnonzero(bad)[:1]:
             values = zip(self._space.paths, self._space.values(rows_of(at, row), np), strict=True)
@@ -150,6 +164,5 @@ class Descent:
             )
 
 
-def _impl(x: Any) -> Any:
-    """The kind of a random key, or None for any other array."""
+def _impl(x: Array) -> _KeyKind:
     return jax.random.key_impl(x) if is_key(x) else None

@@ -1,21 +1,25 @@
 """The gradient of a noisy objective, averaged over keys, with its standard error."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Index, PyTree
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import check_count, nan_unless
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.tuning.objectives import Objective, Sample
+from dfpd_jax.tuning.objectives import Leaf, Objective, ObjectiveFunction, Point, Sample
 from dfpd_jax.tuning.parameters import Parameters, dotted
 from dfpd_jax.xla.executables import rows_of, run_all
 from dfpd_jax.xla.tracing import is_traced
+
+# The mean of some samples, and the root of the sum of squared deviations of the value and slope.
+type _Moments = tuple[Sample, tuple[Leaf, Point]]
 
 
 @record
@@ -35,9 +39,9 @@ class Gradient:
 
     value: Array
     value_error: Array
-    gradient: dict[str, Any]
-    error: dict[str, Any]
-    aux: Any
+    gradient: dict[str, PyTree]
+    error: dict[str, PyTree]
+    aux: PyTree
     converged: Array
     repeats: int = static()
 
@@ -51,7 +55,7 @@ class Gradient:
         yield from display.facts(slopes)
 
 
-def _describe(slope: Any, error: Any) -> str:
+def _describe(slope: PyTree, error: PyTree) -> str:
     slopes, errors = (
         np.concatenate([np.asarray(x, float).ravel() for x in jax.tree.leaves(tree)])
         for tree in (slope, error)
@@ -64,8 +68,8 @@ def _describe(slope: Any, error: Any) -> str:
 
 def gradient(
     key: Array,
-    objective: Callable[..., Any],
-    parameters: Mapping[str, Any],
+    objective: ObjectiveFunction,
+    parameters: Mapping[str, PyTree],
     *,
     repeats: int = 8,
     has_aux: bool = False,
@@ -84,7 +88,8 @@ def gradient(
         has_aux: Whether the objective returns a pair: the scalar, and a pytree of extra values.
 
     Returns:
-        The means of the objective, its gradient and the extra values, with standard errors.
+        The means of the objective, `[]`, of its gradient, shaped like `parameters`, and of the
+        extra values, with standard errors.
 
     Raises:
         ValueError: If an argument is malformed, or a value or gradient is not finite.
@@ -107,7 +112,7 @@ def gradient(
     mean, spread = (_on_all_cores if concrete else _in_turn)(traced, given, count)
     error = jax.tree.map(lambda x: x / max(count * (count - 1), 1) ** 0.5, spread)
     numbers = mean.value, mean.slope, *error
-    finite: Any = np.True_
+    finite: Flag = np.True_
     if not concrete:
         finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(numbers)]).all()
         numbers = nan_unless(numbers, finite)
@@ -123,7 +128,7 @@ def gradient(
     )
 
 
-def _on_all_cores(objective: Objective, given: Parameters, count: int) -> tuple[Sample, Any]:
+def _on_all_cores(objective: Objective, given: Parameters, count: int) -> _Moments:
     executable, _ = objective.sample.compile(1, busy=count > 1)
     point = [x[None] for x in given.leaves]
     batches = ((np.array([number], np.int32), point) for number in range(count))
@@ -141,16 +146,16 @@ def _on_all_cores(objective: Objective, given: Parameters, count: int) -> tuple[
     return moments
 
 
-def _in_turn(objective: Objective, given: Parameters, count: int) -> tuple[Sample, Any]:
-    def repeat(number: Array, moments: Any) -> Any:
+def _in_turn(objective: Objective, given: Parameters, count: int) -> _Moments:
+    def repeat(number: Array, moments: _Moments) -> _Moments:
         mean, spread = _include(jnp, moments, number, objective.sample(number, given.leaves))
         return mean, jax.lax.stop_gradient(spread)  # It starts at 0, where it has no derivative.
 
     return jax.lax.fori_loop(np.int32(0), np.int32(count), repeat, _no_moments(objective))
 
 
-def _no_moments(objective: Objective) -> tuple[Sample, Any]:
-    def empty(x: Any) -> np.ndarray:
+def _no_moments(objective: Objective) -> _Moments:
+    def empty(x: jax.ShapeDtypeStruct) -> np.ndarray:
         if x.dtype == bool:
             return np.ones(x.shape, bool)
         return np.zeros(x.shape, jnp.promote_types(jnp.result_type(x.dtype, float), np.float32))
@@ -159,18 +164,18 @@ def _no_moments(objective: Objective) -> tuple[Sample, Any]:
     return mean, (mean.value, mean.slope)
 
 
-def _include(xp: Any, moments: tuple[Sample, Any], before: Any, sample: Sample) -> Any:
+def _include(xp: ModuleType, moments: _Moments, before: Index, sample: Sample) -> _Moments:
     """Welford's update of the mean, and of the root of the sum of squared deviations from it.
 
     The squares themselves would overflow, or vanish, in some units.
     """
 
-    def average(mean: Any, x: Any) -> Any:
+    def average(mean: Leaf, x: Leaf) -> Leaf:
         if mean.dtype == bool:
             return mean & x
         return (mean + (x - mean) / (before + 1)).astype(mean.dtype)
 
-    def widen(spread: Any, mean: Any, x: Any) -> Any:
+    def widen(spread: Leaf, mean: Leaf, x: Leaf) -> Leaf:
         return xp.hypot(spread, (x - mean) * (before / (before + 1)) ** 0.5).astype(spread.dtype)
 
     mean, spread = moments

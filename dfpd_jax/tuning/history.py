@@ -2,11 +2,13 @@
 
 import collections
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.loop.scores import Score
 from dfpd_jax.sweeps.labelling import FORMAT, Layout, check_name, distinguished, variables
 from dfpd_jax.tuning.coordinates import Space
@@ -24,7 +26,7 @@ _AXES = "attempt", "step", "snapshot"
 class History:
     """Every attempt's parameters, objective and extra values, by step."""
 
-    def __init__(self, space: Space, starts: int, aux: Any) -> None:
+    def __init__(self, space: Space, starts: int, aux: PyTree) -> None:
         """Refuses names that could not be saved. `aux` has the shapes of the extra values."""
         self._space, self._starts = space, starts
         entries: dict[str, int] = collections.Counter()
@@ -57,7 +59,13 @@ class History:
         self._snapshots: list[int] = []
 
     def record(
-        self, attempts: np.ndarray, points: Point, values: Any, aux: Any, *, last: bool = False
+        self,
+        attempts: np.ndarray,
+        points: Point,
+        values: np.ndarray,
+        aux: PyTree,
+        *,
+        last: bool = False,
     ) -> None:
         """Adds a step. Other `attempts` keep their parameters, and have NaN for the rest."""
         step = len(self._rows["objective"])
@@ -78,7 +86,7 @@ class History:
         """All that has been recorded."""
         import xarray
 
-        labels: dict[str, Any] = {"step": np.arange(len(self._rows["objective"]))}
+        labels: dict[str, ArrayLike] = {"step": np.arange(len(self._rows["objective"]))}
         labels |= {"snapshot": self._snapshots} if self._large else {}
         data = {}
         for name, rows in self._rows.items():
@@ -89,7 +97,7 @@ class History:
         return xarray.Dataset(data, labels, dict(FORMAT))
 
 
-def _extras(aux: Any) -> list[dict[str, tuple[Any, Layout]]]:
+def _extras(aux: PyTree) -> list[dict[str, tuple[np.ndarray, Layout]]]:
     """The named arrays in each score or array of the extra values."""
     tree = aux if isinstance(aux, Mapping) else {"aux": aux}
     leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, Score))

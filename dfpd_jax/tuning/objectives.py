@@ -8,11 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Numeric, PyTree
 from dfpd_jax.xla.executables import Batched
 from dfpd_jax.xla.tracing import is_key, is_numeric
 
-# One array for each leaf of the parameters that can move.
-Point = list[Any]
+type Leaf = Any
+"""An array of JAX's while a function is traced, and of NumPy's between compiled calls."""
+
+type Point = list[Leaf]
+"""One array for each leaf of the parameters that can move."""
+
+type ObjectiveFunction = Callable[..., Numeric | tuple[Numeric, PyTree]]
+"""A user's function of a key and named parameters. It gives a scalar, and perhaps extra values."""
 
 
 class Sample(NamedTuple):
@@ -24,9 +31,9 @@ class Sample(NamedTuple):
         aux: The extra values, or None.
     """
 
-    value: Any
+    value: Leaf
     slope: Point
-    aux: Any
+    aux: PyTree
 
 
 class Objective:
@@ -43,8 +50,8 @@ class Objective:
     def __init__(
         self,
         key: Array,
-        function: Callable[..., Any],
-        parameters: Callable[[Point], dict[str, Any]],
+        function: Callable[..., PyTree],
+        parameters: Callable[[Point], dict[str, PyTree]],
         example: Point,
         *,
         has_aux: bool,
@@ -74,7 +81,7 @@ class Objective:
         self.noisy, self.noisy_aux = any(keyed[:own]), any(keyed[own:])
         self.dear = self.noisy and self.sloped and self.sample.simulates()
 
-    def __call__(self, number: Array, point: Point) -> tuple[Array, Any]:
+    def __call__(self, number: Array, point: Point) -> tuple[Array, PyTree]:
         """The value and the extra values."""
         result = self._function(jax.random.fold_in(self._key, number), **self._parameters(point))
         is_pair = isinstance(result, tuple | list) and len(result) == 2
@@ -95,15 +102,15 @@ class Objective:
         return value, aux
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: object) -> bool:
     return is_numeric(x) and not is_key(jax.typeof(x))
 
 
-def _is_real(x: Any) -> bool:
+def _is_real(x: Numeric) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(x), jnp.floating))
 
 
-def _sketch(x: Any) -> str:
+def _sketch(x: PyTree) -> str:
     if is_numeric(x):
         return f"an array of {jax.typeof(x).dtype} with shape {np.shape(x)}"
     return f"a {type(x).__name__}"

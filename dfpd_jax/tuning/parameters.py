@@ -1,15 +1,16 @@
 """Named parameters, each of which is any pytree, taken apart into the arrays that can move."""
 
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dfpd_jax.aliases import Numeric, PyTree
 from dfpd_jax.core.precision import require_held
 from dfpd_jax.core.records import as_numbers
+from dfpd_jax.tuning.objectives import Leaf, Point
 from dfpd_jax.xla.tracing import float_dtype, is_numeric, is_traced, select_leaves
 
 # A parameter's name, and then the keys, positions and fields that lead to one of its leaves.
@@ -24,7 +25,7 @@ class Parameters:
         paths: Where each one is.
     """
 
-    def __init__(self, argument: str, given: Any) -> None:
+    def __init__(self, argument: str, given: Mapping[str, PyTree]) -> None:
         """Reads the mapping that the caller knows as `argument`."""
         if not isinstance(given, Mapping) or not given:
             raise ValueError(
@@ -45,18 +46,18 @@ class Parameters:
             jax.tree.map(lambda x: x if _is_inexact(x) else None, tree)
         )
 
-    def whole(self, leaves: Sequence[Any]) -> dict[str, Any]:
+    def whole(self, leaves: Point) -> dict[str, PyTree]:
         """The parameters as they were given, with other `leaves` for those that move."""
         tree = self._whole(leaves)
         return {name: tree[name] for name in self._names}
 
-    def moving(self, leaves: Sequence[Any]) -> dict[str, Any]:
+    def moving(self, leaves: Point) -> dict[str, PyTree]:
         """Like `whole`, with None for each leaf that stays. Gradients have this form."""
         tree = jax.tree.unflatten(self._moving, leaves)
         return {name: tree[name] for name in self._names}
 
 
-def spell(path: Sequence[Any]) -> Path:
+def spell(path: Sequence[Hashable]) -> Path:
     """One of JAX's key paths as text."""
     return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
 
@@ -66,7 +67,7 @@ def dotted(path: Path) -> str:
     return ".".join(path)
 
 
-def _read(name: str, x: Any) -> Any:
+def _read(name: str, x: PyTree) -> PyTree:
     """A parameter that is only numbers, even whole ones or lists of them, is one array."""
     if not (jax.tree_util.all_leaves([x]) or (_is_listed(x) and _is_rectangular(x))):
         return x
@@ -74,24 +75,24 @@ def _read(name: str, x: Any) -> Any:
     return x.astype(float) if is_numeric(x) and not _is_inexact(x) else x
 
 
-def _is_listed(x: Any) -> bool:
+def _is_listed(x: PyTree) -> bool:
     if type(x) in (list, tuple):
         return all(map(_is_listed, x))
     return isinstance(x, numbers.Real) or (is_numeric(x) and np.ndim(x) == 0)
 
 
-def _is_rectangular(x: Any) -> bool:
+def _is_rectangular(x: PyTree) -> bool:
     cells = np.array(jax.tree.map(lambda _: 0, x), object)
     return all(cell == 0 for cell in cells.flat)
 
 
-def _is_inexact(x: Any) -> bool:
+def _is_inexact(x: object) -> bool:
     if isinstance(x, float | complex):
         return True
     return is_numeric(x) and hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _held(name: str, x: Any) -> Any:
+def _held(name: str, x: Numeric) -> Leaf:
     if jnp.iscomplexobj(x):
         raise ValueError(f"{name} must hold real numbers, but is complex.")
     dtype = float_dtype(x)

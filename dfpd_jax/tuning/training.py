@@ -1,18 +1,19 @@
 """The course of a tuning: what to do by default, when to slow down, and when to stop."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.tuning.converging import Verdict, exceeds, judge
 from dfpd_jax.tuning.coordinates import Space
 from dfpd_jax.tuning.descending import Descent, Places
 from dfpd_jax.tuning.history import History
 from dfpd_jax.tuning.objectives import Objective, Point, Sample
-from dfpd_jax.tuning.optimisers import Driver, paced_adam, without_units
+from dfpd_jax.tuning.optimisers import Driver, Optimizer, paced_adam, without_units
 from dfpd_jax.tuning.racing import Lifeline, Race
 from dfpd_jax.xla.executables import rows_of, worker_count
 
@@ -63,7 +64,7 @@ class Result(NamedTuple):
     attempt: int
     point: Point
     sample: Sample
-    aux: Any
+    aux: PyTree
     verdict: Verdict
     rivals: Sample
 
@@ -81,9 +82,9 @@ class Training:
         objective: Objective,
         space: Space,
         starts: Point,
-        optimizer: Any,
+        optimizer: Optimizer | None,
         history: History,
-        on_step: Callable[[], Any],
+        on_step: Callable[[], object],
     ) -> None:
         """Compiles the objective and the `optimizer`, for which None means the default."""
         self._noisy, self._default, count = objective.noisy, optimizer is None, len(starts[0])
@@ -192,11 +193,8 @@ class Training:
         numbers = _LAST_KEY - np.arange(count)
         best = rows_of(points, row)
         scored = self._descent.checked(best, numbers, row, "the end")
-        point, sample, numbers = (
-            rows_of(best, 0),
-            rows_of(scored, 0),
-            numbers[::2] - _SCORING_KEYS,
-        )
+        point, sample = rows_of((best, scored), 0)
+        numbers = numbers[::2] - _SCORING_KEYS
 
         def probe(point: Point, sloped: bool) -> Sample | None:
             found = self._descent.sample([x[None] for x in point], numbers, row, sloped=sloped)
@@ -219,10 +217,10 @@ class Training:
             self._race.keep(rows)
 
 
-def _mean(tree: Any, axis: int) -> Any:
+def _mean[T](tree: T, axis: int) -> T:
     """The mean over keys. A flag is true if it was true for all."""
 
-    def mean(x: np.ndarray) -> Any:
+    def mean(x: np.ndarray) -> np.ndarray | np.generic:
         return x.all(axis) if x.dtype == bool else x.mean(axis)
 
     return jax.tree.map(mean, tree)

@@ -2,24 +2,25 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
-import optax
 from jax import Array
 from tqdm.auto import tqdm
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.sampling import as_key
-from dfpd_jax.tuning.converging import Verdict
-from dfpd_jax.tuning.coordinates import Space
+from dfpd_jax.tuning.converging import Verdict, standard_error
+from dfpd_jax.tuning.coordinates import Bounds, Space
 from dfpd_jax.tuning.differences import MOST_ENTRIES
 from dfpd_jax.tuning.history import History
-from dfpd_jax.tuning.objectives import Objective
+from dfpd_jax.tuning.objectives import Objective, ObjectiveFunction
+from dfpd_jax.tuning.optimisers import Optimizer
 from dfpd_jax.tuning.parameters import Parameters
 from dfpd_jax.tuning.training import Training, default_starts
 from dfpd_jax.xla.tracing import is_numeric, is_traced
@@ -47,10 +48,10 @@ class Tuned:
         winner: The attempt that gave `parameters`.
     """
 
-    parameters: dict[str, Any]
+    parameters: dict[str, PyTree]
     value: float
     error: float
-    aux: Any = None
+    aux: PyTree = None
     converged: bool = False
     verdict: str = "the parameters were not probed"
     paths: "xarray.Dataset"
@@ -74,12 +75,12 @@ class Tuned:
 
 def tune(
     key: Array,
-    objective: Callable[..., Any],
-    start: Mapping[str, Any],
+    objective: ObjectiveFunction,
+    start: Mapping[str, PyTree],
     *,
-    bounds: Any = None,
+    bounds: Bounds = None,
     steps: int | None = None,
-    optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
+    optimizer: Optimizer | None = None,
     starts: int | None = None,
     has_aux: bool = False,
     progress: bool = True,
@@ -108,7 +109,8 @@ def tune(
         progress: Whether to show a progress bar once tuning has taken a second.
 
     Returns:
-        The best parameters, the objective there, whether they are a minimum, and the history.
+        The best parameters, shaped like `start`, the objective there, whether they are a
+        minimum, and the history.
 
     Raises:
         ValueError: If an argument is malformed, or the objective or its gradient is not finite.
@@ -148,7 +150,7 @@ def tune(
     return Tuned(
         parameters=space.whole(jax.device_put(space.values(result.point, np))),
         value=float(values.mean()),
-        error=float(values.std() / max(len(values) - 1, 1) ** 0.5),
+        error=standard_error(values),
         aux=jax.device_put(result.aux),
         converged=result.verdict is Verdict.CONVERGED,
         verdict=result.verdict.value,
@@ -157,13 +159,13 @@ def tune(
     )
 
 
-def _describe(parameter: Any) -> str:
+def _describe(parameter: PyTree) -> str:
     if is_numeric(parameter):
         return display.entries(parameter)
     count = sum(np.size(x) for x in jax.tree.leaves(parameter) if is_numeric(x))
     return f"{type(parameter).__name__} of {display.count(count, 'number')}"
 
 
-def _require_concrete(tree: Any) -> None:
+def _require_concrete(tree: PyTree) -> None:
     if is_traced(tree):
         raise ValueError("tune cannot run inside jit, vmap or grad. Put the vmap in the objective.")

@@ -7,10 +7,11 @@ import re
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import platformdirs
 import typer
+from typer.models import OptionInfo
 
 from dfpd_jax.cli.request import DEFAULT_GRID, PLANT_GRIDS, Request
 
@@ -29,13 +30,15 @@ _FLAGS = {
 }
 
 
-def _option(text: str, default: Any = None, **settings: Any) -> Any:
+def _option(
+    text: str, default: object = None, *, metavar: str | None = None, min: int | None = None
+) -> OptionInfo:
     """An option that is None unless it is given, so that one with no effect can be refused."""
     shown = "" if default is None else f"  [default: {default}]"
-    return typer.Option(help=text + shown, **settings)
+    return typer.Option(help=text + shown, metavar=metavar, min=min)
 
 
-def _labels(text: str) -> Any:
+def _labels(text: str) -> OptionInfo:
     return _option(f"Logs: {text} Repeat it, or use commas.", metavar="NAME")
 
 
@@ -250,7 +253,7 @@ def _in_options(message: str) -> str:
     return message
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     """Prints a warning, or removes the damaged file of the command's cache that it reports.
 
     JAX then compiles the code again, but would never replace the file.

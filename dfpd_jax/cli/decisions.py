@@ -3,7 +3,6 @@
 import textwrap
 import warnings
 from collections.abc import Container, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ import xarray
 
 import dfpd_jax as dfpd
 from dfpd_jax.cli import figures, report, tables
-from dfpd_jax.cli.request import Request
+from dfpd_jax.cli.request import Keywords, Request
 from dfpd_jax.sweeps.labelling import FORMAT
 from dfpd_jax.tabular.naming import Labels
 
@@ -98,8 +97,8 @@ def study_log(request: Request) -> report.Report:
     return report.Report(files=files, settings=settings | found)
 
 
-def _columns(request: Request) -> dict[str, Any]:
-    columns: dict[str, Any] = {}
+def _columns(request: Request) -> Keywords:
+    columns: Keywords = {}
     for text in request.given.get("column", ()):
         role, _, name = map(str.strip, text.partition("="))
         if role not in _ROLES or not name or role in columns:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import numpy as np
@@ -40,7 +40,7 @@ class Study:
 
 def carry_out(
     request: Request, subject: Subject, names: Collection[str]
-) -> tuple[Study, dict[str, Any]]:
+) -> tuple[Study, dict[str, report.Content]]:
     """Runs a study that will write the files `names`, and makes those that every problem has."""
     report.check_folder(request, names)
     study = run(request.key, subject)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +12,9 @@ from matplotlib.figure import Figure
 
 import dfpd_jax as dfpd
 from dfpd_jax import linear, plot
+from dfpd_jax.aliases import Numeric
 from dfpd_jax.cli import factors, figures, report, tables
-from dfpd_jax.cli.request import PLANT_GRIDS, Request
+from dfpd_jax.cli.request import PLANT_GRIDS, Keywords, Option, Request
 from dfpd_jax.cli.subjects import Agents, Subject, choose_agent
 from dfpd_jax.core.varying import at_time
 
@@ -39,8 +39,8 @@ def study_plant(request: Request) -> report.Report:
     }
     plan = functools.partial(_plan, chosen.problem, **request.only("gamma"))
     region = _region(key, chosen.problem, plan, settings[tables.TUNED]["temperature"])
-    files[report.SUMMARY] += f"\n\n{_radii(chosen.problem, plan, settings)}"
     files |= {
+        report.SUMMARY: f"{files[report.SUMMARY]}\n\n{_radii(chosen.problem, plan, settings)}",
         "stability.nc": region,
         "stability.png": _draw_region(region),
         "trajectories.png": _draw_trajectories(key, chosen, settings),
@@ -48,14 +48,16 @@ def study_plant(request: Request) -> report.Report:
     return report.Report(files=files, settings=chosen.settings)
 
 
-def _subject(request: Request) -> Subject:
+def _subject(request: Request) -> Subject[linear.Problem]:
     name = request.source.lower()
     request.refuse(["reading", "axes", "steps"], "does not apply to a built-in plant")
     problem, options = getattr(dfpd.examples, name)(), request.only("gamma")
     target = request.target("cost")
 
-    def adaptive(prior: Any, forgetting: Any, weight: Any, temperature: Any) -> dfpd.AdaptiveAgent:
-        learner = linear.regression(problem.design_model, precision=prior, forgetting=forgetting)
+    def adaptive(
+        prior: Numeric, forgetting: Numeric, weight: Numeric, temperature: Numeric
+    ) -> dfpd.AdaptiveAgent:
+        learner = linear.regression(_design(problem), precision=prior, forgetting=forgetting)
         aims = _certain(problem, temperature)
         return dfpd.adaptive_agent(learner=learner, weight=weight, **aims, **options)
 
@@ -84,7 +86,12 @@ def _subject(request: Request) -> Subject:
     )
 
 
-def _certain(problem: Any, temperature: Any) -> dict[str, Any]:
+def _design(problem: linear.Problem) -> linear.Model:
+    assert problem.design_model is not None, "Every built-in plant has a design model."
+    return problem.design_model
+
+
+def _certain(problem: linear.Problem, temperature: Numeric) -> Keywords:
     """An ideal and a temperature whose rule has the usual mean, and next to no variance.
 
     A plant's score gives no credit for randomness, so a low weight would win just by having less.
@@ -94,14 +101,14 @@ def _certain(problem: Any, temperature: Any) -> dict[str, Any]:
     return {"ideal": ideal, "temperature": _NARROWING * temperature}
 
 
-def _plan(problem: Any, temperature: Any, **options: Any) -> linear.Plan:
+def _plan(problem: linear.Problem, temperature: Numeric, **options: Option) -> linear.Plan:
     """The summary reports a plan that does not stabilise, so it need not end the study."""
     aims = _certain(problem, temperature)
-    return linear.solve(problem.design_model, allow_unstable=True, **aims, **options)
+    return linear.solve(_design(problem), allow_unstable=True, **aims, **options)
 
 
-def _radii(problem: Any, plan: _Planner, settings: dict[str, dict[str, float]]) -> str:
-    models = problem.design_model, at_time(problem.true_model, problem.steps - 1)
+def _radii(problem: linear.Problem, plan: _Planner, settings: dict[str, dict[str, float]]) -> str:
+    models = _design(problem), at_time(problem.true_model, problem.steps - 1)
     lines = [
         "Growth of second moments per step under the design model's plan, which is stable below 1:"
     ]
@@ -143,13 +150,13 @@ def _draw_region(region: xarray.Dataset) -> Figure:
 
 
 def _draw_trajectories(
-    key: Array, chosen: Subject, settings: dict[str, dict[str, float]]
+    key: Array, chosen: Subject[linear.Problem], settings: dict[str, dict[str, float]]
 ) -> Figure:
     problem, keys = chosen.problem, jax.random.split(key, _DRAWN_RUNS)
     simulate = jax.jit(jax.vmap(dfpd.simulate, (0, None, None)))
     runs = {name: simulate(keys, problem, chosen.agent(**x)) for name, x in settings.items()}
-    panels = [("states", *x) for x in enumerate(problem.state_names)]
-    panels += [("actions", *x) for x in enumerate(problem.action_names)]
+    panels = [("states", *x) for x in enumerate(problem.state_names or ())]
+    panels += [("actions", *x) for x in enumerate(problem.action_names or ())]
     figure = Figure((7.5, 1 + 1.6 * len(panels)), layout="constrained")
     figure.suptitle(f"Medians, and bands that hold 80% of {_DRAWN_RUNS} runs")
     axes = figure.subplots(len(panels), sharex=True)

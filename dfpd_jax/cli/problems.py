@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 import dfpd_jax as dfpd
+from dfpd_jax.aliases import Model, Numeric
 from dfpd_jax.cli import factors, figures, report, tables
-from dfpd_jax.cli.request import Request, Target
+from dfpd_jax.cli.request import Keywords, Option, Request, Target
 from dfpd_jax.cli.subjects import Agents, Subject, choose_agent
 from dfpd_jax.core.varying import common_duration, unwrap
 
@@ -31,11 +31,12 @@ def study_problem(request: Request) -> report.Report:
     study, files = factors.carry_out(request, chosen, report.PROBLEM_FILES)
     files["histograms.png"] = figures.histograms(study.comparison)
     if chosen.target.terminal_states:
-        files[report.SUMMARY] += f"\n\n{tables.endings(study.comparison, chosen.target)}"
+        endings = tables.endings(study.comparison, chosen.target)
+        files[report.SUMMARY] = f"{files[report.SUMMARY]}\n\n{endings}"
     return report.Report(files=files, settings=chosen.settings)
 
 
-def subject(request: Request) -> Subject:
+def subject(request: Request) -> Subject[dfpd.Problem]:
     """Loads a tabular problem, and chooses its agent unless the user did."""
     name = request.source.lower()
     problem, score, settings = _load(request)
@@ -45,7 +46,7 @@ def subject(request: Request) -> Subject:
     target = dataclasses.replace(target, has_final_loss=problem.ideal.final_loss is not None)
     known = _alike(problem.design_model, problem.true_model)
     small = known and states <= _MOST_STATES_TO_LEARN
-    options = {"ties": _LEARNING_EXAMPLES.get(name, "soft")} | request.only("gamma")
+    options: Keywords = {"ties": _LEARNING_EXAMPLES.get(name, "soft")} | request.only("gamma")
     costs = np.asarray(unwrap(problem.world().costs.stage))
     sizes = _sizes(problem.ideal, costs[..., ~problem.ideal.terminal(states), :])
     # The rule's own cost is in nats, and so gives a meaning to a temperature of 1.
@@ -72,7 +73,7 @@ def subject(request: Request) -> Subject:
     )
 
 
-def _load(request: Request) -> tuple[dfpd.Problem, str, dict[str, Any]]:
+def _load(request: Request) -> tuple[dfpd.Problem, str, Keywords]:
     """The problem, its default score, and the settings that identify it."""
     source, name = request.source, request.source.lower()
     if name != "paper":
@@ -101,7 +102,7 @@ def _load(request: Request) -> tuple[dfpd.Problem, str, dict[str, Any]]:
     return problem, "stage_cost", {"problem": source}
 
 
-def _alike(one: Any, other: Any) -> bool:
+def _alike(one: Model, other: Model) -> bool:
     ones, others = jax.tree.leaves(one), jax.tree.leaves(other)
     return len(ones) == len(others) and all(map(np.array_equal, ones, others, strict=True))
 
@@ -116,7 +117,7 @@ def _sizes(ideal: dfpd.Ideal, costs: np.ndarray) -> tuple[float, float]:
     return (np.quantile(sizes, 0.1, method="lower"), sizes.max()) if sizes.size else (1.0, 1.0)
 
 
-def _plan(problem: dfpd.Problem, **options: Any) -> dfpd.Plan:
+def _plan(problem: dfpd.Problem, **options: Option) -> dfpd.Plan:
     model, ideal = problem.design_model, problem.ideal
     timed = common_duration(model=model, ideal=ideal) or ideal.final_loss is not None
     horizon = problem.steps if timed or ideal.terminal_states else None
@@ -124,7 +125,7 @@ def _plan(problem: dfpd.Problem, **options: Any) -> dfpd.Plan:
 
 
 def _adaptive(
-    problem: dfpd.Problem, prior: Any, forgetting: Any, **options: Any
+    problem: dfpd.Problem, prior: Numeric, forgetting: Numeric, **options: Option
 ) -> dfpd.AdaptiveAgent:
     model, ideal = problem.true_model, problem.ideal
     successors = model if hasattr(model, "successors") else None

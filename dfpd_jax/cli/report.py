@@ -4,9 +4,8 @@ import dataclasses
 import json
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import pandas
@@ -22,18 +21,20 @@ PROBLEM_FILES = *_SHARED_FILES, "histograms.png"
 PLANT_FILES = *_SHARED_FILES, "stability.nc", "stability.png", "trajectories.png"
 LOG_FILES = "advice.nc", "sweep.png", "rule.csv", "visits.csv", SUMMARY
 
+type Content = xarray.Dataset | Figure | pandas.DataFrame | str
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
     """What a study has to write.
 
     Attributes:
-        files: A dataset, a figure, a data frame or text, by the name of its file.
+        files: What each file holds, by its name.
         settings: The attributes of each dataset.
     """
 
-    files: dict[str, Any]
-    settings: dict[str, Any]
+    files: dict[str, Content]
+    settings: Mapping[str, object]
 
 
 def check_folder(request: Request, names: Collection[str]) -> None:
@@ -61,7 +62,8 @@ def check_folder(request: Request, names: Collection[str]) -> None:
 
 def write(request: Request, report: Report) -> None:
     """Writes all the files aside first, so that a failure leaves earlier results as they were."""
-    attributes = report.settings | {
+    attributes = {
+        **report.settings,
         "key": request.key,
         "options": json.dumps(request.given, ensure_ascii=False),
         "dfpd_version": __version__,
@@ -82,7 +84,7 @@ def write(request: Request, report: Report) -> None:
             (aside / name).replace(request.out / name)
 
 
-def _save(content: Any, path: Path, attributes: dict[str, Any]) -> None:
+def _save(content: Content, path: Path, attributes: Mapping[str, object]) -> None:
     if isinstance(content, xarray.Dataset):
         # HDF5 crashes the process if a write fails, so it is kept away from the disk.
         path.write_bytes(content.assign_attrs(attributes).to_netcdf(engine="h5netcdf"))

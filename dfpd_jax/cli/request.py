@@ -17,6 +17,11 @@ MEASURES = "cost", "stage_cost"
 _MOST_GRID_VALUES = 10_000
 _MOST_LISTED_STATES = 12
 
+type Option = Any
+"""An option's value, of the type that the command or the library declares for it."""
+
+type Keywords = dict[str, Option]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
@@ -34,9 +39,9 @@ class Request:
     out: Path
     overwrite: bool
     key: int
-    given: dict[str, Any]
+    given: Keywords
 
-    def only(self, *names: str) -> dict[str, Any]:
+    def only(self, *names: str) -> Keywords:
         """Those of the options `names` that were given."""
         return {name: self.given[name] for name in names if name in self.given}
 

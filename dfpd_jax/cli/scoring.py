@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -46,7 +45,9 @@ def scorer(seed: int, subject: Subject, batch: int) -> Callable[[np.ndarray, int
     return results
 
 
-def unstacked(results: xarray.Dataset, flat: str, axes: dict[str, Sequence[Any]]) -> xarray.Dataset:
+def unstacked(
+    results: xarray.Dataset, flat: str, axes: dict[str, Sequence[float]]
+) -> xarray.Dataset:
     """Splits the dimension `flat` into `axes`, of which the last runs fastest."""
     index = pandas.MultiIndex.from_product(axes.values(), names=axes)
     labels = xarray.Coordinates.from_pandas_multiindex(index, flat)
@@ -64,7 +65,9 @@ def with_yardstick(subject: Subject, rows: xarray.Dataset) -> xarray.Dataset:
     return xarray.concat([rows, best], "setting").transpose("setting", "seed", ...)
 
 
-def _sweep(key: Array, experiment: Callable[..., Any], grid: dict[str, Any]) -> xarray.Dataset:
+def _sweep(
+    key: Array, experiment: Callable[..., dfpd.Score], grid: dict[str, np.ndarray]
+) -> xarray.Dataset:
     with warnings.catch_warnings():  # Tuning is bound to try some settings that fail.
         warnings.filterwarnings("ignore", ".* cells hold NaN", RuntimeWarning)
         return dfpd.sweep(key, experiment, grid, progress=False)

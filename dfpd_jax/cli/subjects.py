@@ -4,14 +4,14 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 import dfpd_jax as dfpd
-from dfpd_jax.cli.request import DEFAULT_GRID, Request, Target
+from dfpd_jax import linear
+from dfpd_jax.cli.request import DEFAULT_GRID, Keywords, Request, Target
 from dfpd_jax.cli.searching import WEIGHT, Range
 
 _SEEDS = {"seeds": 200, "fresh_seeds": 2000}
@@ -19,9 +19,11 @@ _SEEDS = {"seeds": 200, "fresh_seeds": 2000}
 _EPISODES, _EPISODIC_SEEDS = 10, {"seeds": 20, "fresh_seeds": 200}
 _MOST_RESULTS = 50_000_000
 
+type Plan = dfpd.Plan | linear.Plan
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Subject:
+class Subject[P: (dfpd.Problem, linear.Problem)]:
     """A problem, and the agents whose settings are studied on it.
 
     Attributes:
@@ -39,18 +41,18 @@ class Subject:
         settings: What the files record of the choices made.
     """
 
-    problem: Any
+    problem: P
     target: Target
-    agent: Callable[..., Any]
+    agent: Callable[..., Plan | dfpd.AdaptiveAgent]
     ranges: dict[str, Range]
     grid: dict[str, list[float]]
     seeds: int | None
     fresh_seeds: int
     episodes: int | None
     unit: float
-    best_plan: Callable[[], Any] | None
+    best_plan: Callable[[], Plan] | None
     description: str
-    settings: dict[str, Any]
+    settings: Keywords
 
     def run(self, key: Array, settings: Array | np.ndarray, runs: int = 1) -> dfpd.Score:
         """The score of `runs` runs with the `settings`, `[P]`, or a plan's exact score."""
@@ -59,7 +61,7 @@ class Subject:
             return self.exact_score(agent)
         return dfpd.evaluate(key, self.problem, agent, runs=runs, episodes=self.episodes)
 
-    def exact_score(self, plan: Any) -> dfpd.Score:
+    def exact_score(self, plan: Plan | dfpd.AdaptiveAgent) -> dfpd.Score:
         """A plan's expected score, which is the same in every episode."""
         return dfpd.evaluate_exact(self.problem, plan, episodes=1 if self.episodes else None)
 
@@ -81,9 +83,9 @@ class Agents:
     """
 
     default: str
-    plan: Callable[..., Any]
+    plan: Callable[..., Plan]
     planning: str
-    adaptive: Callable[..., Any]
+    adaptive: Callable[..., dfpd.AdaptiveAgent]
     learning: str
     costs: tuple[float, float] = 1.0, 1.0
     usual_temperature: float = 1.0
@@ -91,16 +93,16 @@ class Agents:
     shortest_memory: float = 0.1
 
 
-def choose_agent(
+def choose_agent[P: (dfpd.Problem, linear.Problem)](
     request: Request,
-    problem: Any,
+    problem: P,
     agents: Agents,
     target: Target,
     *,
     opening: str,
-    settings: dict[str, Any],
-    best_plan: Callable[[], Any] | None,
-) -> Subject:
+    settings: Keywords,
+    best_plan: Callable[[], Plan] | None,
+) -> Subject[P]:
     """The subject with the agent that was asked for. `opening` begins its description."""
     kind = request.given.get("agent", agents.default)
     learns, episodic = kind == "adaptive", target.by_episode

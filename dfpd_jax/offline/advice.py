@@ -22,7 +22,7 @@ class Advice:
         temperature: The temperature that scored best at that weight.
         edge: "lowest" or "highest" if that temperature is so among several that were tried, and
             did better than the next. One beyond it may then do better still.
-        rule: The probability of each action, in columns, in each state that is neither terminal
+        rule: `[states, A]`, the probability of each action in each state that is neither terminal
             nor `unadvised`.
         unadvised: The states in which the log shows no action that the ideal allows.
         comparison: The table of `compare_best` on that other half. Its rows are "baseline", which

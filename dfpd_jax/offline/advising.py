@@ -1,7 +1,7 @@
 """Choosing a rule from a fitted log, by how its plans fare on models drawn from the posterior."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Model, Numeric
 from dfpd_jax.core.checks import Checks, check_choice, check_count
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.core.varying import at_time
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     import pandas
     import xarray
 
+type Option = Any
+"""The value of one of `solve`'s options, of the type that it declares."""
+
 _WEIGHTS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _TEMPERATURES = (1.0, 3.0, 0.3, 0.1, 0.01, 0.0001)  # Of equally good ones, the first is chosen.
 _CONFIDENCE = 0.95
@@ -46,11 +50,11 @@ def advise(
     temperature: float | Sequence[float] | None = None,
     untried: bool = False,
     measure: str = "cost",
-    share_of: Any = None,
+    share_of: object = None,
     draws: int = 400,
     steps: int | None = None,
     progress: bool = True,
-    **options: Any,
+    **options: Option,
 ) -> Advice:
     """Plans on the posterior mean, with the settings that do best on draws from the posterior.
 
@@ -142,7 +146,13 @@ def advise(
     )
 
 
-def _check_settings(weights: Any, temperature: Any, measure: str, draws: int, options: Any) -> None:
+def _check_settings(
+    weights: Sequence[float],
+    temperature: float | Sequence[float] | None,
+    measure: str,
+    draws: int,
+    options: Mapping[str, object],
+) -> None:
     Checks().unit("weights", as_numbers("weights", weights))
     if temperature is not None:
         Checks().positive("temperature", as_numbers("temperature", temperature))
@@ -155,8 +165,8 @@ def _check_settings(weights: Any, temperature: Any, measure: str, draws: int, op
 
 
 def _scorer(
-    log: Log, ideal: Ideal, measure: str, share_of: Any, steps: int | None
-) -> tuple[str, Callable[[Any], Callable[[Any], Array]]]:
+    log: Log, ideal: Ideal, measure: str, share_of: object, steps: int | None
+) -> tuple[str, Callable[[Model], Callable[[Numeric], Array]]]:
     """The name of the measure, and `scorer(model)(rule)`, which gives its value."""
     terminal = ideal.terminal(len(log.states))
     start, episodes = log.start * ~terminal, 1 if terminal.any() else None
@@ -171,7 +181,7 @@ def _scorer(
         sought = Labels("state", log.states).mask("share_of", share_of)
         measure = "ending_share" if episodes and terminal[sought].all() else "state_share"
 
-    def scorer(model: Any) -> Callable[[Any], Array]:
+    def scorer(model: Model) -> Callable[[Numeric], Array]:
         world = problem(true_model=model, ideal=ideal, start=start / start.sum(), steps=steps)
         return lambda rule: jnp.sum(
             evaluate_exact(world, rule, episodes=episodes).measures[measure].reshape(sought.shape),
@@ -181,7 +191,7 @@ def _scorer(
     return measure, scorer
 
 
-def _typical_cost(ideal: Ideal, model: Any) -> float:
+def _typical_cost(ideal: Ideal, model: Model) -> float:
     """The median size of the stage costs that are neither 0 nor infinite, or else 1."""
     cost, infinite = map(np.asarray, at_time(ideal, 0).stage_cost(model))
     sizes = abs(cost[~infinite & (cost != 0)])

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Model, Table
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_choice, check_count, check_shape
 from dfpd_jax.core.memory import require_memory
@@ -87,13 +87,13 @@ class Fit:
         )
         return build(counts=build(counts=np.zeros_like(evidence)).init(ideal).prior + evidence)
 
-    def model(self, ideal: Ideal | None = None) -> Any:
+    def model(self, ideal: Ideal | None = None) -> Model:
         """The posterior mean: `[S, A, S]`, or a sparse model if the fit has `successors`."""
         learner, belief = self._posterior(ideal)
         return learner.model(belief)
 
-    def sample(self, key: Array, draws: int, ideal: Ideal | None = None) -> Any:
-        """Models drawn from the posterior, stacked along a first axis for `jax.vmap`."""
+    def sample(self, key: Array, draws: int, ideal: Ideal | None = None) -> Model:
+        """Models drawn from the posterior, for `jax.vmap`: `[draws, S, A, S]`, or sparse ones."""
         (learner, belief), draws = self._posterior(ideal), check_count("draws", draws)
         needed = draws * belief.prior.size * _BYTES_PER_ENTRY
         require_memory(needed, f"Drawing {draws:,} models", "Draw fewer at a time.")
@@ -109,7 +109,7 @@ class Fit:
 def fit_log(
     log: Log,
     *,
-    successors: Any = "all",
+    successors: str | Table = "all",
     forgetting: float | None = None,
     prior: float | None = None,
 ) -> Fit:
@@ -159,7 +159,7 @@ def fit_log(
     return Fit(log=log, successors=successors, log_predictive=value, **found)
 
 
-def _successors(log: Log, choice: Any) -> np.ndarray | None:
+def _successors(log: Log, choice: str | Table) -> np.ndarray | None:
     """The possible next states `[S, A, K]`, or None for all, if the tables will fit in memory."""
     states, actions = log.size
 

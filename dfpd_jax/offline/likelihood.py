@@ -9,13 +9,13 @@ goes from x to forgetting^gap (x + 1), so no table is needed.
 
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Numeric
 from dfpd_jax.core.records import record
 
 # A log without noise would drive the prior to 0, and one of pure noise to infinity.
@@ -24,6 +24,8 @@ _MOST_PRIOR = 1e4
 _LOGIT_REACH = 30.0
 _PRECISION = 1e-13
 _MOST_STEPS = 500
+
+type _Pair = tuple[Array, Array]
 
 
 @record
@@ -67,7 +69,7 @@ def build_terms(pairs: np.ndarray, next_states: np.ndarray, widths: np.ndarray) 
 
 
 @jax.jit
-def mean_log_predictive(terms: Terms, forgetting: Any, prior: Any) -> Array:
+def mean_log_predictive(terms: Terms, forgetting: Numeric, prior: Numeric) -> Array:
     """The mean log probability that the learner gives to each transition before counting it.
 
     Example:
@@ -83,15 +85,16 @@ def mean_log_predictive(terms: Terms, forgetting: Any, prior: Any) -> Array:
 def _accumulate(kept: Array) -> Array:
     """x[i] = kept[i] (x[i - 1] + 1) down all columns at once, each continuing the one before."""
 
-    def down(carry: tuple[Array, Array], row: Array) -> Any:
+    def down(carry: _Pair, row: Array) -> tuple[_Pair, _Pair]:
         own, share = row * (carry[0] + 1), row * carry[1]
         return (own, share), (own, share)
 
-    def across(inherited: Array, column: tuple[Array, Array]) -> tuple[Array, Array]:
+    def across(inherited: Array, column: _Pair) -> _Pair:
         return column[0] + column[1] * inherited, inherited
 
-    ends, (own, share) = jax.lax.scan(down, (0 * kept[0], 1 + 0 * kept[0]), kept)
+    ends, parts = jax.lax.scan(down, (0 * kept[0], 1 + 0 * kept[0]), kept)
     _, inherited = jax.lax.scan(across, 0 * kept[0, 0], ends)
+    own, share = parts
     return own + share * inherited[None]
 
 
@@ -102,7 +105,7 @@ def maximise(terms: Terms, fixed: dict[str, float]) -> tuple[dict[str, float], f
     """
     import scipy.optimize
 
-    def loss(point: Any) -> float:
+    def loss(point: tuple[float, float]) -> float:
         return -float(mean_log_predictive(terms, **_factors(np.asarray(point), fixed)))
 
     # The likelihood is flat where the memory outlasts the log, and may have several peaks.
@@ -129,9 +132,9 @@ def maximise(terms: Terms, fixed: dict[str, float]) -> tuple[dict[str, float], f
     return (steady, steady_value) if steady_value > value - _PRECISION else (found, value)
 
 
-def _factors(point: Any, fixed: dict[str, Any]) -> dict[str, Any]:
+def _factors(point: Array | np.ndarray, fixed: dict[str, float]) -> dict[str, Numeric]:
     """The two factors at a logit and a logarithm."""
-    return {"forgetting": jax.nn.sigmoid(point[0]), "prior": jnp.exp(point[1])} | fixed
+    return {"forgetting": jax.nn.sigmoid(point[0]), "prior": jnp.exp(point[1]), **fixed}
 
 
 @jax.jit

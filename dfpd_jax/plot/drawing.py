@@ -6,9 +6,11 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.collections import QuadMesh
+from matplotlib.container import BarContainer
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
@@ -21,26 +23,29 @@ WITH_ERROR = "\n\N{PLUS-MINUS SIGN} standard error"
 _CHARACTER, _LINE = 6.0, 10.0
 MANY = 20
 
+type Style = dict[str, Any]
+"""Keywords for matplotlib, each of its own type."""
+
 
 def axes_or_new(ax: Axes | None) -> Axes:
     """`ax`, or the axes of a new figure."""
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
-def line_style(number: int) -> dict[str, Any]:
+def line_style(number: int) -> Style:
     """A line's colour, and dashes that tell it apart without colour."""
     return {"color": COLOURS[number % len(COLOURS)], "ls": _DASHES[number % len(_DASHES)]}
 
 
-def add_legend(ax: Axes, keys: Sequence[Any]) -> None:
+def add_legend(ax: Axes, keys: Sequence[Artist | BarContainer]) -> None:
     """A legend above the axes."""
-    style: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1}
+    style: Style = {"frameon": False, "fontsize": "small", "columnspacing": 1}
     legend = ax.legend(
         keys, [" "] * len(keys), loc="lower left", bbox_to_anchor=(0, 1), ncols=3, **style
     )
     # Matplotlib would leave out a name that starts with an underscore.
     for text, key in zip(legend.get_texts(), keys, strict=True):
-        text.set_text(key.get_label())
+        text.set_text(str(key.get_label()))
 
 
 def _room(ax: Axes) -> tuple[float, float]:
@@ -48,7 +53,7 @@ def _room(ax: Axes) -> tuple[float, float]:
     return ax.bbox.width * 72 / ax.figure.dpi, ax.bbox.height * 72 / ax.figure.dpi
 
 
-def label_ticks(ax: Axes, axis: Axis, labels: Sequence[Any]) -> None:
+def label_ticks(ax: Axes, axis: Axis, labels: Sequence[object]) -> None:
     """Labels the positions 0, 1 and so on, turning and thinning labels that would collide."""
     room = _room(ax)[axis is ax.yaxis]
     # A number that is left out can be inferred, so numbers are thinned sooner than names.
@@ -94,7 +99,7 @@ def is_even(positions: np.ndarray) -> bool:
     return len(gaps) == 0 or bool(gaps.min() > 0.7 * gaps.max())
 
 
-def as_text(label: Any) -> str:
+def as_text(label: object) -> str:
     """A user's label, which matplotlib must not read as mathematics."""
     return str(label).replace("$", r"\$")
 

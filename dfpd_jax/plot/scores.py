@@ -1,19 +1,21 @@
 """Figures of what agents do: their rules, their scores and their runs."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import as_labels
 from dfpd_jax.plot.drawing import (
     HATCHES,
     MANY,
     WITH_ERROR,
+    Style,
     add_legend,
     as_text,
     axes_or_new,
@@ -23,10 +25,10 @@ from dfpd_jax.plot.drawing import (
     line_style,
     print_cells,
 )
-from dfpd_jax.plot.summaries import by_name, summarised
+from dfpd_jax.plot.summaries import Scored, Scores, by_name, summarised
 
 
-def state_histogram(scores: Any, *, ax: Axes | None = None) -> Axes:
+def state_histogram(scores: Scores, *, ax: Axes | None = None) -> Axes:
     """Draws the share of each state, with bars of one standard error.
 
     Args:
@@ -39,7 +41,7 @@ def state_histogram(scores: Any, *, ax: Axes | None = None) -> Axes:
     return _histogram(scores, "state", ax)
 
 
-def action_histogram(scores: Any, *, ax: Axes | None = None) -> Axes:
+def action_histogram(scores: Scores, *, ax: Axes | None = None) -> Axes:
     """Draws the share of each action, with bars of one standard error.
 
     Args:
@@ -52,7 +54,13 @@ def action_histogram(scores: Any, *, ax: Axes | None = None) -> Axes:
     return _histogram(scores, "action", ax)
 
 
-def rule_map(rule: Any, *, states: Any = None, actions: Any = None, ax: Axes | None = None) -> Axes:
+def rule_map(
+    rule: Table,
+    *,
+    states: Sequence[object] | None = None,
+    actions: Sequence[object] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
     """Draws the probability of each action in each state.
 
     Args:
@@ -85,7 +93,7 @@ def rule_map(rule: Any, *, states: Any = None, actions: Any = None, ax: Axes | N
 
 
 def learning_curve(
-    scores: Any, *, measure: str = "cost", state: Any = None, ax: Axes | None = None
+    scores: Scores, *, measure: str = "cost", state: object = None, ax: Axes | None = None
 ) -> Axes:
     """Draws a measure by step or by episode, with a band of one standard error.
 
@@ -108,7 +116,7 @@ def learning_curve(
             f"{[mean.dims for mean, _ in curves]}. Score with per_step= or episodes=, and choose "
             "one state, or one cell of a sweep."
         )
-    ax, keys = axes_or_new(ax), list[Any]()
+    ax, keys = axes_or_new(ax), list[Artist]()
     for name, (mean, error) in zip(named, curves, strict=True):
         style = line_style(len(ax.lines))
         style.update(marker="o" if len(mean) <= MANY else "", ms=3.5)
@@ -123,7 +131,9 @@ def learning_curve(
     return ax
 
 
-def trajectories(paths: Mapping[str, Any], *, label: str = "state", ax: Axes | None = None) -> Axes:
+def trajectories(
+    paths: Mapping[str, Table], *, label: str = "state", ax: Axes | None = None
+) -> Axes:
     """Draws one variable over time: each agent's median, and a band that holds 80% of its runs.
 
     Args:
@@ -136,11 +146,12 @@ def trajectories(paths: Mapping[str, Any], *, label: str = "state", ax: Axes | N
     """
     if not isinstance(paths, Mapping) or any(np.ndim(x) not in (1, 2) for x in paths.values()):
         raise ValueError("paths must map names to arrays [step] or [run, step] of one variable.")
-    ax, keys = axes_or_new(ax), list[Any]()
+    ax, keys = axes_or_new(ax), list[Artist]()
     for i, (name, runs) in enumerate(paths.items()):
         low, median, high = np.quantile(np.atleast_2d(runs), [0.1, 0.5, 0.9], axis=0)
-        keys += ax.plot(median, label=as_text(name), **line_style(i))
-        ax.fill_between(range(len(median)), low, high, color=keys[-1].get_color(), alpha=0.2, lw=0)
+        style = line_style(i)
+        keys += ax.plot(median, label=as_text(name), **style)
+        ax.fill_between(range(len(median)), low, high, color=style["color"], alpha=0.2, lw=0)
     if any(len(np.atleast_2d(runs)) > 1 for runs in paths.values()):
         keys.append(Patch(color="grey", alpha=0.3, lw=0, label="80% of runs"))
     ax.set(xlabel="step", ylabel=as_text(label))
@@ -148,7 +159,7 @@ def trajectories(paths: Mapping[str, Any], *, label: str = "state", ax: Axes | N
     return ax
 
 
-def _histogram(scores: Any, of: str, ax: Axes | None) -> Axes:
+def _histogram(scores: Scores, of: str, ax: Axes | None) -> Axes:
     named = by_name(scores)
     bars = [_shares(score, of) for score in named.values()]
     if not bars or any(labels != bars[0][0] for labels, _, _ in bars):
@@ -157,10 +168,7 @@ def _histogram(scores: Any, of: str, ax: Axes | None) -> Axes:
     width, places = 0.8 / len(bars), np.arange(len(bars[0][0]))
     for i, (name, (_, mean, error)) in enumerate(zip(named, bars, strict=True)):
         centres = places + (i - (len(bars) - 1) / 2) * width
-        style: dict[str, Any] = {
-            "color": line_style(i)["color"],
-            "hatch": HATCHES[i % len(HATCHES)],
-        }
+        style: Style = {"color": line_style(i)["color"], "hatch": HATCHES[i % len(HATCHES)]}
         if np.any(error > 0):
             style |= {"yerr": error, "capsize": 2 * (len(places) <= MANY)}
         keys.append(ax.bar(centres, mean, width, ec="white", lw=0, label=as_text(name), **style))
@@ -172,7 +180,7 @@ def _histogram(scores: Any, of: str, ax: Axes | None) -> Axes:
     return ax
 
 
-def _shares(score: Any, of: str) -> tuple[list[Any], np.ndarray, np.ndarray]:
+def _shares(score: Scored, of: str) -> tuple[list[object], np.ndarray, np.ndarray]:
     """The labels, shares and standard errors of the states or the actions."""
     mean, error = summarised(score, f"{of}_share", {})
     if mean.dims != (of,):

@@ -1,22 +1,27 @@
 """The means and standard errors that a figure shows."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import xarray
 
 from dfpd_jax.loop.scores import Score
 
+type Scored = Score | xarray.Dataset
+"""A score, or one cell of a sweep's results."""
 
-def by_name(scores: Any) -> Mapping[Any, Any]:
+type Scores = Score | xarray.Dataset | Mapping[str, Scored]
+
+
+def by_name(scores: Scores) -> Mapping[str, Scored]:
     """A dict of scores, in which a lone one has an empty name."""
-    several = isinstance(scores, Mapping) and not isinstance(scores, xarray.Dataset)
-    return scores if several else {"": scores}
+    if isinstance(scores, Mapping) and not isinstance(scores, xarray.Dataset):
+        return scores
+    return {"": scores}
 
 
 def summarised(
-    score: Any, name: str, chosen: Mapping[str, Any]
+    score: Scored, name: str, chosen: Mapping[str, object]
 ) -> tuple[xarray.DataArray, xarray.DataArray]:
     """The mean and the standard error of a measure of a score or a dataset, at `chosen` labels."""
     if isinstance(score, Score) and score.error is not None and name in score.measures:

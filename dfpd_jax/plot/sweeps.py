@@ -1,7 +1,5 @@
 """Figures of how a score depends on settings, from sweeps and from tuning."""
 
-from typing import Any
-
 import numpy as np
 import xarray
 from matplotlib import patheffects
@@ -11,6 +9,7 @@ from dfpd_jax.plot.drawing import (
     COLOURS,
     MARKERS,
     WITH_ERROR,
+    Style,
     add_legend,
     axes_or_new,
     describe,
@@ -75,10 +74,7 @@ def curve(data: xarray.DataArray, *, x: str = "weight", ax: Axes | None = None) 
     mean, error = over_seeds(data, x)
     ax = axes_or_new(ax)
     earlier, across = len(ax.lines), positions_of(mean[x])
-    style: dict[str, Any] = line_style(earlier) | {
-        "marker": MARKERS[earlier % len(MARKERS)],
-        "ms": 3.5,
-    }
+    style: Style = line_style(earlier) | {"marker": MARKERS[earlier % len(MARKERS)], "ms": 3.5}
     ax.plot(across, mean, label=describe(data), **style)
     ax.fill_between(across, mean - error, mean + error, color=style["color"], alpha=0.25, lw=0)
     # What was selected tells curves apart, so it cannot label an axis that they share.
@@ -113,17 +109,12 @@ def tuning_path(
             raise ValueError(f"{name!r} is not one of the tuned scalars, {scalars}.")
     ax = axes_or_new(ax)
 
-    def outline(width: float) -> list[Any]:
+    def outline(width: float) -> list[patheffects.AbstractPathEffect]:
         return [patheffects.withStroke(linewidth=width, foreground="white")]
 
-    style: dict[str, Any] = {"color": COLOURS[5], "marker": "o", "markevery": [0]}
+    style: Style = {"color": COLOURS[5], "marker": "o", "markevery": [0]}
     others = paths.drop_isel(attempt=tuned.winner)
-    thin: dict[str, Any] = style | {
-        "color": "black",
-        "lw": 0.7,
-        "ms": 3,
-        "path_effects": outline(1.7),
-    }
+    thin: Style = style | {"color": "black", "lw": 0.7, "ms": 3, "path_effects": outline(1.7)}
     lines = ax.plot(others[x].T, others[y].T, **thin)
     if lines:
         lines[0].set_label("other starts")
@@ -132,8 +123,7 @@ def tuning_path(
     end = float(best[x][-1]), tuned.value if y == "objective" else float(best[y][-1])
     if y == "objective" and tuned.error:
         ax.errorbar(*end, tuned.error, color="black", capsize=4, zorder=5)
-    star: dict[str, Any] = {"ms": 16, "color": COLOURS[5], "mec": "white", "zorder": 4}
-    ax.plot(*end, "*", label="tuned", **star)
+    ax.plot(*end, "*", label="tuned", ms=16, color=COLOURS[5], mec="white", zorder=4)
     ax.set(xlabel=title(x), ylabel=ax.get_ylabel() or title(y))
     add_legend(ax, ax.get_legend_handles_labels()[0])
     return ax

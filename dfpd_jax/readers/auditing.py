@@ -7,13 +7,15 @@ walked at random, which shows faults that the classes cannot, if they are not ra
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dfpd_jax.readers import DEFAULT_STEPS
 from dfpd_jax.readers.spaces import numberings
+
+if TYPE_CHECKING:
+    import gymnasium
 
 # Any other wrapper may change what `step` returns, unknown to the table.
 _PASSIVE_WRAPPERS = {
@@ -46,7 +48,9 @@ class Outcomes:
     terminated: np.ndarray
 
 
-def check_classes(wrappers: list[Any], core: Any, *, own_start: bool) -> None:
+def check_classes(
+    wrappers: "list[gymnasium.Env]", core: "gymnasium.Env", *, own_start: bool
+) -> None:
     """Refuses whatever may change a step or, if the environment's `own_start` is read, a reset."""
     for kind in map(type, wrappers):
         if kind.__name__ not in _PASSIVE_WRAPPERS or not kind.__module__.startswith("gymnasium."):
@@ -72,7 +76,7 @@ def check_classes(wrappers: list[Any], core: Any, *, own_start: bool) -> None:
 
 
 def check_behaviour(
-    core: Any, outcomes: Outcomes, start: np.ndarray | None, limit: int | None
+    core: "gymnasium.Env", outcomes: Outcomes, start: np.ndarray | None, limit: int | None
 ) -> None:
     """Refuses an environment whose steps belie the table, or whose resets belie `start`, `[S]`.
 
@@ -85,16 +89,13 @@ def check_behaviour(
     except TypeError:  # It holds a window or a connection, which a walk would disturb.
         return
     twin.render_mode = None
-    seen: dict[Any, list[Any]] = collections.defaultdict(list)
-    for pair, result in _walk(twin):
-        seen[pair].append(result)
-    name, firsts = type(core).__name__, seen.pop(None)
+    name, (firsts, cut_off, seen) = type(core).__name__, _walk(twin)
     if start is not None and _unlikely(np.bincount(firsts, minlength=len(start)), start):
         raise ValueError(
             f"{name}'s reset does not draw the state of the first step from "
             "initial_state_distrib. Give start=."
         )
-    if (shortest := min(seen.pop("truncated", [np.inf]))) < (limit or 0):
+    if (shortest := min(cut_off, default=np.inf)) < (limit or 0):
         raise ValueError(
             f"{name}'s step cut an episode off after {shortest} steps, which its table P does not "
             "show. Give its time limit as steps=."
@@ -124,31 +125,35 @@ def check_behaviour(
         raise ValueError(f"{name}'s step pays other rewards than its table P. {_REMEDY}")
 
 
-def _definers(env: Any, method: str) -> list[type]:
+def _definers(env: "gymnasium.Env", method: str) -> list[type]:
     """The classes of `env` that define a method, other than Gymnasium's abstract one."""
     import gymnasium
 
     return [x for x in type(env).__mro__ if method in vars(x) and x is not gymnasium.Env]
 
 
-def _walk(env: Any) -> Iterator[tuple[Any, Any]]:
-    """Yields (None, state) at a reset, and ((state, action), (arrival, reward)) at a step.
+def _walk(
+    env: "gymnasium.Env",
+) -> tuple[list[int], list[int], dict[tuple[int, int], list[tuple[int, float]]]]:
+    """The first states, the lengths of the episodes that were cut off, and the steps' results.
 
-    An arrival is twice the next state, plus 1 if the episode terminated. An episode that is cut off
-    yields ("truncated", its length).
+    The results are listed by state and action. Each is an arrival and a reward, and an arrival is
+    twice the next state, plus 1 if the episode terminated.
     """
     observations, moves = numberings(env)
+    firsts, cut_off, seen = [], [], collections.defaultdict(list)
     age, state = _LONGEST_EPISODE, 0
     for step, action in enumerate(np.random.default_rng(1).integers(len(moves), size=_STEPS)):
         if age == _LONGEST_EPISODE:
             age, state = 0, observations.number(env.reset(seed=None if step else 0)[0])
-            yield None, state
+            firsts.append(state)
         observation, reward, terminated, truncated, _ = env.step(moves.element(int(action)))
         next_state = observations.number(observation)
-        yield (state, int(action)), (2 * next_state + bool(terminated), float(reward))
+        seen[state, int(action)].append((2 * next_state + bool(terminated), float(reward)))
         if truncated and not terminated:
-            yield "truncated", age + 1
+            cut_off.append(age + 1)
         age, state = _LONGEST_EPISODE if terminated or truncated else age + 1, next_state
+    return firsts, cut_off, seen
 
 
 def _unlikely(counts: np.ndarray, chances: np.ndarray) -> bool:

@@ -1,10 +1,11 @@
 """Arrays whose axes come in any named order."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from jax import Array
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import check_constant
 from dfpd_jax.core.records import as_numbers, detached
 from dfpd_jax.core.varying import varying
@@ -12,18 +13,19 @@ from dfpd_jax.tabular.naming import suggest
 
 AXES = "time", "state", "action", "next_state"
 
-Order = tuple[str, ...]
+type Order = tuple[str, ...]
 
 
-def from_axes(array: Any, axes: str | Sequence[str]) -> Any:
+def from_axes(array: Table, axes: str | Sequence[str]) -> Table:
     """Puts an array's axes into the library's order, `[time, state, action, next_state]`.
 
     Args:
-        array: A model, a rule, a loss or any other table.
+        array: A model, a rule, a loss or any other table, with one axis for each name.
         axes: The names of its axes as they are now, in a list or separated by spaces or commas.
 
     Returns:
-        A transposed copy, which is `varying` if it has an axis for time.
+        A transposed copy, `[T, S, A, S]` without the axes that were not named. It is `varying` if
+        it has an axis for time.
 
     Raises:
         ValueError: If a name is unknown, or the names do not fit the shape.
@@ -38,7 +40,7 @@ def from_axes(array: Any, axes: str | Sequence[str]) -> Any:
     return detached(transposed(as_numbers("the array", array), parse_order(axes)))
 
 
-def transposed(array: Any, order: Order) -> Any:
+def transposed(array: Array | np.ndarray, order: Order) -> Table:
     """`from_axes` without a copy."""
     if not fits(np.shape(array), order):
         raise ValueError(

@@ -6,7 +6,8 @@ witness with a clear verdict decides.
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from decimal import Decimal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,7 +26,7 @@ _DEVIATIONS = 4
 _FEWEST_LINKS = 4
 
 
-def is_clock(name: Any) -> bool:
+def is_clock(name: object) -> bool:
     """Whether a column's name says that it holds the time."""
     return bool(_CLOCK.fullmatch(plain(name)))
 
@@ -113,8 +114,8 @@ def _signs_of_reversal(
         for name, clock in clocks.items():
             ticks = _ticks(clock, firsts[:-1], firsts[1:])
             yield f"episodes start ever earlier in the column {name!r}", _verdict(ticks, 2)
-        numbers = pandas.Series(labels)
-        ticks = _ticks(numbers, numbers.index[:-1], numbers.index[1:])
+        rows = np.arange(len(labels))
+        ticks = _ticks(pandas.Series(labels), rows[:-1], rows[1:])
         yield "the episodes' numbers fall", _verdict(ticks, 2)
 
     return tuple(
@@ -130,14 +131,14 @@ def _verdict(votes: np.ndarray, fewest: int) -> int:
     return int(np.sign(lead) * clear)
 
 
-def _ticks(clock: "pandas.Series", above: Any, below: Any) -> np.ndarray:
+def _ticks(clock: "pandas.Series", above: np.ndarray, below: np.ndarray) -> np.ndarray:
     """For some of the pairs of rows, 1 if the clock moves on, -1 if it goes back, and else 0."""
     stride = 1 + len(above) // _MOST_PAIRS
     times = (map(_instant, as_texts(clock.iloc[rows[::stride]])) for rows in (above, below))
     return np.array([(a < b) - (a > b) if a and b else 0 for a, b in zip(*times, strict=True)], int)
 
 
-def _instant(text: str) -> tuple[Any, ...]:
+def _instant(text: str) -> tuple[Decimal | int, ...]:
     """The numbers in a time. In any format, the one that differs between near times is in order."""
     number = as_number(text)
     return tuple(map(int, re.findall(r"\d{1,30}", text))) if number is None else (number,)

@@ -7,7 +7,7 @@ import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pandas
@@ -17,7 +17,7 @@ _MOST_TITLE_LINES = 100
 
 
 def locate(
-    header: Sequence[Any], wanted: Mapping[str, Any], optional: Collection[str], where: str
+    header: Sequence[object], wanted: Mapping[str, str], optional: Collection[str], where: str
 ) -> dict[str, int]:
     """The position in `header` of the column for each role.
 
@@ -54,7 +54,7 @@ def locate(
 
 
 def other_columns(
-    header: Sequence[Any], positions: Mapping[str, int], chosen: Callable[[Any], bool]
+    header: Sequence[object], positions: Mapping[str, int], chosen: Callable[[object], bool]
 ) -> dict[str, int]:
     """The positions of the columns that have no role but whose names are `chosen`, by name."""
     free = (i for i in range(len(header)) if i not in positions.values())
@@ -63,9 +63,9 @@ def other_columns(
 
 def read_columns(
     path: Path,
-    wanted: Mapping[str, Any],
+    wanted: Mapping[str, str],
     optional: Collection[str],
-    also: Callable[[Any], bool],
+    also: Callable[[object], bool],
     encoding: str,
 ) -> "pandas.DataFrame":
     """The text in the columns that `locate` and `other_columns` find, indexed by line number."""
@@ -109,12 +109,12 @@ def read_columns(
     return table.drop(repeats.index)
 
 
-def plain(name: Any) -> str:
+def plain(name: object) -> str:
     """A column's name without its letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_\-\ufeff]", "", str(name)).casefold()
 
 
-def _find_header(path: Path, text: str, wanted: Mapping[str, Any]) -> tuple[int, str]:
+def _find_header(path: Path, text: str, wanted: Mapping[str, str]) -> tuple[int, str]:
     """The number of the first line that has the most wanted names, and its separator."""
     names, fits = set(map(plain, wanted.values())), {}
     for number, line in enumerate(itertools.islice(io.StringIO(text), _MOST_TITLE_LINES), 1):

@@ -7,20 +7,26 @@ There an outcome ends an episode, whereas here a state does.
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
+from dfpd_jax.aliases import Model, Table
 from dfpd_jax.core.checks import Checks, check_index, check_shape
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.readers import DEFAULT_STEPS
 from dfpd_jax.readers.auditing import Outcomes, check_behaviour, check_classes
-from dfpd_jax.readers.spaces import Numbering, numberings
+from dfpd_jax.readers.spaces import Element, Key, Numbering, numberings
 from dfpd_jax.tabular.ideals import ideal
 from dfpd_jax.tabular.problems import Problem, problem
 from dfpd_jax.tabular.sparse import sparse_model
+
+if TYPE_CHECKING:
+    import gymnasium
+
+type _Transitions = Mapping[Key, Mapping[Key, Iterable[tuple[float, Element, float, bool]]]]
 
 _MOST_DENSE_STATES = 1024
 
@@ -31,12 +37,17 @@ _ACTION_NAMES = {
 }
 
 
+class _Names(TypedDict):
+    state_names: tuple[str, ...] | None
+    action_names: tuple[str, ...] | None
+
+
 def from_gymnasium(
-    env: Any,
+    env: "gymnasium.Env | str",
     *,
     steps: int | None = None,
     sparse: bool | None = None,
-    start: Any = None,
+    start: int | Table | None = None,
     trust_table: bool = False,
 ) -> Problem:
     """Reads a Gymnasium environment that has a table `P`, such as FrozenLake, CliffWalking or Taxi.
@@ -67,7 +78,7 @@ def from_gymnasium(
     """
     with opened(env) as made:
         wrappers, core = _layers(made)
-        if not hasattr(core, "P"):
+        if (table := getattr(core, "P", None)) is None:
             raise ValueError(
                 f"{type(core).__name__} has no transition table P. If its spaces are discrete, an "
                 "agent can learn it in dfpd.run_gymnasium()."
@@ -75,7 +86,7 @@ def from_gymnasium(
         if not trust_table:
             check_classes(wrappers, core, own_start=start is None)
         observations, moves = numberings(core)
-        outcomes, first = _read_table(core, observations, moves), _start(core, start, observations)
+        outcomes, first = _read_table(table, observations, moves), _start(core, start, observations)
         timers = (x for x in wrappers if type(x).__name__ == "TimeLimit")
         limit = min((vars(x)["_max_episode_steps"] for x in timers), default=DEFAULT_STEPS)
         result = _assemble(core, outcomes, first, limit if steps is None else steps, sparse)
@@ -87,7 +98,7 @@ def from_gymnasium(
 
 
 def _assemble(
-    env: Any, outcomes: Outcomes, first: np.ndarray, steps: int, sparse: bool | None
+    env: "gymnasium.Env", outcomes: Outcomes, first: np.ndarray, steps: int, sparse: bool | None
 ) -> Problem:
     observations, moves = numberings(env)
     terminal, state_names = _terminal_states(outcomes, first), observations.names
@@ -100,14 +111,14 @@ def _assemble(
     size = len(first), len(moves)
     sparse = size[0] > _MOST_DENSE_STATES if sparse is None else sparse
     model, loss = (_sparse_tables if sparse else _dense_tables)(outcomes, *size)
-    names: dict[str, Any] = {"state_names": state_names, "action_names": action_names(env)}
+    names = _Names(state_names=state_names, action_names=action_names(env))
     rule, ends = np.full(size, 1 / size[1]), terminal.nonzero()[0]
     aims = ideal(loss=loss, rule=rule, terminal_states=ends, **names)
     return problem(true_model=model, ideal=aims, steps=steps, start=first, **names)
 
 
 @contextlib.contextmanager
-def opened(env: Any) -> Iterator[Any]:
+def opened(env: "gymnasium.Env | str") -> "Iterator[gymnasium.Env]":
     """The environment itself, or one that is made from its id and closed afterwards."""
     import gymnasium
 
@@ -124,7 +135,7 @@ def opened(env: Any) -> Iterator[Any]:
         yield made
 
 
-def action_names(env: Any) -> tuple[str, ...] | None:
+def action_names(env: "gymnasium.Env") -> tuple[str, ...] | None:
     """The actions' names where they are known, or else those of their `Numbering`."""
     import gymnasium
 
@@ -136,22 +147,22 @@ def action_names(env: Any) -> tuple[str, ...] | None:
     return Numbering("action_space", env.action_space).names
 
 
-def _layers(env: Any) -> tuple[list[Any], Any]:
-    wrappers = []
-    while env is not env.unwrapped:
-        wrappers.append(env)
-        env = env.env
-    return wrappers, env
+def _layers(env: "gymnasium.Env") -> "tuple[list[gymnasium.Env], gymnasium.Env]":
+    """The wrappers from the outside in, and the environment inside them."""
+    layers = [env]
+    while layers[-1] is not env.unwrapped:
+        layers.append(layers[-1].get_wrapper_attr("env"))
+    return layers[:-1], layers[-1]
 
 
-def _read_table(env: Any, observations: Numbering, moves: Numbering) -> Outcomes:
+def _read_table(table: _Transitions, observations: Numbering, moves: Numbering) -> Outcomes:
     rows, state_keys, action_keys = [], observations.keys, moves.keys
     for state, observation in enumerate(state_keys):
         for action, move in enumerate(action_keys):
             try:
                 rows += [
                     (state, action, float(p), observations.number(to), float(reward), bool(end))
-                    for p, to, reward, end in env.P[observation][move]
+                    for p, to, reward, end in table[observation][move]
                     if p != 0
                 ]
             except (LookupError, TypeError, ValueError) as error:
@@ -171,7 +182,7 @@ def _read_table(env: Any, observations: Numbering, moves: Numbering) -> Outcomes
     return outcomes
 
 
-def _start(env: Any, start: Any, observations: Numbering) -> np.ndarray:
+def _start(env: "gymnasium.Env", start: int | Table | None, observations: Numbering) -> np.ndarray:
     states = len(observations)
     start = getattr(env, "initial_state_distrib", None) if start is None else start
     if start is None:
@@ -204,7 +215,7 @@ def _reachable(sources: np.ndarray, tails: np.ndarray, heads: np.ndarray) -> np.
     return csgraph.dijkstra(graph, indices=sources.nonzero()[0], min_only=True) < np.inf
 
 
-def _dense_tables(outcomes: Outcomes, states: int, actions: int) -> tuple[Any, np.ndarray]:
+def _dense_tables(outcomes: Outcomes, states: int, actions: int) -> tuple[np.ndarray, np.ndarray]:
     shape = states, actions, states
     # The model and the loss, each in NumPy, normalised and on the device.
     require_memory(6 * 8 * math.prod(shape), "A dense table of this size", "Pass sparse=True.")
@@ -215,7 +226,7 @@ def _dense_tables(outcomes: Outcomes, states: int, actions: int) -> tuple[Any, n
     return model, loss
 
 
-def _sparse_tables(outcomes: Outcomes, states: int, actions: int) -> tuple[Any, np.ndarray]:
+def _sparse_tables(outcomes: Outcomes, states: int, actions: int) -> tuple[Model, np.ndarray]:
     from scipy.sparse import csr_matrix
 
     rows, pairs = outcomes.state * actions + outcomes.action, states * actions

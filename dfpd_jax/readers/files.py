@@ -2,16 +2,17 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
+from dfpd_jax.aliases import Model, Table
 from dfpd_jax.core.varying import common_duration
 from dfpd_jax.readers import DEFAULT_STEPS
 from dfpd_jax.readers.layouts import Layout, find_layout, is_by_state, is_sparse, real
-from dfpd_jax.readers.variables import load_variables
+from dfpd_jax.readers.variables import Variable, load_variables
 from dfpd_jax.tabular.ideals import ideal
 from dfpd_jax.tabular.naming import Labels
 from dfpd_jax.tabular.problems import Problem, problem
@@ -30,7 +31,10 @@ _POSITION = re.compile(r"(state|step) \d|\d\] is")
 
 
 def read_problem(
-    path: str | os.PathLike[str], *, axes: Any = None, steps: int | None = None
+    path: str | os.PathLike[str],
+    *,
+    axes: str | Sequence[str] | None = None,
+    steps: int | None = None,
 ) -> Problem:
     """Reads a problem from a `.npz` file, or a `.mat` file up to MATLAB's version 7.
 
@@ -65,7 +69,7 @@ def read_problem(
         file = load_variables(path)
         for name in file.keys() & _MODELS:
             # MATLAB drops a last axis of length 1.
-            if getattr(matrix := file[name], "ndim", 0) == 2:
+            if not isinstance(matrix := file[name], list) and matrix.ndim == 2:
                 file[name] = [matrix]
                 note = _ONE_ACTION.format(name, "sparse " * is_sparse([matrix]), matrix.shape)
         return _assemble(file, axes, steps, origin)
@@ -75,22 +79,27 @@ def read_problem(
         raise ValueError(f"{path}: {error}{note}") from None
 
 
-def _assemble(file: dict[str, Any], axes: Any, steps: int | None, origin: int) -> Problem:
+def _assemble(
+    file: dict[str, Variable], axes: str | Sequence[str] | None, steps: int | None, origin: int
+) -> Problem:
     """Builds the problem from a file's variables, whose states are numbered from `origin`."""
     if axes is None and "axes" in file:
         axes = " ".join(_texts("axes", file["axes"]))
     layout, model = _read_model(file, axes, origin)
     size = model_size("model", model)
-    names: dict[str, Any] = {
-        x: _texts(x, file[x]) for x in ("state_names", "action_names") if x in file
-    }
-    for kind, count in zip(("state", "action"), size, strict=True):
-        if len(given := names.get(f"{kind}_names", range(count))) != count:
+    state_names, action_names = (
+        _texts(x, file[x]) if x in file else None for x in ("state_names", "action_names")
+    )
+    for kind, given, count in ("state", state_names, size[0]), ("action", action_names, size[1]):
+        if given is not None and len(given) != count:
             raise ValueError(f"The model has {count} {kind}s, but the names {given}.")
-    states = Labels("state", names.get("state_names", size[0]))
+    states = Labels("state", size[0] if state_names is None else state_names)
 
     terminal = _states("terminal_states", file.get("terminal_states", []), states, origin)
-    aims = ideal(**_read_aims(file, layout, size, terminal), terminal_states=terminal, **names)
+    tables = _read_aims(file, layout, size, terminal)
+    aims = ideal(
+        **tables, terminal_states=terminal, state_names=state_names, action_names=action_names
+    )
     design = layout.model("design_model", file["design_model"]) if "design_model" in file else None
     if steps is None and "steps" in file:
         steps = _whole("steps", file["steps"]).squeeze().tolist()
@@ -102,11 +111,14 @@ def _assemble(file: dict[str, Any], axes: Any, steps: int | None, origin: int) -
         ideal=aims,
         steps=steps,
         start=_start(file["start"], states, origin) if "start" in file else 0,
-        **names,
+        state_names=state_names,
+        action_names=action_names,
     )
 
 
-def _read_model(file: dict[str, Any], axes: Any, origin: int) -> tuple[Layout, Any]:
+def _read_model(
+    file: dict[str, Variable], axes: str | Sequence[str] | None, origin: int
+) -> tuple[Layout, Model]:
     given = sorted(file.keys() & {"model", "successors", "probabilities"})
     if given == ["model"]:
         others = (file[x] for x in file.keys() & {*_MODELS, *_AIMS} - {"model"})
@@ -126,13 +138,13 @@ def _read_model(file: dict[str, Any], axes: Any, origin: int) -> tuple[Layout, A
 
 
 def _read_aims(
-    file: dict[str, Any], layout: Layout, size: tuple[int, int], terminal: list[int]
-) -> dict[str, Any]:
+    file: dict[str, Variable], layout: Layout, size: tuple[int, int], terminal: list[int]
+) -> dict[str, Table]:
     if not file.keys() & _AIMS:
         raise ValueError(f"The file states no aims. Add one or more of {', '.join(_AIMS)}.")
     if "loss" in file and "reward" in file:
         raise ValueError("The file holds both a loss and a reward. Keep one.")
-    tables: dict[str, Any] = {}
+    tables: dict[str, Table] = {}
     for name in file.keys() & {"arrival_loss", "final_loss"}:
         tables[name] = _vector(name, file[name])
     for name in file.keys() & {"loss", "reward"}:
@@ -149,13 +161,13 @@ def _read_aims(
     return tables
 
 
-def _start(x: Any, states: Labels, origin: int) -> Any:
+def _start(x: Variable, states: Labels, origin: int) -> int | np.ndarray:
     if _items("start", x).size == 1:
         return _states("start", x, states, origin)[0]
     return _vector("start", x)
 
 
-def _states(name: str, x: Any, states: Labels, origin: int) -> list[int]:
+def _states(name: str, x: Variable, states: Labels, origin: int) -> list[int]:
     """The states that a variable gives by their names, by their numbers or as a logical mask."""
     items = _items(name, x)
     if items.dtype.kind in "US":
@@ -172,7 +184,7 @@ def _states(name: str, x: Any, states: Labels, origin: int) -> list[int]:
     return (numbers - origin).tolist()
 
 
-def _items(name: str, x: Any) -> np.ndarray:
+def _items(name: str, x: Variable) -> np.ndarray:
     """`[N]`, from a scalar, a row, a column or a cell array."""
     if not isinstance(x, list):
         return np.ravel(x) if x.dtype.kind in "USb" else _vector(name, x)
@@ -182,21 +194,21 @@ def _items(name: str, x: Any) -> np.ndarray:
     return np.ravel(x)
 
 
-def _vector(name: str, x: Any) -> np.ndarray:
+def _vector(name: str, x: Variable) -> np.ndarray:
     array = real(name, x)
     if array.size and array.squeeze().ndim > 1:
         raise ValueError(f"{name} must be one row or column, but has shape {array.shape}.")
     return array.ravel()
 
 
-def _whole(name: str, x: Any) -> np.ndarray:
+def _whole(name: str, x: Variable) -> np.ndarray:
     array = real(name, x)
     if not (np.isfinite(array) & (array == array.round())).all():
         raise ValueError(f"{name} must hold whole numbers, but is {array.squeeze()!s:.80}.")
     return array.astype(int)
 
 
-def _texts(name: str, x: Any) -> list[str]:
+def _texts(name: str, x: Variable) -> list[str]:
     """MATLAB pads the rows of a character matrix with spaces, which are dropped."""
     items = _items(name, x)
     if items.dtype.kind == "f":

@@ -6,7 +6,7 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Iterable
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,10 +25,11 @@ _TRUTHS = {"false": 0, "true": 1}
 _STRAY_MARKS = re.compile(r"[\x00\u200b\ufeff]|(?<=\w)[.,;]$|(?<=\d)[.,]0+$")
 
 
-def as_text(label: Any) -> str:
+def as_text(label: object) -> str:
     """A cell as text. One missing value makes pandas turn a column of whole numbers to floats."""
-    whole = isinstance(label, float | np.floating) and label.is_integer()
-    return str(int(label) if whole else label).strip()
+    if isinstance(label, float | np.floating) and label.is_integer():
+        label = int(label)
+    return str(label).strip()
 
 
 def as_texts(column: "pandas.Series") -> np.ndarray:
@@ -60,7 +61,7 @@ def as_number(text: str) -> Decimal | int | None:
 
 def number_cells(
     kind: str,
-    given: Any,
+    given: Iterable[object] | None,
     columns: "pandas.DataFrame",
     counted: np.ndarray,
     place: Callable[[int], str],

@@ -2,15 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from dfpd_jax.aliases import Model, Table
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.core.varying import step_shape
 from dfpd_jax.readers.axes import AXES, Order, fits, parse_order, transposed
+from dfpd_jax.readers.variables import Matrix, Variable
 from dfpd_jax.tabular.sparse import sparse_model
 from dfpd_jax.tabular.tables import ROW_SLACK, check_rows
 
@@ -32,7 +33,7 @@ class Layout:
     pair: Order | None = None
     clipped: bool = False
 
-    def transitions(self, name: str, table: Any) -> Any:
+    def transitions(self, name: str, table: Variable) -> Table:
         """A table by transition as `[S, A, S]`, which is varying if it has an axis for time."""
         timeless = tuple(axis for axis in self.order if axis != "time")
         if isinstance(table, list):
@@ -44,20 +45,20 @@ class Layout:
             raise ValueError(f"{name} has shape {table.shape}, which is not '{' '.join(order)}'.")
         return transposed(table, order)
 
-    def model(self, name: str, table: Any) -> Any:
+    def model(self, name: str, table: Variable) -> Model:
         """Like `transitions`, but a list of sparse matrices stays sparse."""
         if is_sparse(table):
             return sparse_model(self.matrices(name, table))
         return self.transitions(name, table)
 
-    def matrices(self, name: str, table: Any) -> list[Any]:
+    def matrices(self, name: str, table: Variable) -> list[Matrix]:
         """A table by transition as one matrix `[S, S]` for each action."""
         if not isinstance(table, list):
             return list(np.moveaxis(self.transitions(name, table), 1, 0))
         forward = self.order.index("state") < self.order.index("next_state")
         return [x if forward else x.T for x in _cells(name, table)]
 
-    def pairs(self, name: str, table: Any, size: tuple[int, int]) -> np.ndarray:
+    def pairs(self, name: str, table: Variable, size: tuple[int, int]) -> np.ndarray:
         """A table by state and action as `[S, A]`, for `size` = (S, A)."""
         table = real(name, table)
         if size[1] == 1 and is_by_state(table, size):
@@ -80,7 +81,9 @@ class Layout:
             )
         return readings[0]
 
-    def loss(self, name: str, table: Any, model: Any, size: tuple[int, int]) -> Any:
+    def loss(
+        self, name: str, table: Variable, model: Variable | None, size: tuple[int, int]
+    ) -> Table:
         """A loss or a reward, by state, by state and action or by transition.
 
         One by transition needs the file's variable `model`, and is averaged over a sparse one.
@@ -102,7 +105,9 @@ class Layout:
         )
 
 
-def find_layout(model: Any, axes: Any, others: Iterable[Any] = ()) -> Layout:
+def find_layout(
+    model: Variable | None, axes: str | Sequence[str] | None, others: Iterable[Variable] = ()
+) -> Layout:
     """The layout that `axes` names, or without them the only one in which `model` is a model.
 
     A choice between layouts is no choice if `model` and the `others` read the same in each.
@@ -119,25 +124,25 @@ def find_layout(model: Any, axes: Any, others: Iterable[Any] = ()) -> Layout:
     return Layout(first, rest[0] if rest else None, clipped)
 
 
-def is_by_state(table: Any, size: tuple[int, int]) -> bool:
+def is_by_state(table: Variable, size: tuple[int, int]) -> bool:
     """Whether a variable is one row or column, with an entry for each state."""
     return getattr(table, "shape", None) in ((size[0],), (size[0], 1), (1, size[0]))
 
 
-def real(name: str, x: Any) -> np.ndarray:
+def real(name: str, x: Variable) -> np.ndarray:
     """A variable as a dense array of floats, which can be negated without wrapping round."""
     array = as_numbers(name, _dense(x))
     return array if array.dtype.kind == "f" else array.astype(float)
 
 
-def is_sparse(table: Any) -> bool:
+def is_sparse(table: Variable) -> bool:
     """Whether `table` is a list that holds sparse matrices."""
     return isinstance(table, list) and any(hasattr(x, "toarray") for x in table)
 
 
-def _deduce(model: Any, others: Iterable[Any]) -> Order:
+def _deduce(model: Variable, others: Iterable[Variable]) -> Order:
     """The only order in which the rows sum to 1."""
-    sums: dict[Order, Any]
+    sums: dict[Order, np.ndarray]
     if isinstance(model, list):
         cells = _cells("model", model)
         sums = {
@@ -147,12 +152,12 @@ def _deduce(model: Any, others: Iterable[Any]) -> Order:
     else:
         model = real("model", model)
         orders = [x for x in itertools.permutations(_TRANSITION) if fits(model.shape, x)]
+        if not orders:
+            raise ValueError(
+                f"model has shape {model.shape}, but needs two axes for states and one for "
+                "actions. If it also has one for time, name them all in axes."
+            )
         sums = {order: transposed(model, order).sum(-1) for order in orders}
-    if not sums:
-        raise ValueError(
-            f"model has shape {model.shape}, but needs two axes for states and one for actions. "
-            "If it also has one for time, name them all in axes."
-        )
     faults = {order: (~(abs(x - 1) <= ROW_SLACK) & (x != 0)).sum() for order, x in sums.items()}
     possible = [order for order, count in faults.items() if count == 0]
     if len(possible) > 1 and not _alike(possible, [model, *others]):
@@ -172,10 +177,10 @@ def _deduce(model: Any, others: Iterable[Any]) -> Order:
     return best
 
 
-def _alike(orders: list[Order], tables: list[Any]) -> bool:
+def _alike(orders: list[Order], tables: list[Variable]) -> bool:
     """Whether the tables by transition, such as symmetric ones, read the same in all `orders`."""
     for table in tables:
-        square = getattr(table, "ndim", 0) == 2 and table.shape[0] == table.shape[1]
+        square = not isinstance(table, list) and fits(table.shape, ("state", "next_state"))
         if square or isinstance(table, list) or table.ndim == 3:
             table = [table] if square else table
             readings = (Layout(order).matrices("a table", table) for order in orders)
@@ -186,7 +191,7 @@ def _alike(orders: list[Order], tables: list[Any]) -> bool:
     return True
 
 
-def _cells(name: str, cells: list[Any]) -> list[Any]:
+def _cells(name: str, cells: list[Matrix]) -> list[Matrix]:
     from scipy.sparse import csr_array
 
     shapes = {x.shape for x in cells}
@@ -200,7 +205,7 @@ def _cells(name: str, cells: list[Any]) -> list[Any]:
     return [real(name, x) for x in cells]
 
 
-def _dense(x: Any) -> Any:
+def _dense(x: Variable) -> Table:
     return x.toarray() if hasattr(x, "toarray") else x
 
 
@@ -212,7 +217,7 @@ def _require_size(name: str, shape: tuple[int, ...], size: tuple[int, int]) -> N
         )
 
 
-def _row_means(chances: Any, values: Any) -> np.ndarray:
+def _row_means(chances: Matrix, values: Matrix) -> np.ndarray:
     """`[S]`, the mean of each row of `values` under a sparse matrix of `chances`."""
     rows, columns = chances.nonzero()
     shares = chances[rows, columns] / chances.sum(1)[rows]

@@ -2,14 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag, PyTree, Table
 from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.sampling import as_key, derive
 from dfpd_jax.core.varying import check_durations
@@ -23,7 +24,10 @@ from dfpd_jax.xla.caching import bind_objects
 from dfpd_jax.xla.tracing import is_numeric, is_traced, select_leaves
 
 if TYPE_CHECKING:
+    import gymnasium
     import xarray
+
+type _Event = Mapping[str, np.ndarray | float]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,7 +43,7 @@ class LiveRun:
     """
 
     history: "xarray.Dataset"
-    memory: Any
+    memory: PyTree
 
     @property
     def returns(self) -> np.ndarray:
@@ -49,8 +53,8 @@ class LiveRun:
 
 def run_gymnasium(
     key: Array,
-    env: Any,
-    agent: Agent | Any,
+    env: "gymnasium.Env | str",
+    agent: Agent | Table,
     *,
     steps: int | None = None,
     episodes: int | None = None,
@@ -65,8 +69,8 @@ def run_gymnasium(
     Args:
         key: A random key, which also seeds the environment.
         env: An environment, or its id.
-        agent: A plan, an adaptive agent, a bare rule or your own agent. One with a state more
-            than the environment is told that episodes terminate there, as in `from_gymnasium`.
+        agent: A plan, an adaptive agent, a bare rule `[S, A]` or your own agent. One with a state
+            more than the environment is told that episodes terminate there, as in `from_gymnasium`.
         steps: Stop after this many steps.
         episodes: Stop after this many episodes, if that comes first.
 
@@ -101,7 +105,7 @@ def run_gymnasium(
     return LiveRun(history=_history(events, labels), memory=driver.memory)
 
 
-def _admit(agent: Any, env: Any, steps: int | None) -> Any:
+def _admit(agent: Agent | Table, env: "gymnasium.Env", steps: int | None) -> Agent:
     (observations, moves), own = numberings(env), names_of(agent)
     states, actions = len(observations), len(moves)
     names = Names(
@@ -114,7 +118,9 @@ def _admit(agent: Any, env: Any, steps: int | None) -> Any:
     return agent
 
 
-def _shared_names(own: Any, known: Any, count: int) -> tuple[str, ...] | None:
+def _shared_names(
+    own: Sequence[str] | None, known: tuple[str, ...] | None, count: int
+) -> tuple[str, ...] | None:
     """The names that an agent's `own` must agree with, for a space whose names may be `known`."""
     if own is None:
         return None
@@ -128,7 +134,7 @@ def _shared_names(own: Any, known: Any, count: int) -> tuple[str, ...] | None:
 class _Driver:
     """An agent with its memory, and with its methods compiled for calls from Python."""
 
-    def __init__(self, key: Array, agent: Any) -> None:
+    def __init__(self, key: Array, agent: Agent) -> None:
         numbers, rebuild = select_leaves(agent, is_numeric)
         # A typed key takes longer to pass to compiled code than its data does.
         numbers, bits = jax.device_put((numbers, jax.random.key_data(key)))
@@ -138,7 +144,7 @@ class _Driver:
         )
         self.agent, self.memory, self._key = agent, init(), key
 
-    def act(self, step: int, t: int, state: int) -> dict[str, Any]:
+    def act(self, step: int, t: int, state: int) -> dict[str, np.ndarray]:
         """What to record of the decision."""
         report, converged, memory = self._act(self.memory, np.array([step, t, state], np.int32))
         if not converged:
@@ -155,11 +161,13 @@ class _Driver:
             self.memory = self._update(self.memory, transition)
 
 
-def _init(agent: Agent, bits: Array) -> Any:
+def _init(agent: Agent, bits: Array) -> PyTree:
     return agent.init()
 
 
-def _act(agent: Agent, bits: Array, memory: Any, instant: Array) -> tuple[Any, ...]:
+def _act(
+    agent: Agent, bits: Array, memory: PyTree, instant: Array
+) -> tuple[dict[str, Array], Flag, PyTree]:
     step, t, state = instant
     key = derive(jax.random.wrap_key_data(bits, impl="threefry2x32"), step)
     decision, memory = agent.act(key, memory, t, state)
@@ -169,19 +177,21 @@ def _act(agent: Agent, bits: Array, memory: Any, instant: Array) -> tuple[Any, .
     return report | info, getattr(decision, "converged", True), memory
 
 
-def _update(agent: Agent, bits: Array, memory: Any, transition: Array) -> Any:
+def _update(agent: Agent, bits: Array, memory: PyTree, transition: Array) -> PyTree:
     state, action, next_state, done = transition
     return agent.update(memory, state, action, next_state, done == 1)
 
 
-def _probe(agent: Agent, bits: Array) -> tuple[Any, None]:
+def _probe(agent: Agent, bits: Array) -> tuple[PyTree, None]:
     """Calls every method, on numbers that are not known."""
     unknown, first = jnp.tile(bits, 2).astype(jnp.int32), agent.init()
     acted = _act(agent, bits, first, unknown[:3])
     return (first, acted, _update(agent, bits, acted[-1], unknown)), None
 
 
-def _play(env: Any, driver: _Driver, seed: int, episodes: int | None) -> Iterator[dict[str, Any]]:
+def _play(
+    env: "gymnasium.Env", driver: _Driver, seed: int, episodes: int | None
+) -> Iterator[_Event]:
     """Plays episodes, and yields each step once the agent has learnt from it."""
     observations, moves = numberings(env)
     horizon = driver.agent.horizon if isinstance(driver.agent, Plan) else None
@@ -215,13 +225,13 @@ def _play(env: Any, driver: _Driver, seed: int, episodes: int | None) -> Iterato
             state = next_state
 
 
-def _history(events: list[dict[str, Any]], labels: dict[str, Any]) -> "xarray.Dataset":
+def _history(events: list[_Event], labels: Mapping[str, Iterable[int | str]]) -> "xarray.Dataset":
     import xarray
 
     columns = {name: np.array([event[name] for event in events]) for name in events[0]}
     ended = columns["terminated"] | columns["truncated"]
     episode, finished = ended.cumsum() - ended, ended.sum()
-    variables: dict[str, Any] = {
+    variables: dict[str, tuple[str | tuple[str, ...], np.ndarray]] = {
         name: (("step", *(f"{name}_axis_{i}" for i in range(x.ndim - 1))), x)
         for name, x in columns.items()
     }

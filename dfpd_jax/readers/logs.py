@@ -4,10 +4,11 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.readers.chronology import is_clock, require_order
 from dfpd_jax.readers.delimited import locate, other_columns, read_columns
 from dfpd_jax.readers.labels import as_texts, is_gap, looks_missing, number_cells
@@ -51,7 +52,7 @@ class Log:
 
     @property
     def visits(self) -> "pandas.DataFrame":
-        """How often each action was taken in each state."""
+        """`[S, A]`, how often each action was taken in each state."""
         counts = np.bincount(self.pairs, minlength=len(self.states) * len(self.actions))
         return self.labelled(counts.reshape(self.size))
 
@@ -66,7 +67,7 @@ class Log:
         numbers = np.setdiff1d(self.transitions[:, 2], self.transitions[:, 0])
         return tuple(self.states[i] for i in numbers)
 
-    def labelled(self, table: Any) -> "pandas.DataFrame":
+    def labelled(self, table: Table) -> "pandas.DataFrame":
         """A table `[S, A]` with the names of the states and the actions."""
         import pandas
 
@@ -96,8 +97,8 @@ def read_log(
     action: str = "action",
     next_state: str | None = "next_state",
     episode: str | None = None,
-    states: Iterable[Any] | None = None,
-    actions: Iterable[Any] | None = None,
+    states: Iterable[object] | None = None,
+    actions: Iterable[object] | None = None,
     newest_first: bool | None = None,
     encoding: str = "utf-8-sig",
 ) -> Log:
@@ -134,8 +135,8 @@ def read_log(
         >>> log.transitions.tolist(), log.unseen
         ([[0, 0, 1], [1, 1, 1]], [('dry', 'wait'), ('wet', 'water')])
     """
-    wanted = {"state": state, "action": action, "next_state": next_state}
-    wanted = {role: name for role, name in wanted.items() if name is not None}
+    named = {"state": state, "action": action, "next_state": next_state}
+    wanted = {role: name for role, name in named.items() if name is not None}
     wanted["episode"] = "episode" if episode is None else episode
     table, describe = _table(source, wanted, ["episode"] if episode is None else [], encoding)
     table = table[::-1] if newest_first else table
@@ -182,7 +183,10 @@ def read_log(
 
 
 def _table(
-    source: Any, wanted: dict[str, Any], optional: list[str], encoding: str
+    source: "pandas.DataFrame | str | os.PathLike[str]",
+    wanted: dict[str, str],
+    optional: list[str],
+    encoding: str,
 ) -> tuple["pandas.DataFrame", Callable[[int], str]]:
     """The wanted columns by role and any clocks by name, and a function that words an index."""
     import pandas

@@ -3,13 +3,22 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dfpd_jax.core.memory import require_memory
 
+if TYPE_CHECKING:
+    import gymnasium
+
 _BYTES_PER_LABEL = 100
+
+type Element = Any
+"""A member of a space: a number or an array, or a tuple or a dict of members."""
+
+type Key = int | tuple[int, ...]
+"""An element as a table `P` names it."""
 
 
 class Numbering:
@@ -24,7 +33,7 @@ class Numbering:
         (6, 4, (5, 2))
     """
 
-    def __init__(self, name: str, space: Any) -> None:
+    def __init__(self, name: str, space: "gymnasium.Space") -> None:
         """Takes the space, and what to call it in a message."""
         self._space = space
         try:
@@ -43,7 +52,7 @@ class Numbering:
         """How many elements there are."""
         return math.prod(self.shape)
 
-    def number(self, element: Any) -> int:
+    def number(self, element: Element) -> int:
         """The number of an element that the environment gave."""
         number = 0
         try:
@@ -55,7 +64,7 @@ class Numbering:
             ) from None
         return number
 
-    def element(self, number: int) -> Any:
+    def element(self, number: int) -> Element:
         """The element with this number, as `step` takes it."""
         digits = []
         for axis in reversed(self._axes):
@@ -64,7 +73,7 @@ class Numbering:
         return _element(self._space, reversed(digits))
 
     @property
-    def keys(self) -> list[Any]:
+    def keys(self) -> list[Key]:
         """Each element's digits in a tuple, or the element itself if the space is `Discrete`."""
         import gymnasium
 
@@ -72,7 +81,7 @@ class Numbering:
         return list(self._axes[0] if plain else itertools.product(*self._axes))
 
     @property
-    def labels(self) -> list[Any]:
+    def labels(self) -> list[int | str]:
         """The keys as a coordinate holds them: numbers as they are, and tuples as text."""
         return [str(key) if isinstance(key, tuple) else key for key in self.keys]
 
@@ -83,13 +92,13 @@ class Numbering:
         return None if keys[0] == 0 else tuple(map(str, keys))
 
 
-def numberings(env: Any) -> tuple[Numbering, Numbering]:
+def numberings(env: "gymnasium.Env") -> tuple[Numbering, Numbering]:
     """The numberings of an environment's states and of its actions."""
     states = Numbering("observation_space", env.observation_space)
     return states, Numbering("action_space", env.action_space)
 
 
-def _axes(space: Any) -> Iterator[range]:
+def _axes(space: "gymnasium.Space") -> Iterator[range]:
     from gymnasium import spaces
 
     match space:
@@ -107,7 +116,7 @@ def _axes(space: Any) -> Iterator[range]:
             raise TypeError
 
 
-def _digits(space: Any, element: Any) -> list[Any]:
+def _digits(space: "gymnasium.Space", element: Element) -> list[int]:
     parts = getattr(space, "spaces", None)
     if parts is None:
         return [element] if type(element) is int else np.ravel(element).tolist()
@@ -116,12 +125,12 @@ def _digits(space: Any, element: Any) -> list[Any]:
     return [digit for pair in zip(parts, element, strict=True) for digit in _digits(*pair)]
 
 
-def _element(space: Any, digits: Iterator[int]) -> Any:
+def _element(space: "gymnasium.Space", digits: Iterator[int]) -> Element:
     parts = getattr(space, "spaces", None)
     if isinstance(parts, dict):
         return {name: _element(part, digits) for name, part in parts.items()}
     if parts is not None:
         return tuple(_element(part, digits) for part in parts)
-    if space.shape == ():
+    if not space.shape:
         return next(digits)
     return np.fromiter(digits, space.dtype, math.prod(space.shape)).reshape(space.shape)

@@ -10,8 +10,14 @@ from typing import IO, Any
 
 import numpy as np
 
+type Matrix = Any
+"""A NumPy array, or a SciPy sparse matrix, for which SciPy declares no type."""
+
+type Variable = Matrix | list[Matrix]
+"""What a file holds under one name. A list stands for a cell array."""
+
 # The names of a file's variables, and a function that loads one.
-_Contents = tuple[list[str], Callable[[str], Any]]
+type _Contents = tuple[list[str], Callable[[str], Matrix]]
 
 # Each variable, and the other names that it goes by.
 _NAMES = {
@@ -34,11 +40,8 @@ _NAMES = {
 }
 
 
-def load_variables(path: Path) -> dict[str, Any]:
-    """The variables that describe a problem, with a warning that names any others.
-
-    Each is an array, a SciPy sparse matrix, or a list of those for a cell array.
-    """
+def load_variables(path: Path) -> dict[str, Variable]:
+    """The variables that describe a problem, with a warning that names any others."""
     loaders = {".npz": _open_numpy, ".mat": _open_matlab}
     if path.suffix.lower() not in loaders:
         raise ValueError("The name of a problem's file must end in .npz or .mat.")
@@ -110,7 +113,7 @@ def _open_matlab(file: IO[bytes]) -> _Contents:
         objects = [matlab.loadmat(part)[name] for name, part in parts if name == "None"]
     names = [x["s0"][0].decode() for x in objects]
 
-    def load(name: str) -> Any:
+    def load(name: str) -> Matrix:
         if name in names or isinstance(stored[name], matlab.MatlabOpaque):
             raise ValueError(
                 f"{name} is a MATLAB object, such as a string array or a table, which only MATLAB "
@@ -138,7 +141,7 @@ def _whole_workspace() -> Iterator[None]:
         raise ValueError(f"This is not a whole MATLAB file: {error}. {remedy}") from None
 
 
-def _open_cells(name: str, x: Any) -> Any:
+def _open_cells(name: str, x: Matrix) -> Variable:
     if x.dtype != object:
         return x
     if x.size not in (0, max(x.shape)):

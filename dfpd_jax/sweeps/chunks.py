@@ -6,7 +6,7 @@ valid when a sweep is given more seeds.
 
 import io
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -27,7 +27,7 @@ class Chunk(NamedTuple):
     counts: np.ndarray
     values: list[np.ndarray]
 
-    def rows(self, index: Any) -> Chunk:
+    def rows(self, index: np.ndarray | slice) -> Chunk:
         """Some of the rows."""
         return jax.tree.map(lambda x: x[index], self)
 

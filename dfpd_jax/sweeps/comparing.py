@@ -1,16 +1,18 @@
 """Paired comparisons, which keep noise from being reported as a gain."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Numeric, Table
 from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.loop.evaluation import evaluate
+from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.scores import Score
 from dfpd_jax.loop.spans import as_span
 from dfpd_jax.sweeps.sweeping import sweep
@@ -25,10 +27,10 @@ _ROUNDINGS = 8
 
 def compare(
     key: Array,
-    problem: Any,
-    agents: Mapping[str, Any],
+    problem: Environment,
+    agents: Mapping[str, Agent | Table],
     *,
-    measure: str | Callable[[Score], Any] = "cost",
+    measure: str | Callable[[Score], Numeric] = "cost",
     runs: int = 1000,
     per_step: bool = False,
     episodes: int | None = None,
@@ -81,9 +83,9 @@ def compare(
 
     def experiment(key: Array, agent: int) -> Array:
         score = evaluate(key, problem, members[agent], runs=1, per_step=per_step, episodes=episodes)
-        value: Any = measure(score) if callable(measure) else score.measures.get(measure)
+        value = measure(score) if callable(measure) else score.measures.get(measure)
         times = next(iter(score.measures.values())).shape[: bool(axis)]
-        if not is_numeric(value) or np.shape(value) not in ((), times):
+        if value is None or not is_numeric(value) or np.shape(value) not in ((), times):
             scalars = [name for name, x in score.measures.items() if x.shape == times]
             raise ValueError(
                 f"measure must be one of {scalars}, or a function that gives a scalar, such as "
@@ -104,7 +106,7 @@ def compare(
 
 def compare_best(
     data: "xarray.DataArray",
-    baseline: Mapping[str, Any],
+    baseline: Mapping[str, str | float],
     *,
     maximise: bool = False,
     confidence: float = 0.95,
@@ -157,8 +159,8 @@ def compare_best(
 
 
 def best_cell(
-    data: "xarray.DataArray", among: Mapping[str, Any], *, maximise: bool
-) -> dict[str, Any]:
+    data: "xarray.DataArray", among: Mapping[str, str | float], *, maximise: bool
+) -> dict[str, str | float]:
     """The cell with the best mean over seeds, of those whose axes have the values in `among`."""
     means = data.mean("seed", skipna=False)
     if means.isnull().any():
@@ -216,7 +218,7 @@ def paired_table(samples: Mapping[str, np.ndarray], confidence: float) -> "panda
         "high": change + reach,
         "significant": abs(change) > np.maximum(reach, rounding),
     }
-    index: Any = list(samples)
+    index = list(samples)
     if scores.ndim > 2:
         index = pandas.MultiIndex.from_product([index, range(scores.shape[2])])
     return pandas.DataFrame({name: x.ravel() for name, x in columns.items()}, index=index)

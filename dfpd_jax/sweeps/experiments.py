@@ -3,19 +3,19 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.core.memory import capacity
 from dfpd_jax.sweeps import hosts
 from dfpd_jax.sweeps.chunks import Backlog, Chunk, Gaps
 from dfpd_jax.sweeps.grids import Grid
 from dfpd_jax.sweeps.keeping import Outline
-from dfpd_jax.sweeps.labelling import Layout, variables
+from dfpd_jax.sweeps.labelling import Layout, Result, variables
 from dfpd_jax.xla.devices import local_mesh
 from dfpd_jax.xla.executables import Batched, run_all, worker_count
 
@@ -33,7 +33,7 @@ class Experiment:
         outline: The form of its results.
     """
 
-    def __init__(self, key: Array, function: Callable[..., Any], grid: Grid, keep: str) -> None:
+    def __init__(self, key: Array, function: Callable[..., Result], grid: Grid, keep: str) -> None:
         """Traces the first setting. Only one trace is held at a time, since it may be large."""
         self._key, self._function, self._grid, self._keep = key, function, grid, keep
         self._digests: list[str] = []
@@ -49,7 +49,7 @@ class Experiment:
             dtypes={name: first.results[name].dtype.name for name in layouts},
         )
 
-    def _trace(self, setting: dict[str, Any]) -> tuple[Batched, dict[str, Layout]]:
+    def _trace(self, setting: dict[str, object]) -> tuple[Batched, dict[str, Layout]]:
         layouts: dict[str, Layout] = {}
 
         def run(seed: Array, parameters: dict[str, Array]) -> dict[str, Array]:
@@ -79,7 +79,7 @@ class Experiment:
             self._latest = number, trace
         return self._latest[1]
 
-    def describe(self, *, lasting: bool) -> dict[str, Any]:
+    def describe(self, *, lasting: bool) -> dict[str, object]:
         """All that decides the results, in values that JSON can hold, alike in every process.
 
         A `lasting` description must hold for later calls too, which a callback rules out.
@@ -128,7 +128,9 @@ class Experiment:
             yield Chunk(*pair, np.ones(size, np.int64), values).rows(slice(share - first))
 
 
-def _compile_to_fit(trace: Batched, runs: int, mesh: Mesh | None) -> tuple[Callable[..., Any], int]:
+def _compile_to_fit(
+    trace: Batched, runs: int, mesh: Mesh | None
+) -> tuple[Callable[..., PyTree], int]:
     """The experiment for chunks that fit the devices' memory, and the runs in such a chunk."""
     devices, workers = mesh.size if mesh else 1, worker_count(mesh)
     budget, most = capacity() // _MEMORY_PARTS, 1 << 18

@@ -18,6 +18,9 @@ _MOST_LOST = 0.01
 # A number this near 1 is taken for 1 with a rounding error, as a running sum leaves it.
 _NOISE = 1e-14
 
+type Values = Any
+"""One parameter's values as a caller gives them: a list, a tuple, a range or any kind of array."""
+
 
 class Grid:
     """The cells of a sweep, numbered by the looped axes and then by the traced ones.
@@ -30,7 +33,7 @@ class Grid:
         settings: The number of such settings.
     """
 
-    def __init__(self, grid: Mapping[str, Any]) -> None:
+    def __init__(self, grid: Mapping[str, Values]) -> None:
         """Checks and reads the values of each parameter."""
         if not isinstance(grid, Mapping):
             raise ValueError(f"grid must map names to values, but got a {type(grid).__name__}.")
@@ -48,7 +51,7 @@ class Grid:
                 "numbers as floats, which are batched."
             )
 
-    def setting(self, number: int) -> dict[str, Any]:
+    def setting(self, number: int) -> dict[str, object]:
         """One combination of the looped axes' values."""
         return _values_at(self.looped, number)
 
@@ -61,12 +64,12 @@ class Grid:
         return {name: labels_of(axis) for name, axis in self.axes.items()}
 
 
-def _values_at(axes: Mapping[str, Any], numbers: int | np.ndarray) -> dict[str, Any]:
+def _values_at(axes: Mapping[str, Values], numbers: int | np.ndarray) -> dict[str, Values]:
     _, *places = np.unravel_index(numbers, (1, *map(len, axes.values())))
     return {name: x[i] for (name, x), i in zip(axes.items(), places, strict=True)}
 
 
-def _length(name: str, values: Any) -> int:
+def _length(name: str, values: Values) -> int:
     check_name("An axis", name)
     if name == "seed":
         raise ValueError("The grid cannot have an axis called 'seed'. Pass seeds=N instead.")
@@ -78,7 +81,7 @@ def _length(name: str, values: Any) -> int:
     return len(values)
 
 
-def _read_axis(values: Any) -> np.ndarray | Sequence[Any]:
+def _read_axis(values: Values) -> np.ndarray | Sequence[object]:
     if isinstance(values, range):
         return values
     if (array := _stacked(values)) is None:
@@ -89,7 +92,7 @@ def _read_axis(values: Any) -> np.ndarray | Sequence[Any]:
     return array.tolist() if array.ndim == 1 else list(values)
 
 
-def _stacked(values: Any) -> np.ndarray | None:
+def _stacked(values: Values) -> np.ndarray | None:
     """The values as one array, if they are plain numbers, or arrays of them with one shape."""
     listed = isinstance(values, list | tuple)
     try:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +40,7 @@ class Outline:
     """
 
     keep: str
-    axes: dict[str, tuple[list[Any], str]]
+    axes: dict[str, tuple[list[str | float], str]]
     order: list[str]
     layouts: dict[str, Layout]
     dtypes: dict[str, str]
@@ -75,7 +75,7 @@ class Outline:
         if clash := (axes | own | results) & {"seed", *added}:
             raise ValueError(f"This sweep needs the name {clash.pop()!r} for itself. Rename yours.")
 
-    def zeros(self, rows: int, remedy: str, dtype: Any = None) -> list[np.ndarray]:
+    def zeros(self, rows: int, remedy: str, dtype: type | None = None) -> list[np.ndarray]:
         """`[rows, ...]` for each variable, in `dtype` or its own."""
         forms = [
             ((rows, *(len(labels) for _, labels in layout)), np.dtype(dtype or self.dtypes[name]))
@@ -202,7 +202,9 @@ def _along_rows(column: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(invalid="ignore")
-def _pool(starts: np.ndarray, counts: np.ndarray, totals: np.ndarray, squares: Any) -> np.ndarray:
+def _pool(
+    starts: np.ndarray, counts: np.ndarray, totals: np.ndarray, squares: np.ndarray | float
+) -> np.ndarray:
     """Merges the groups of rows that begin at `starts`, and gives `[groups, 2, ...]`.
 
     Only distances from a mean are squared, so a large offset costs no digits. Totals are kept

@@ -6,28 +6,33 @@ import itertools
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dfpd_jax.aliases import Numeric, PyTree
 from dfpd_jax.loop.scores import Score
 from dfpd_jax.xla.tracing import is_key, is_numeric
 
 # The attributes of every dataset of results. A change to their layout needs a new version.
 FORMAT = {"dfpd_format_version": 1}
 
-# The name and the labels of each axis of one variable.
-Layout = tuple[tuple[str, tuple[Any, ...]], ...]
+type Layout = tuple[tuple[str, tuple[object, ...]], ...]
+"""The name and the labels of each axis of one variable."""
+
+type Result = Score | Numeric | Mapping[str, Result]
+"""What an experiment returns."""
+
+type _Axes = Collection[tuple[str, Sequence[object]]]
 
 _SELF_NAMING = str | bytes | numbers.Number | os.PathLike | datetime.date | np.generic | None
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 _LONGEST_TUPLE = 16
 
 
-def check_name(what: str, name: Any) -> None:
+def check_name(what: str, name: object) -> None:
     """Requires a name that NetCDF can hold, so that the results can be saved when they come."""
     if not isinstance(name, str):
         raise ValueError(f"{what} needs text for its name, but got {name!r}.")
@@ -38,7 +43,7 @@ def check_name(what: str, name: Any) -> None:
         )
 
 
-def labels_of(values: Sequence[Any] | np.ndarray) -> np.ndarray:
+def labels_of(values: Sequence[object] | np.ndarray) -> np.ndarray:
     """Numbers or booleans as they are, other values as text, and positions if none has any."""
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind == "f":
         return values.astype(np.promote_types(values.dtype, np.float32))
@@ -55,13 +60,13 @@ def labels_of(values: Sequence[Any] | np.ndarray) -> np.ndarray:
     return np.asarray([f"#{i}" if x is None else x for i, x in enumerate(texts)])
 
 
-def _is_scalar_array(x: Any) -> bool:
+def _is_scalar_array(x: object) -> bool:
     if not isinstance(x, np.ndarray | jax.Array):
         return False
     return x.ndim == 0 and not is_key(x)
 
 
-def _text(x: Any, spell: Callable[[Any], str]) -> str | None:
+def _text(x: object, spell: Callable[[object], str]) -> str | None:
     if isinstance(x, enum.Enum):
         return x.name if spell is str else repr(x)
     if isinstance(x, _SELF_NAMING):
@@ -72,12 +77,12 @@ def _text(x: Any, spell: Callable[[Any], str]) -> str | None:
     return None
 
 
-def variables(result: Any, *, errors: bool) -> dict[str, tuple[Any, Layout]]:
+def variables(result: Result, *, errors: bool) -> dict[str, tuple[jax.Array, Layout]]:
     """Names each array in a score, a dict of scores and arrays, or one array, called "value".
 
     A score's standard errors are left out unless `errors`.
     """
-    found: dict[str, tuple[Any, Layout]] = {}
+    found: dict[str, tuple[jax.Array, Layout]] = {}
     for name, x, axes in _arrays(result, "", errors):
         check_name("A result", name)
         if name in found:
@@ -89,7 +94,7 @@ def variables(result: Any, *, errors: bool) -> dict[str, tuple[Any, Layout]]:
     return found
 
 
-def _arrays(result: Any, prefix: str, errors: bool) -> Iterator[tuple[str, Any, Any]]:
+def _arrays(result: Result, prefix: str, errors: bool) -> Iterator[tuple[str, PyTree, _Axes]]:
     """The name, the value and the labelled axes, if any, of each array."""
     if isinstance(result, Score):
         yield prefix + "converged", result.converged, ()
@@ -99,8 +104,8 @@ def _arrays(result: Any, prefix: str, errors: bool) -> Iterator[tuple[str, Any, 
             if errors and result.error is not None and (result.runs or 1) > 1:
                 yield f"{prefix}{name}_error", result.error.measures[name], axes
     elif isinstance(result, Mapping):
-        for name, x in result.items():
-            yield from _arrays(x, f"{prefix}{name}_", errors)
+        for name, part in result.items():
+            yield from _arrays(part, f"{prefix}{name}_", errors)
     elif is_numeric(result):
         yield prefix[:-1] if prefix else "value", result, ()
     else:
@@ -110,7 +115,7 @@ def _arrays(result: Any, prefix: str, errors: bool) -> Iterator[tuple[str, Any, 
         )
 
 
-def _storable(name: str, x: Any) -> Any:
+def _storable(name: str, x: jax.Array) -> jax.Array:
     dtype = jax.typeof(x).dtype
     if is_key(x):
         raise ValueError(f"The result {name!r} is a random key. Return its jax.random.key_data.")
@@ -123,7 +128,7 @@ def numbered(name: str, shape: Sequence[int]) -> dict[str, range]:
     return {f"{name}_axis_{i}": range(n) for i, n in enumerate(shape)}
 
 
-def _layout(name: str, shape: tuple[int, ...], axes: Any) -> Layout:
+def _layout(name: str, shape: tuple[int, ...], axes: _Axes) -> Layout:
     """A score under `vmap` has more axes than labels, and those come first."""
     extra = max(len(shape) - len(axes), 0)
     axes = [*numbered(name, shape[:extra]).items(), *axes]
@@ -142,10 +147,10 @@ def distinguished(layouts: Mapping[str, Layout]) -> dict[str, Layout]:
 
     The scores of two problems may each have their own "state". The second becomes "state_2".
     """
-    seen: dict[str, Any] = {}
+    seen: dict[str, tuple[object, ...]] = {}
 
     def renamed(layout: Layout) -> Layout:
-        own: dict[str, Any] = {}
+        own: dict[str, tuple[object, ...]] = {}
         for axis, labels in layout:
             names = itertools.chain([axis], (f"{axis}_{i}" for i in itertools.count(2)))
             free = (x for x in names if x not in own and seen.setdefault(x, labels) == labels)

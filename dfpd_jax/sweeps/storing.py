@@ -37,6 +37,9 @@ _CHUNK = re.compile(r"(?P<stem>(?P<attempt>\d+)-\w+-(?P<seeds>\d+)seeds)-(?P<che
 _SAVE_SECONDS = 3.0
 _MOST_UNSAVED_BYTES = 64 << 20
 
+type _Description = dict[str, Any]
+"""The contents of `experiment.json`."""
+
 # What each entry of a description stands for, in the words of a refusal.
 _DIFFERENCES = {
     "key": "key",
@@ -81,7 +84,7 @@ def open_sweep(store: str | os.PathLike[str]) -> "xarray.Dataset":
     return results.dataset(marked=True).assign_attrs(origin | saved.description["versions"])
 
 
-def as_folder(store: Any) -> Path:
+def as_folder(store: str | os.PathLike[str]) -> Path:
     """The path of a store, in which `~` is the user's home."""
     if not isinstance(store, str | os.PathLike) or store == "":
         raise ValueError(f"store must be the path of a folder, but got {store!r}.")
@@ -142,7 +145,7 @@ class Store:
 class Writer(Store):
     """One attempt to complete a store."""
 
-    def __init__(self, folder: Path, experiment: dict[str, Any], seeds: int) -> None:
+    def __init__(self, folder: Path, experiment: dict[str, object], seeds: int) -> None:
         """Begins a store, or opens one that was begun for the same `experiment`."""
         versions = {f"{x.__name__}_version": x.__version__ for x in (jax, jaxlib, np)}
         versions["dfpd_version"] = dfpd_jax.__version__
@@ -212,7 +215,7 @@ def _write(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _begin(folder: Path, description: dict[str, Any]) -> None:
+def _begin(folder: Path, description: _Description) -> None:
     """A folder cannot be renamed onto one that has files, so of two sweeps only one begins it."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, but store must be a folder.")
@@ -228,7 +231,7 @@ def _begin(folder: Path, description: dict[str, Any]) -> None:
         shutil.rmtree(aside, ignore_errors=True)
 
 
-def _require_same(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
+def _require_same(folder: Path, old: _Description, new: _Description) -> None:
     for entry, what in _DIFFERENCES.items():
         if json.dumps(old["experiment"][entry]) == json.dumps(new["experiment"][entry]):
             continue

@@ -5,7 +5,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -17,8 +17,9 @@ from dfpd_jax.core.sampling import as_key
 from dfpd_jax.sweeps import hosts
 from dfpd_jax.sweeps.chunks import Gaps
 from dfpd_jax.sweeps.experiments import Experiment
-from dfpd_jax.sweeps.grids import Grid
+from dfpd_jax.sweeps.grids import Grid, Values
 from dfpd_jax.sweeps.keeping import KEEPERS, Outline
+from dfpd_jax.sweeps.labelling import Result
 from dfpd_jax.sweeps.signals import saving_on_sigterm
 from dfpd_jax.sweeps.storing import Writer, as_folder
 from dfpd_jax.xla.devices import runs_mesh
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
 
 def sweep(
     key: Array,
-    experiment: Callable[..., Any],
-    grid: Mapping[str, Any],
+    experiment: Callable[..., Result],
+    grid: Mapping[str, Values],
     *,
     seeds: int = 1,
     keep: str = "all",
@@ -49,7 +50,7 @@ def sweep(
         experiment: Returns a score, a dict of arrays or scores, or one array.
         grid: The values of each parameter. Floats, or arrays of floats, are batched. Anything else,
             such as a horizon or a pointer, is looped over and compiled once for each value. So are
-            floats that JAX's precision would nan_unless, such as 1 - 1e-8 in float32.
+            floats that JAX's precision would spoil, such as 1 - 1e-8 in float32.
         seeds: The number of seeds.
         keep: "all" for every run, or "means" for the means over seeds and their standard errors.
         store: A folder that gets the results as they arrive. Runs that it already has are not
@@ -106,16 +107,18 @@ def sweep(
 
 
 @contextlib.contextmanager
-def _saving(traced: Experiment, seeds: int, store: Any) -> Iterator[Writer | None]:
+def _saving(
+    traced: Experiment, seeds: int, store: str | os.PathLike[str] | None
+) -> Iterator[Writer | None]:
     """Makes sure that the hosts and the store have the same sweep. Only the first host writes."""
-    if store is not None:
-        store = as_folder(store)
+    folder, writer = None if store is None else as_folder(store), None
+    if folder:
         traced.outline.check_names("finished")
-    if store is not None or jax.process_count() > 1:
-        description = traced.describe(lasting=store is not None)
+    if folder or jax.process_count() > 1:
+        description = traced.describe(lasting=bool(folder))
         hosts.require_agreement(json.dumps([description, seeds]))
-    writes = store is not None and jax.process_index() == 0
-    writer = Writer(store, description, seeds) if writes else None
+        if folder and jax.process_index() == 0:
+            writer = Writer(folder, description, seeds)
     with saving_on_sigterm(writer.save if writer else lambda: None):
         try:
             yield writer

@@ -20,7 +20,7 @@ from dfpd_jax.loop.stepping import Carry, admit, closed_loop, prepared, probe, s
 from dfpd_jax.loop.visits import is_visits
 from dfpd_jax.xla.batching import batched_well
 from dfpd_jax.xla.caching import jit_objects
-from dfpd_jax.xla.tracing import hoist, not_differentiable, result_shapes
+from dfpd_jax.xla.tracing import hoist, not_differentiable
 
 
 @record
@@ -106,14 +106,14 @@ def simulate(key: Array, problem: Environment, agent: Agent | Table) -> Run:
 
 @jit_objects(probe)
 def _simulate(key: Array, problem: Environment, agent: Agent) -> Run:
-    run, numbers, trace = hoist(lambda key: _trajectory(key, problem, agent), key)
+    run, numbers, shapes = hoist(lambda key: _trajectory(key, problem, agent), key)
     refusal = (
         "simulate cannot be differentiated: a sampled trajectory jumps as parameters move. "
         "Differentiate dfpd.evaluate, which gives the derivative of the expected score, or pass "
         "the agent and the problem through jax.lax.stop_gradient."
     )
     require_memory(
-        bytes_of(result_shapes(trace)),
+        bytes_of(shapes),
         f"A run of {problem.steps:,} steps",
         "Score it with dfpd.evaluate, which keeps only means.",
     )

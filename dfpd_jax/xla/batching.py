@@ -7,15 +7,17 @@ when it is compiled, and not again for each `vmap` around it.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import batching, mlir
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.xla.effects import call_sealed, is_pure
 from dfpd_jax.xla.lanes import vmap_last
+from dfpd_jax.xla.primitives import Axes, define, instance_of
 from dfpd_jax.xla.tracing import select_leaves
 
 # A shorter batch does not fill a vector register, and a wider instance fills it by itself.
@@ -29,12 +31,8 @@ _CPU_BLOCK_BYTES = 448 << 10
 _LEAST_BLOCK = 64
 _ACCELERATOR_BLOCK_BYTES = 256 << 20
 
-# Maps the jaxpr `call` over a first axis of `size`, on the arguments that `flags` marks.
-_batch = Primitive("dfpd_batch")
-_batch.multiple_results = True
 
-
-def batched_well(function: Callable[..., Any], width: int) -> Callable[..., Any]:
+def batched_well[R](function: Callable[..., R], width: int) -> Callable[..., R]:
     """Returns `function` with a faster `vmap` that gives the same results.
 
     The result must not be differentiated, so put it behind a `jax.custom_jvp`. A function with
@@ -48,42 +46,37 @@ def batched_well(function: Callable[..., Any], width: int) -> Callable[..., Any]
     single = jax.custom_batching.custom_vmap(lambda *args: traced(*args))
 
     @single.def_vmap
-    def rule(size: int, in_batched: Any, *args: Any) -> tuple[Any, Any]:
-        def instance(x: Any, batched: bool) -> jax.ShapeDtypeStruct:
-            kind = jax.typeof(x)
-            return jax.ShapeDtypeStruct(kind.shape[batched:], kind.dtype, weak_type=kind.weak_type)
-
-        shapes = jax.tree.map(instance, args, tuple(in_batched))
+    def rule(size: int, in_batched: PyTree, *args: PyTree) -> tuple[R, PyTree]:
+        shapes = jax.tree.map(instance_of, args, tuple(in_batched))
         call, results = jax.make_jaxpr(traced, return_shape=True)(*shapes)
         flags = tuple(jax.tree.leaves(in_batched))
         arrays = _batch.bind(*jax.tree.leaves(args), call=call, flags=flags, size=size, width=width)
         results = jax.tree.unflatten(jax.tree.structure(results), arrays)
         return results, jax.tree.map(lambda _: True, results)
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> R:
         pure = is_pure(traced.trace(*args).jaxpr.jaxpr)
         return single(*args) if pure else call_sealed(traced, *args)
 
     return call
 
 
-def _shapes(*_: Any, call: Any, size: int, **__: Any) -> list[Any]:
-    return [
-        jax.core.ShapedArray((size, *x.shape), x.dtype, weak_type=x.weak_type)
-        for x in call.out_avals
-    ]
+def _shapes(*_: object, call: ClosedJaxpr, size: int, **__: object) -> list[ShapedArray]:
+    return [ShapedArray((size, *x.shape), x.dtype, weak_type=x.weak_type) for x in call.out_avals]
 
 
-def _run(*args: Any, call: Any, flags: Sequence[bool], size: int, width: int) -> list[Any]:
+def _run(
+    *args: Array, call: ClosedJaxpr, flags: Sequence[bool], size: int, width: int
+) -> list[Array]:
     xs, rebuild = select_leaves(args, flags)
 
     largest = max(math.prod(x.shape[1:]) for x in xs)
     width = max(width, largest) if largest > MAX_WIDTH else width
 
-    def one(*xs: Any) -> Any:
+    def one(*xs: Array) -> list[Array]:
         return jaxpr_as_fun(call)(*rebuild(xs))
 
-    def block(xs: list[Any]) -> Any:
+    def block(xs: list[Array]) -> list[Array]:
         small = len(xs[0]) >= _MIN_LANES and width <= MAX_WIDTH
         return vmap_last(one, xs) if small else jax.vmap(one)(*xs)
 
@@ -91,20 +84,15 @@ def _run(*args: Any, call: Any, flags: Sequence[bool], size: int, width: int) ->
 
 
 def _merge(
-    args: Sequence[Any],
-    axes: Sequence[int | None],
-    *,
-    flags: Sequence[bool],
-    size: int,
-    **rest: Any,
-) -> tuple[list[Any], list[int]]:
+    args: Sequence[Array], axes: Axes, *, flags: Sequence[bool], size: int, **rest: object
+) -> tuple[list[Array], Axes]:
     """The rule for a `vmap` around a batch."""
     args = [x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(args, axes, strict=True)]
     outer_flags = [axis is not None for axis in axes]
     xs, rebuild = select_leaves(args, outer_flags)
     outer, marks = len(xs[0]), list(zip(args, outer_flags, flags, strict=True))
 
-    def flatten(x: Any, has_outer: bool, has_inner: bool) -> Any:
+    def flatten(x: Array, has_outer: bool, has_inner: bool) -> Array:
         if not has_outer and not has_inner:
             return x
         x = x if has_outer else x[None]
@@ -124,21 +112,18 @@ def _merge(
     return results, [0] * len(results)
 
 
-# Newer releases of JAX would ask for a rule to simplify `call`, which lowering it does anyway.
-_batch.is_high = lambda *_, **__: False  # type: ignore[method-assign]
-_batch.def_impl(_run)
+# Maps the jaxpr `call` over a first axis of `size`, on the arguments that `flags` marks.
+_batch = define("dfpd_batch", _run, _merge)
 _batch.def_abstract_eval(_shapes)
-mlir.register_lowering(_batch, mlir.lower_fun(_run))
-batching.primitive_batchers[_batch] = _merge
 
 
-def _map_blocks(block_function: Callable[[Any], Any], xs: Any, size: int, most: int) -> Any:
+def _map_blocks[T, R](block_function: Callable[[T], R], xs: T, size: int, most: int) -> R:
     """Applies a batched function to `size` rows of `xs`, in equal blocks of at most `most` rows."""
     if size <= most:
         return block_function(xs)
     blocks, length = even_blocks(size, most)
 
-    def block(rows: jax.Array) -> Any:
+    def block(rows: Array) -> R:
         return block_function(jax.tree.map(lambda x: x[rows], xs))
 
     rows = jnp.minimum(jnp.arange(blocks * length), size - 1).reshape(blocks, length)

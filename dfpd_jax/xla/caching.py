@@ -11,20 +11,25 @@ import functools
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import optax
-from jax.extend.core import Literal, Primitive
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.xla.devices import unplaced
+from dfpd_jax.xla.primitives import Atom
 from dfpd_jax.xla.tracing import (
     CALLS,
+    Trace,
     bodies,
-    hoist,
     is_key,
     is_numeric,
     is_partitionable,
@@ -32,6 +37,7 @@ from dfpd_jax.xla.tracing import (
     is_traced,
     moment,
     select_leaves,
+    trace_of,
 )
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -58,33 +64,27 @@ def _entry(key: Hashable) -> list[Any]:
     return []
 
 
-class Trace(NamedTuple):
-    """The results of `hoist`, and the moment that they are from, or None if any would do."""
-
-    replay: Callable[..., Any]
-    constants: list[Any]
-    jaxpr: Any
-    moment: int | None
+type Probe = Callable[..., tuple[PyTree, Hashable]]
 
 
-def trace_afresh(function: Callable[..., Any], *args: Any) -> Trace:
-    """`hoist`, with every value that `function` reads as it is now.
+def trace_afresh(function: Callable[..., PyTree], *args: PyTree) -> Trace:
+    """A trace with every value that `function` reads as it is now.
 
     JAX remembers the trace of a function that is jitted, or is the body of a loop or a branch, and
     misses a change to a global that it reads. If a user's function is in such a place, everything
     is traced again at a new moment, for which JAX remembers nothing.
     """
     with moment(None):
-        trace = Trace(*hoist(function, *args), None)
+        trace = trace_of(function, *args)
     # What `_jitted` holds has been checked already.
-    inner = bodies(trace.jaxpr, skip=lambda body: body.debug_info.func_filename == __file__)
+    inner = bodies(trace.jaxpr.eqns, skip=lambda body: body.debug_info.func_filename == __file__)
     if all(_is_library(body.debug_info.func_filename) for body in inner):
         return trace
     now = next(_moments)
     if now % _MOMENTS_KEPT == 0:
         jax.clear_caches()
     with moment(now):
-        return Trace(*hoist(function, *args), now)
+        return trace_of(function, *args)
 
 
 @functools.cache
@@ -92,19 +92,19 @@ def _is_library(file: str | None) -> bool:
     return any(map(Path(file or "").is_relative_to, _LIBRARIES))
 
 
-def fingerprint(jaxpr: Any, *, deep: bool = False) -> Hashable:
+def fingerprint(jaxpr: Jaxpr, *, deep: bool = False) -> Hashable:
     """Equal for two traces that compute the same thing from the same constants and arguments.
 
     Unless `deep`, a jitted function is compared by the identity of its trace, which is cheap.
     """
-    numbers: dict[Any, int] = {}
+    numbers: dict[Var, int] = {}
 
-    def name(var: Any) -> Hashable:
+    def name(var: Atom) -> Hashable:
         if isinstance(var, Literal):
             return var.aval, _contents(var.val)
         return var.aval, numbers.setdefault(var, len(numbers))
 
-    def operation(equation: Any) -> Hashable:
+    def operation(equation: JaxprEqn) -> Hashable:
         params, call = equation.params, equation.primitive.name
         if deep or call != "jit":
             chosen = [_BODIES[call]] if call in _BODIES else params
@@ -120,8 +120,8 @@ def fingerprint(jaxpr: Any, *, deep: bool = False) -> Hashable:
     return inputs, tuple(map(operation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
 
 
-def _setting(x: Any, deep: bool = False) -> Hashable:
-    if hasattr(x, "eqns"):
+def _setting(x: object, deep: bool = False) -> Hashable:
+    if isinstance(x, Jaxpr | ClosedJaxpr):
         constants = map(_contents, getattr(x, "consts", ()))
         return fingerprint(getattr(x, "jaxpr", x), deep=deep), *constants
     return tuple(_setting(part, deep) for part in x) if isinstance(x, tuple) else x
@@ -132,13 +132,13 @@ def identify(trace: Trace) -> Hashable:
 
     A trace holds such an array itself and not a copy, so it changes when its owner writes to it.
     """
-    captured: dict[int, Any] = {}
+    captured: dict[int, Sequence[ArrayLike]] = {}
 
-    def visit(x: Any) -> None:
+    def visit(x: object) -> None:
         if isinstance(x, tuple):
             for part in x:
                 visit(part)
-        elif hasattr(x, "eqns") and id(x) not in captured:
+        elif isinstance(x, Jaxpr | ClosedJaxpr) and id(x) not in captured:
             captured[id(x)] = getattr(x, "consts", ())
             for equation in x.eqns:
                 visit(tuple(equation.params.values()))
@@ -148,7 +148,7 @@ def identify(trace: Trace) -> Hashable:
     return fingerprint(trace.jaxpr, deep=trace.moment is not None), *map(_contents, arrays)
 
 
-def digest(tree: Any) -> tuple[str, set[str]]:
+def digest(tree: object) -> tuple[str, set[str]]:
     """A fingerprint of nested traces and arrays that is the same in every process.
 
     Unlike `fingerprint` it looks inside jitted functions, and at all constants there. It cannot see
@@ -157,10 +157,10 @@ def digest(tree: Any) -> tuple[str, set[str]]:
     operations: set[str] = set()
 
     @functools.cache
-    def trace(jaxpr: Any) -> str:
+    def trace(jaxpr: Jaxpr) -> str:
         return hashlib.sha256(spell(_setting(jaxpr)).encode()).hexdigest()
 
-    def spell(x: Any) -> str:
+    def spell(x: object) -> str:
         if isinstance(x, tuple | list):
             return f"({','.join(map(spell, x))})"
         if isinstance(x, set | frozenset):
@@ -169,7 +169,7 @@ def digest(tree: Any) -> tuple[str, set[str]]:
             return spell((jax.typeof(x), _contents(x)))
         if isinstance(x, Primitive):
             operations.add(x.name)
-        if hasattr(x, "eqns"):
+        if isinstance(x, Jaxpr | ClosedJaxpr):
             return trace(x)
         return (
             type(x).__name__
@@ -180,7 +180,7 @@ def digest(tree: Any) -> tuple[str, set[str]]:
     return hashlib.sha256(spell(tree).encode()).hexdigest(), operations
 
 
-def _contents(x: Any) -> bytes:
+def _contents(x: ArrayLike) -> bytes:
     return hashlib.sha256(np.asarray(jax.random.key_data(x) if is_key(x) else x).tobytes()).digest()
 
 
@@ -189,7 +189,7 @@ class KeyedCall:
     """A function of arrays, which `jax.jit` takes to be the same as any with the same `key`."""
 
     key: Hashable
-    function: Callable[..., Any] = dataclasses.field(compare=False)
+    function: Callable[..., PyTree] = dataclasses.field(compare=False)
 
 
 class _Snapshot:
@@ -212,18 +212,18 @@ class _Snapshot:
         )
 
 
-def _new_jit() -> Callable[..., Any]:
+def _new_jit() -> Callable[..., PyTree]:
     """A jitted function of its own, whose traces and code JAX frees along with it."""
 
-    def _jitted(call: KeyedCall, numbers: list[Any], *arrays: Any) -> Any:
+    def _jitted(call: KeyedCall, numbers: list[Array], *arrays: PyTree) -> PyTree:
         return call.function(list(map(unplaced, numbers)), *arrays)
 
     return jax.jit(_jitted, static_argnums=0)
 
 
-def bind_objects(
-    probe: Callable[..., Any], function: Callable[..., Any], /, *objects: Any, **static: Hashable
-) -> Callable[..., Any]:
+def bind_objects[R](
+    probe: Probe, function: Callable[..., R], /, *objects: object, **static: Hashable
+) -> Callable[..., R]:
     """Compiles `function(*objects, *arrays, **static)` as a function of the arrays.
 
     The objects may be a user's. They need not be pytrees, and their methods may read attributes or
@@ -236,12 +236,12 @@ def bind_objects(
     key: dict[str, Hashable] = {"call": (function, structure, *static.items())}
     now = None
 
-    def probed(numbers: list[Any]) -> Any:
+    def probed(numbers: list[Array]) -> PyTree:
         results, summary = probe(*rebuild(numbers))
         key["summary"] = jax.tree.structure(results), summary
         return results
 
-    def run(numbers: list[Any], *arrays: Any) -> Any:
+    def run(numbers: list[Array], *arrays: PyTree) -> R:
         with moment(now):
             return function(*rebuild(numbers), *arrays, **static)
 
@@ -255,19 +255,19 @@ def bind_objects(
     # Each call brings its own function to trace, since an earlier call's objects may have changed.
     jitted, call = remembered(tuple(key.values()), _new_jit), KeyedCall(None, run)
 
-    def compiled(*arrays: Any) -> Any:
+    def compiled(*arrays: PyTree) -> R:
         with moment(None):
             return jitted(call, numbers, *arrays)
 
     return compiled
 
 
-def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def jit_objects[R](probe: Probe) -> Callable[[Callable[..., R]], Callable[..., R]]:
     """Like `jax.jit` for a `function(*objects, **static)`, through `bind_objects` at each call."""
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: Callable[..., R]) -> Callable[..., R]:
         @functools.wraps(function)
-        def call(*objects: Any, **static: Hashable) -> Any:
+        def call(*objects: object, **static: Hashable) -> R:
             return bind_objects(probe, function, *objects, **static)()
 
         return call
@@ -276,7 +276,7 @@ def jit_objects(probe: Callable[..., Any]) -> Callable[[Callable[..., Any]], Cal
 
 
 @functools.lru_cache(256)
-def _has_foreign_class(structure: Any) -> bool:
+def _has_foreign_class(structure: PyTreeDef) -> bool:
     kind, _ = structure.node_data() or (tuple, None)
     foreign = kind.__module__.partition(".")[0] not in ("builtins", "dfpd_jax")
     return foreign or any(map(_has_foreign_class, structure.children()))

@@ -3,12 +3,15 @@
 A mark returns its first argument, and compiles to nothing. `loop.gradient` finds it in a trace.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+from dfpd_jax.aliases import Index, Numeric
+from dfpd_jax.xla.primitives import Axes
 
 
 def _mark(name: str) -> Primitive:
@@ -17,10 +20,12 @@ def _mark(name: str) -> Primitive:
     mark.def_abstract_eval(lambda x, *_, **__: x)
     mlir.register_lowering(mark, lambda _, x, *others, **__: [x])
 
-    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    def jvp(
+        primals: Sequence[Array], tangents: Sequence[Array], **params: bool
+    ) -> tuple[Array, Array]:
         return mark.bind(*primals, **params), tangents[0]
 
-    def batch(args: Any, axes: Any, **params: Any) -> Any:
+    def batch(args: Sequence[Array], axes: Axes, **params: bool) -> tuple[Array, int]:
         pairs = list(zip(args, axes, strict=True))
         size = next(x.shape[axis] for x, axis in pairs if axis is not None)
         return mark.bind(*(batching.bdim_at_front(*pair, size) for pair in pairs), **params), 0
@@ -33,7 +38,7 @@ DRAW, CONTEST = _mark("dfpd_draw"), _mark("dfpd_contest")
 MARKS = DRAW, CONTEST
 
 
-def drawn(index: Any, chances: Array, *, whole: bool = False) -> Array:
+def drawn(index: Index, chances: Array, *, whole: bool = False) -> Array:
     """Marks an `index` as drawn in proportion to `chances`, `[N]`.
 
     `whole` says that they account for every choice on the way to it, as an agent's rule does.
@@ -46,8 +51,8 @@ def contested(
     gaps: Array,
     rivals: Array,
     *,
-    sizes: Any = 1.0,
-    stake: Any = 1.0,
+    sizes: Numeric = 1.0,
+    stake: Numeric = 1.0,
     soft: bool = False,
 ) -> Array:
     """Marks a `rule`, `[..., A]`, that jumps to a rival when that rival's gap falls through 0.

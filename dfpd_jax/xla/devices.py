@@ -1,13 +1,17 @@
 """Sharing a batch out over this host's devices."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType, Mesh, PartitionSpec
+
+from dfpd_jax.aliases import PyTree
+from dfpd_jax.xla.primitives import Axes
 
 _AXIS = "dfpd_runs"
 
@@ -24,7 +28,7 @@ batching.defvectorized(_unplace)
 ad.deflinear2(_unplace, lambda cotangent, _: [cotangent])
 
 
-def unplaced(x: Any) -> Any:
+def unplaced(x: Array) -> Array:
     """`x` without this module's mesh in its type, where an earlier result may have put it."""
     return _unplace.bind(x) if jax.typeof(x).sharding.mesh.auto_axes == (_AXIS,) else x
 
@@ -37,7 +41,7 @@ def local_mesh() -> Mesh | None:
     return Mesh(devices, (_AXIS,), axis_types=(AxisType.Auto,))
 
 
-def all_devices() -> Any:
+def all_devices() -> AbstractContextManager[None]:
     """A context in which `evaluate`, and so `tune`, shares its runs out over this host's devices.
 
     The runs and their random numbers stay the same. `sweep` uses every device without it.
@@ -55,9 +59,7 @@ def all_devices() -> Any:
     return runs_mesh(local_mesh())
 
 
-def vmap_over(
-    mesh: Mesh | None, function: Callable[..., Any], in_axes: Sequence[int | None]
-) -> Callable[..., Any]:
+def vmap_over[R](mesh: Mesh | None, function: Callable[..., R], in_axes: Axes) -> Callable[..., R]:
     """`jax.vmap`, with an equal part of the batch on each device. Each axis is 0 or None."""
     batched = jax.vmap(function, tuple(in_axes))
     if mesh is None:
@@ -67,11 +69,11 @@ def vmap_over(
     # A simulator's loops start from constants, which the check takes for an error.
     mapped = jax.shard_map(batched, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> R:
         pairs = list(zip(args, in_axes, strict=True))
         size = len(jax.tree.leaves([x for x, axis in pairs if axis == 0])[0])
 
-        def pad(x: Any) -> Any:
+        def pad(x: Array) -> Array:
             spare = -size % mesh.size
             return x[jnp.minimum(jnp.arange(size + spare), size - 1)] if spare else x
 

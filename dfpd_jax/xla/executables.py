@@ -6,19 +6,25 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import CompilerOptions, Lowered
+from jax.typing import ArrayLike
 
+from dfpd_jax.aliases import Index, PyTree
 from dfpd_jax.xla.caching import digest, identify, remembered, trace_afresh
 from dfpd_jax.xla.devices import runs_mesh, vmap_over
 from dfpd_jax.xla.tracing import depends, everywhere, is_key
+
+type Executable = Callable[..., PyTree]
+"""Compiled code, from arguments with a first axis for the batch to results with one."""
 
 _BATCHED_LAPACK = re.compile(r'@lapack.*num_batch_dims = "[1-9]')
 
@@ -31,15 +37,14 @@ class Batched:
         results: The shapes of one instance's results.
     """
 
-    def __init__(self, function: Callable[..., Any], *example: Any) -> None:
+    def __init__(self, function: Callable[..., PyTree], *example: PyTree) -> None:
         """Traces `function` on one instance's arguments."""
         trace = trace_afresh(function, *example)
-        self._replay, self.constants, self._jaxpr, _ = trace
+        self._replay, self.constants, self.results, self._jaxpr, _ = trace
         self._example = example
-        self.results = jax.eval_shape(self._replay, self.constants, *example)
         self._identity = identify(trace), jax.tree.structure((example, self.results))
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         """The function for one instance, which may be traced."""
         return self._replay(self.constants, *args)
 
@@ -61,7 +66,7 @@ class Batched:
 
     def compile(
         self, size: int, mesh: Mesh | None = None, *, busy: bool = False
-    ) -> tuple[Callable[..., Any], int]:
+    ) -> tuple[Executable, int]:
         """The function over a first axis of `size`, and the bytes that a call needs on a device.
 
         The devices of a `mesh` each take an equal part of the batch. `busy` says that the cores
@@ -71,10 +76,10 @@ class Batched:
         place = None if mesh is None else NamedSharding(mesh, PartitionSpec())
         constants = jax.device_put(self.constants, place)
 
-        def batch(x: Any) -> jax.ShapeDtypeStruct:
+        def batch(x: ArrayLike) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((size, *np.shape(x)), jax.typeof(x).dtype)
 
-        def by_text() -> tuple[Any, int]:
+        def by_text() -> tuple[Executable, int]:
             batched = vmap_over(mesh, self._replay, (None, *(0 for _ in self._example)))
             batched = self._alone if size == 1 and mesh is None else batched
             traced = jax.jit(batched).trace(constants, *jax.tree.map(batch, self._example))
@@ -94,13 +99,13 @@ class Batched:
         executable, needed = remembered((self._identity, size, device, busy), by_text)
         return functools.partial(executable, constants), needed
 
-    def _alone(self, constants: Any, *batch: Any) -> Any:
+    def _alone(self, constants: list[Array], *batch: PyTree) -> PyTree:
         """A batch of one. Under `vmap` every branch would be taken, and every loop masked."""
         results = self._replay(constants, *rows_of(batch, 0))
         return jax.tree.map(lambda x: jnp.asarray(x)[None], results)
 
 
-def _compiler_options(*, busy: bool) -> dict[str, Any]:
+def _compiler_options(*, busy: bool) -> CompilerOptions:
     """Asks a CPU for its widest vectors, and for no second thread where the batches fill the cores.
 
     Handing half of a small kernel to a core that is busy takes many times as long as the kernel.
@@ -112,20 +117,20 @@ def _compiler_options(*, busy: bool) -> dict[str, Any]:
     return {"xla_cpu_prefer_vector_width": 512} | single
 
 
-def _build(lowered: Any, text: str, options: dict[str, Any]) -> tuple[Callable[..., Any], int]:
+def _build(lowered: Lowered, text: str, options: CompilerOptions) -> tuple[Executable, int]:
     """The executable, and the bytes that a call needs on a device."""
     executable = lowered.compile(options)
     memory = executable.memory_analysis()
-    if _BATCHED_LAPACK.search(text):
-        executable = _in_turn(executable)
-    return executable, memory.temp_size_in_bytes + memory.output_size_in_bytes
+    assert memory is not None
+    needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
+    return _in_turn(executable) if _BATCHED_LAPACK.search(text) else executable, needed
 
 
-def _in_turn(executable: Callable[..., Any]) -> Callable[..., Any]:
+def _in_turn(executable: Executable) -> Executable:
     """Batched LAPACK calls wait for XLA's threads, so several at once can wait for ever."""
     turn = threading.Lock()
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> PyTree:
         with turn:
             return jax.block_until_ready(executable(*args))
 
@@ -144,20 +149,20 @@ def worker_count(mesh: Mesh | None = None) -> int:
 
 
 def run_all(
-    executable: Callable[..., Any], batches: Iterable[Any], mesh: Mesh | None = None
-) -> Iterator[Any]:
+    executable: Executable, batches: Iterable[Sequence[PyTree]], mesh: Mesh | None = None
+) -> Iterator[PyTree]:
     """Runs `executable(*batch)` on all cores, and yields NumPy results in order.
 
     Only a few batches are in flight, so memory stays bounded and an interruption is prompt.
     """
     workers, x64 = worker_count(mesh), jax.config.values["jax_enable_x64"]
 
-    def run(batch: Any) -> Any:
+    def run(batch: Sequence[PyTree]) -> PyTree:
         with jax.enable_x64(x64):  # A caller's `with jax.enable_x64()` holds for its thread alone.
             return jax.device_get(executable(*batch))
 
     with ThreadPoolExecutor(workers) as pool:
-        pending: collections.deque[Any] = collections.deque()
+        pending: collections.deque[Future[PyTree]] = collections.deque()
         try:
             for batch in batches:
                 pending.append(pool.submit(run, batch))
@@ -169,7 +174,7 @@ def run_all(
             pool.shutdown(cancel_futures=True)
 
 
-def run_rows(executable: Callable[..., Any], size: int, *args: Any) -> Any:
+def run_rows(executable: Executable, size: int, *args: PyTree) -> PyTree:
     """Maps a function that was compiled for batches of `size` over any number of rows."""
     count = len(jax.tree.leaves(args)[0])
     rows = np.resize(np.arange(count), (-(-count // size), size))
@@ -177,6 +182,6 @@ def run_rows(executable: Callable[..., Any], size: int, *args: Any) -> Any:
     return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
 
 
-def rows_of(tree: Any, rows: Any) -> Any:
+def rows_of(tree: PyTree, rows: Index | slice | list[int] | np.integer) -> PyTree:
     """Indexes the first axis of each leaf."""
     return jax.tree.map(lambda x: x[rows], tree)

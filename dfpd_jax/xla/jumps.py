@@ -5,14 +5,15 @@ draw. One that is marked can be allowed for. Any other, in a user's code, is hid
 own code marks its jumps, and its other comparisons only choose between equal formulas.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from dfpd_jax.xla.choices import MARKS
+from dfpd_jax.xla.primitives import Atom, type_of
 from dfpd_jax.xla.programs import JAX, Program, home
 from dfpd_jax.xla.tracing import CALLS, everywhere, writes
 
@@ -24,6 +25,10 @@ _STAIRS = {"sign", "floor", "ceil", "round", "rem"}
 _OPAQUE = {"while", "custom_vjp_call", "pure_callback", "io_callback", "new_ref"}
 
 PAST, FRESH = 1, 2
+
+
+type Cause = Var | Hidden
+"""A jump: a mark, by the variable of its result, or a hidden one."""
 
 
 class Flow(NamedTuple):
@@ -38,7 +43,7 @@ class Flow(NamedTuple):
 
     moves: bool = False
     lucky: int = 0
-    causes: frozenset[Any] = frozenset()
+    causes: frozenset[Cause] = frozenset()
 
 
 class Hidden(NamedTuple):
@@ -54,8 +59,9 @@ def joined(flows: Sequence[Flow]) -> Flow:
 
 
 def follow(program: Program, given: Sequence[Flow]) -> list[Flow]:
-    """What reaches each output. A mark among the causes stands as the variable of its result."""
-    known = _through(program.operations, dict(zip(program.inputs, given, strict=True)))
+    """What reaches each output."""
+    start = dict(zip(program.inputs, given, strict=True))
+    known = _through(program.operations, start)
     wholes = {
         x.invars[0]: x
         for x in program.operations
@@ -63,13 +69,21 @@ def follow(program: Program, given: Sequence[Flow]) -> list[Flow]:
         for index, rule in [_read(known, x.invars)]
         if index.lucky == FRESH and rule.moves
     }
-    known = _through(program.operations, dict(zip(program.inputs, given, strict=True)), wholes)
+    before: dict[Atom, Flow] = {}
+
+    def drawn(var: Var, flow: Flow) -> Flow:
+        if var not in wholes:
+            return flow
+        before[var] = flow
+        return Flow(False, FRESH, frozenset(wholes[var].outvars))
+
+    known = _through(program.operations, start, drawn)
     outputs = _read(known, program.outputs)
     # A rule's own jumps come to pass through the action that is drawn from it.
     for index, mark in wholes.items():
-        own, rule = mark.outvars[0], known[mark.invars[1]].causes
+        own, rule = mark.outvars[0], _read(known, mark.invars)[1].causes
         others = joined(outputs).causes | rule
-        if own in rule or (known["before", index].causes - rule) & others:
+        if own in rule or (before[index].causes - rule) & others:
             rule |= {Hidden("a draw in act, whose outcome is used apart from the action")}
         outputs = [x._replace(causes=x.causes | rule) if own in x.causes else x for x in outputs]
     # Flows go from operands to results, so they would miss whatever travels by a ref.
@@ -79,35 +93,36 @@ def follow(program: Program, given: Sequence[Flow]) -> list[Flow]:
     return outputs
 
 
-def _read(known: dict[Any, Flow], atoms: Sequence[Any]) -> list[Flow]:
+def _read(known: dict[Var, Flow], atoms: Sequence[Atom]) -> list[Flow]:
     return [Flow() if isinstance(x, Literal) else known.get(x, Flow()) for x in atoms]
 
 
 def _through(
-    operations: Sequence[Any], known: dict[Any, Flow], wholes: Any = (), caller: Any = None
-) -> dict[Any, Flow]:
+    operations: Sequence[JaxprEqn],
+    start: dict[Var, Flow],
+    change: Callable[[Var, Flow], Flow] = lambda _, flow: flow,
+    caller: JaxprEqn | None = None,
+) -> dict[Var, Flow]:
     """Adds what reaches the results of `operations`, which are inside `caller` if that is given."""
+    known = dict(start)
     for operation in operations:
         given = _read(known, operation.invars)
         results = _results(operation, given, caller)
         if operation.primitive in MARKS and operation.params.get("whole") and caller is None:
             results = given[:1]
         for var, flow in zip(operation.outvars, results, strict=True):
-            known[var] = flow._replace(moves=flow.moves and _is_real(var))
-            if var in wholes:
-                known["before", var] = flow
-                known[var] = Flow(False, FRESH, frozenset(wholes[var].outvars))
+            known[var] = change(var, flow._replace(moves=flow.moves and _is_real(var)))
     return known
 
 
-def _is_real(var: Any) -> bool:
-    return jnp.issubdtype(var.aval.dtype, jnp.inexact)
+def _is_real(var: Var) -> bool:
+    return jnp.issubdtype(type_of(var).dtype, jnp.inexact)
 
 
-def _results(operation: Any, given: list[Flow], caller: Any) -> list[Flow]:
+def _results(operation: JaxprEqn, given: list[Flow], caller: JaxprEqn | None) -> list[Flow]:
     name, flow, count = operation.primitive.name, joined(given), len(operation.outvars)
 
-    def caused(cause: Any) -> Flow:
+    def caused(cause: Cause) -> Flow:
         return flow._replace(causes=flow.causes | {cause})
 
     if name == "stop_gradient":
@@ -139,14 +154,14 @@ def _results(operation: Any, given: list[Flow], caller: Any) -> list[Flow]:
 
 
 def _inside(
-    operation: Any, inner: list[Any], given: list[Flow], flow: Flow, caller: Any
+    operation: JaxprEqn, inner: list[Jaxpr], given: list[Flow], flow: Flow, caller: JaxprEqn | None
 ) -> list[Flow]:
     """What reaches the results of a call, a loop or a branch."""
     name, count = operation.primitive.name, len(operation.outvars)
     trusted = name == "custom_jvp_call" or (name == "jit" and _is_smooth(home(operation)))
     if trusted and all(map(_is_real, operation.outvars)) and not _has_marks(inner[0]):
         return [flow] * count
-    found, caller = [], caller if _calls_jax(caller) else operation
+    found, caller = [], caller if caller and _calls_jax(caller) else operation
     for body in inner:
         flows = given
         if name == "cond":
@@ -161,7 +176,7 @@ def _inside(
     return [joined([flow, *(x for flows in found for x in flows)])] * count
 
 
-def _has_marks(jaxpr: Any) -> bool:
+def _has_marks(jaxpr: Jaxpr) -> bool:
     return any(x.primitive in MARKS for x in everywhere(jaxpr.eqns))
 
 
@@ -169,23 +184,25 @@ def _is_smooth(file: Path) -> bool:
     return any(map(file.is_relative_to, _SMOOTH))
 
 
-def _calls_jax(call: Any) -> bool:
-    return call is not None and call.primitive.name == "jit" and home(call).is_relative_to(JAX)
+def _calls_jax(call: JaxprEqn) -> bool:
+    return call.primitive.name == "jit" and home(call).is_relative_to(JAX)
 
 
-def _author(operation: Any, caller: Any) -> Any:
-    """The frame of the user's code that asked for an operation, or None if it can be trusted."""
-    if _calls_jax(caller):
+def _author(operation: JaxprEqn, caller: JaxprEqn | None) -> str | None:
+    """The line of the user's code that asked for an operation, or None if it can be trusted."""
+    if caller and _calls_jax(caller):
         operation = caller  # The trace of JAX's function remembers only its first caller.
-    for frame in operation.source_info.traceback.frames:
+    traceback = operation.source_info.traceback
+    assert traceback is not None
+    for frame in traceback.frames:
         file = Path(frame.file_name)
         if _is_smooth(file) or file.is_relative_to(_OURS):
             return None
         if not file.is_relative_to(JAX):
-            return frame
+            return f"{file}:{frame.line_num}"
     return None
 
 
-def _place(operation: Any, caller: Any = None) -> str:
-    frame = _author(operation, caller)
-    return "" if frame is None else f" at {frame.file_name}:{frame.line_num}"
+def _place(operation: JaxprEqn, caller: JaxprEqn | None = None) -> str:
+    line = _author(operation, caller)
+    return "" if line is None else f" at {line}"

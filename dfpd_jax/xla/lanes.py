@@ -11,18 +11,20 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend.core import Literal
+from jax import Array, lax
+from jax.core import ParamDict
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
+from dfpd_jax.xla import programs
 from dfpd_jax.xla.choices import MARKS
-from dfpd_jax.xla.reductions import once, plus, stored
-from dfpd_jax.xla.totals import across, dealt, gathered, lazy_totals, total_of
-from dfpd_jax.xla.tracing import CALLS, called, carried, depends, is_partitionable, settled
+from dfpd_jax.xla.primitives import Atom, instance_of, type_of
+from dfpd_jax.xla.reductions import Pair, once, plus, stored
+from dfpd_jax.xla.totals import Value, across, dealt, gathered, lazy_totals, total_of
+from dfpd_jax.xla.tracing import CALLS, called, carried, depends, settled
 
 # The replay relies on the inner form of JAX's traces. Without it, results can be checked.
 _REPLAY = os.environ.get("DFPD_REPLAY") != "0"
@@ -37,7 +39,7 @@ _COSTLY = frozenset({"exp", "log", "div"})
 
 # For a reduction and a kind of dtype: its identity, and how it joins two terms. XLA would send a
 # plain sum, minimum or maximum to a library.
-_REDUCTIONS: dict[tuple[str, str], tuple[float, Callable[[Any, Any], Any]]] = {
+_REDUCTIONS: dict[tuple[str, str], tuple[float, Pair]] = {
     ("reduce_sum", "f"): (0, plus),
     ("reduce_min", "f"): (math.inf, lambda a, b: -lax.max(-a, -b)),
     ("reduce_max", "f"): (-math.inf, lambda a, b: -lax.min(-a, -b)),
@@ -54,29 +56,19 @@ _WORTH_SHARING = 4
 _MANY_USES = 4
 
 
-class _Value(NamedTuple):
-    array: Any
-    batched: bool
-    work: int = 0  # Operations per entry since the last array that is known to be in memory.
-    total: Callable[[], Any] | None = None  # A quick way to the sum over the batch.
-
-
-def vmap_last(function: Callable[..., Any], xs: Sequence[Any]) -> Any:
+def vmap_last[R](function: Callable[..., R], xs: Sequence[Array]) -> R:
     """Gives `jax.vmap(function)(*xs)` for a pure function. Its custom derivatives are dropped."""
     if not _REPLAY:
         return jax.vmap(function)(*xs)
     size = len(xs[0])
-    shapes = [
-        jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=x.weak_type)
-        for x in map(jax.typeof, xs)
-    ]
+    shapes = map(instance_of, xs)
     jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-    outputs = _replay(jaxpr, [_Value(jnp.moveaxis(x, 0, -1), True) for x in xs], size)
+    outputs = _replay(jaxpr, [Value(jnp.moveaxis(x, 0, -1), True) for x in xs], size)
     arrays = [jnp.moveaxis(_spread(x, size), -1, 0) for x in outputs]
     return jax.tree.unflatten(jax.tree.structure(results), arrays)
 
 
-def _spread(value: _Value, size: int) -> Any:
+def _spread(value: Value, size: int) -> Array:
     """The value's array with a last axis for the batch."""
     if value.batched:
         return value.array
@@ -84,24 +76,20 @@ def _spread(value: _Value, size: int) -> Any:
     return lax.broadcast_in_dim(value.array, (*shape, size), range(len(shape)))
 
 
-def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
+def _replay(closed: ClosedJaxpr, inputs: Sequence[Value], size: int) -> list[Value]:
     jaxpr = closed.jaxpr
-    known = {var: _Value(x, False) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
-    uses = collections.Counter(var for var in jaxpr.outvars if not isinstance(var, Literal))
-    needed = []
-    for equation in reversed(jaxpr.eqns):
-        if not equation.effects and not any(uses[var] for var in equation.outvars):
-            continue
-        operands = equation.invars[:1] if equation.primitive in MARKS else equation.invars
-        needed.append((equation, operands))
-        largest = max((math.prod(var.aval.shape) for var in equation.outvars), default=0)
-        for var in {var for var in operands if not isinstance(var, Literal)}:
-            uses[var] += 2 if largest > math.prod(var.aval.shape) else 1
+    known = {var: Value(x, False) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
+    needed = programs.live(jaxpr.eqns, jaxpr.outvars, _operands)
+    uses = collections.Counter(programs.variables(jaxpr.outvars))
+    for equation in needed:
+        largest = max((type_of(var).size for var in equation.outvars), default=0)
+        for var in set(programs.variables(_operands(equation))):
+            uses[var] += 2 if largest > type_of(var).size else 1
 
-    def read(var: Any) -> _Value:
-        return _Value(var.val, False) if isinstance(var, Literal) else known[var]
+    def read(var: Atom) -> Value:
+        return Value(var.val, False) if isinstance(var, Literal) else known[var]
 
-    def write(variables: Sequence[Any], values: Sequence[_Value], name: str = "") -> None:
+    def write(variables: Sequence[Var], values: Sequence[Value], name: str = "") -> None:
         for var, x in zip(variables, values, strict=True):
             shared = uses[var] > 1 and x.work >= _WORTH_SHARING
             if shared and name in _COSTLY:  # XLA keeps such a result by itself.
@@ -110,38 +98,41 @@ def _replay(closed: Any, inputs: Sequence[_Value], size: int) -> list[_Value]:
                 known[var] = _stored(x) if shared or (x.work and uses[var] >= _MANY_USES) else x
 
     write(jaxpr.invars, inputs)
-    for equation, operands in reversed(needed):
-        with jax.threefry_partitionable(is_partitionable(equation.ctx)):
-            results = _apply(equation, list(map(read, operands)), size)
-            write(equation.outvars, results, equation.primitive.name)
+    for equation in needed:
+        results = _apply(equation, list(map(read, _operands(equation))), size)
+        write(equation.outvars, results, equation.primitive.name)
     return [read(var) for var in jaxpr.outvars]
 
 
-def _stored(value: _Value) -> _Value:
+def _operands(equation: JaxprEqn) -> list[Atom]:
+    """A mark's other operands are only for the gradient."""
+    return equation.invars[:1] if equation.primitive in MARKS else equation.invars
+
+
+def _stored(value: Value) -> Value:
     wanted = jax.default_backend() == "cpu" and value.array.dtype in _STORABLE
-    return _Value(stored(value.array), True, total=value.total) if wanted else value
+    return Value(stored(value.array), True, total=value.total) if wanted else value
 
 
-def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
+def _apply(equation: JaxprEqn, inputs: list[Value], size: int) -> list[Value]:
     primitive, params = equation.primitive, equation.params
     name = primitive.name
 
-    def bind(*arrays: Any) -> list[Any]:
-        results = primitive.bind(*arrays, **primitive.get_bind_params(params))
-        return list(results) if primitive.multiple_results else [results]
+    def bind(*arrays: Array) -> list[Array]:
+        return programs.bind(equation, list(arrays))
 
     if primitive in MARKS:
         return inputs
     if primitive is across:
-        return [_Value(total_of(inputs[0], size), False)]
+        return [Value(total_of(inputs[0], size), False)]
     if primitive is gathered:
-        return [_Value(_spread(inputs[0], size), False)]
+        return [Value(_spread(inputs[0], size), False)]
     if primitive is dealt:
-        return [_Value(inputs[0].array, True)]
+        return [Value(inputs[0].array, True)]
     if not any(x.batched for x in inputs):
-        return [_Value(x, False) for x in bind(*(x.array for x in inputs))]
+        return [Value(x, False) for x in bind(*(x.array for x in inputs))]
     if primitive is once:
-        return [_Value(once.bind(inputs[0].array), True)]
+        return [Value(once.bind(inputs[0].array), True)]
     if name in CALLS:
         return _replay(called(equation), inputs, size)
     if name == "scan":
@@ -152,7 +143,7 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
         return _while(params, inputs, size)
 
     first = inputs[0].array
-    shape = (*equation.outvars[0].aval.shape, size) if equation.outvars else ()
+    shape = (*type_of(equation.outvars[0]).shape, size) if equation.outvars else ()
     work = sum(x.work for x in inputs) + (name not in _VIEWS) + _WORTH_SHARING * (name in _COSTLY)
     if name in _ELEMENTWISE:
         results = bind(*(jnp.broadcast_to(_spread(x, size), shape) for x in inputs))
@@ -175,12 +166,10 @@ def _apply(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
         in_axes = tuple(-1 if x.batched else None for x in inputs)
         results = jax.vmap(bind, in_axes, -1)(*(x.array for x in inputs))
     totals = lazy_totals(equation, bind, inputs, size)
-    return [_Value(x, True, work, total) for x, total in zip(results, totals, strict=True)]
+    return [Value(x, True, work, total) for x, total in zip(results, totals, strict=True)]
 
 
-def _reduce(
-    x: Any, axes: Sequence[int], unrolled: int, identity: float, pair: Callable[[Any, Any], Any]
-) -> Any:
+def _reduce(x: Array, axes: Sequence[int], unrolled: int, identity: float, pair: Pair) -> Array:
     """A short axis is unrolled, since a loop inside a large kernel stops it from vectorising."""
     for axis in sorted(axes, reverse=True):
         if 0 < x.shape[axis] <= unrolled:
@@ -191,7 +180,7 @@ def _reduce(
     return x
 
 
-def _scatter_add(params: Any, operand: Any, indices: Any, updates: Any) -> Any:
+def _scatter_add(params: ParamDict, operand: Array, indices: Array, updates: Array) -> Array:
     """Works in place, where `jax.vmap` would transpose all of `operand` twice."""
     axes = params["dimension_numbers"]
     axes = axes._replace(
@@ -203,25 +192,25 @@ def _scatter_add(params: Any, operand: Any, indices: Any, updates: Any) -> Any:
     return lax.scatter_add(operand, indices, updates, axes, mode=params["mode"])
 
 
-def _values(arrays: Sequence[Any], batched: Sequence[bool]) -> list[_Value]:
-    return [_Value(*pair) for pair in zip(arrays, batched, strict=True)]
+def _values(arrays: Sequence[Array], batched: Sequence[bool]) -> list[Value]:
+    return [Value(*pair) for pair in zip(arrays, batched, strict=True)]
 
 
-def _plain(values: Sequence[_Value]) -> list[_Value]:
+def _plain(values: Sequence[Value]) -> list[Value]:
     """Values as they enter a loop or a branch."""
-    return [_Value(x.array, x.batched) for x in values]
+    return [Value(x.array, x.batched) for x in values]
 
 
-def _arrays(values: Sequence[_Value], batched: Sequence[bool], size: int) -> list[Any]:
+def _arrays(values: Sequence[Value], batched: Sequence[bool], size: int) -> list[Array]:
     return [_spread(x, size) if flag else x.array for x, flag in zip(values, batched, strict=True)]
 
 
-def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
+def _scan(equation: JaxprEqn, inputs: list[Value], size: int) -> list[Value]:
     body, carry = equation.params["jaxpr"], carried(equation)
     constants, n_carry = _plain(inputs[: carry.start]), carry.stop - carry.start
     flags, out_flags = settled(body, [x.batched for x in inputs], carry)
 
-    def step(state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(state: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
         values = constants + _values(state + xs, flags[carry.start :])
         results = _arrays(_replay(body, values, size), out_flags, size)
         return results[:n_carry], results[n_carry:]
@@ -232,13 +221,13 @@ def _scan(equation: Any, inputs: list[_Value], size: int) -> list[_Value]:
     return _values(state + ys, out_flags)
 
 
-def _cond(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
+def _cond(params: ParamDict, inputs: list[Value], size: int) -> list[Value]:
     branches = params["branches"]
     index, *operands = _plain(inputs)
     reached = (depends(branch.jaxpr, [x.batched for x in operands]) for branch in branches)
     flags = [any(marks) for marks in zip(*reached, strict=True)]
 
-    def call(branch: Any) -> Callable[[], list[Any]]:
+    def call(branch: ClosedJaxpr) -> Callable[[], list[Array]]:
         return lambda: _arrays(_replay(branch, operands, size), flags, size)
 
     calls = list(map(call, branches))
@@ -249,23 +238,25 @@ def _cond(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
     return _values(lax.switch(index.array, calls), flags)
 
 
-def _uneven_cond(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
+def _uneven_cond(params: ParamDict, inputs: list[Value], size: int) -> list[Value]:
     """Runs each branch that some member takes, where `jax.vmap` would run them all."""
     index, *operands = _plain(inputs)
     results = [jnp.zeros((*x.shape, size), x.dtype) for x in params["branches"][0].out_avals]
     for number, branch in enumerate(params["branches"]):
         taken = index.array == number
 
-        def run(others: list[Any], branch: Any = branch, taken: Any = taken) -> list[Any]:
+        def run(
+            others: list[Array], branch: ClosedJaxpr = branch, taken: Array = taken
+        ) -> list[Array]:
             found = (_spread(x, size) for x in _replay(branch, operands, size))
             pairs = zip(found, others, strict=True)
             return [lax.select(jnp.broadcast_to(taken, new.shape), new, old) for new, old in pairs]
 
         results = lax.cond(taken.any(), run, lambda others: others, results)
-    return [_Value(x, True) for x in results]
+    return [Value(x, True) for x in results]
 
 
-def _while(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
+def _while(params: ParamDict, inputs: list[Value], size: int) -> list[Value]:
     """Loops until the slowest member ends, and holds the others still so none affects another."""
     n_cond, n_fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     test, body = params["cond_jaxpr"], params["body_jaxpr"]
@@ -277,16 +268,16 @@ def _while(params: Any, inputs: list[_Value], size: int) -> list[_Value]:
     # A loop that is under a `vmap` already has a test for each member.
     rank = test.out_avals[0].ndim
 
-    def running(state: list[Any]) -> Any:
+    def running(state: list[Array]) -> Array:
         return _replay(test, constants[:n_cond] + _values(state, flags), size)[0].array
 
-    def step(state: list[Any]) -> list[Any]:
+    def step(state: list[Array]) -> list[Array]:
         moved = _replay(body, constants[n_cond:] + _values(state, flags), size)
         if not uneven and not rank:
             return _arrays(moved, flags, size)
         going, pairs = running(state), zip(_arrays(moved, flags, size), state, strict=True)
 
-        def held(new: Any, old: Any) -> Any:
+        def held(new: Array, old: Array) -> Array:
             axes = (*range(rank), *[new.ndim - 1] * uneven)
             return lax.select(lax.broadcast_in_dim(going, new.shape, axes), new, old)
 

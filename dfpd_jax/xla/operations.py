@@ -4,13 +4,13 @@ A gather, a matrix product or a factorisation is a kernel of its own, which on a
 far more than the arithmetic. There they are spelt out element by element, and fuse instead.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Index
 from dfpd_jax.xla.reductions import row_sum
 
 SMALL = 24
@@ -24,17 +24,17 @@ def dot(table: Array, vector: Array) -> Array:
     return (table * jnp.broadcast_to(vector, table.shape)).sum(-1)
 
 
-def take(table: Array, indices: Any) -> Array:
+def take(table: Array, indices: Index | slice | tuple[Index | slice, ...]) -> Array:
     """`table[indices]`, for indices in range."""
     return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def one_hot(index: Any, size: int) -> Array:
+def one_hot(index: Index, size: int) -> Array:
     """A boolean `[size]` that is true at `index`, and nowhere if that is out of range."""
     return np.arange(size, dtype=np.int32) == jnp.asarray(index, jnp.int32)
 
 
-def pick(table: Array, index: Any) -> Array:
+def pick(table: Array, index: Index) -> Array:
     """`table[index]`, for an index in range."""
     if len(table) > _SMALL_GATHER:
         return lax.dynamic_index_in_dim(table, index, keepdims=False)
@@ -54,7 +54,7 @@ def cumulate(x: Array) -> Array:
     return jnp.where(before, x[..., None, :], 0).sum(-1)
 
 
-def evenly(chosen: Array, dtype: Any) -> Array:
+def evenly(chosen: Array, dtype: DTypeLike) -> Array:
     """The uniform distribution over the true entries of the last axis."""
     ones = chosen.astype(dtype)
     return ones * (1 / row_sum(ones))[..., None]

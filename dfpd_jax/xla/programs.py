@@ -3,21 +3,24 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
-from jax.extend.core import Literal, Var
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.xla.choices import MARKS
+from dfpd_jax.xla.primitives import Atom, type_of
 from dfpd_jax.xla.tracing import called, is_partitionable
 
 JAX = Path(jax.__file__).parent
 
 # From an operation and its operands, its results.
-Apply = Callable[[Any, list[Any]], list[Any]]
+type Apply = Callable[[JaxprEqn, list[Array]], list[Array]]
 
 
-def bind(operation: Any, operands: list[Any]) -> list[Any]:
+def bind(operation: JaxprEqn, operands: list[Array]) -> list[Array]:
     """What an operation usually does."""
     primitive = operation.primitive
     if primitive in MARKS:
@@ -27,25 +30,39 @@ def bind(operation: Any, operands: list[Any]) -> list[Any]:
     return list(results) if primitive.multiple_results else [results]
 
 
-def variables(atoms: Iterable[Any]) -> list[Any]:
+def variables(atoms: Iterable[Atom]) -> list[Var]:
     """Those that are not literal numbers."""
     return [x for x in atoms if not isinstance(x, Literal)]
+
+
+def live(
+    operations: Sequence[JaxprEqn],
+    outputs: Iterable[Atom],
+    operands: Callable[[JaxprEqn], Iterable[Atom]] = lambda x: x.invars,
+) -> list[JaxprEqn]:
+    """The operations that have an effect, or lead to one or to an output by their `operands`."""
+    wanted, needed = set(variables(outputs)), []
+    for operation in reversed(operations):
+        if operation.effects or wanted.intersection(operation.outvars):
+            needed.append(operation)
+            wanted.update(variables(operands(operation)))
+    return needed[::-1]
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     """Operations that lead from `inputs`, and the arrays in `fixed`, to `outputs`."""
 
-    inputs: list[Any]
-    operations: list[Any]
-    outputs: list[Any]
-    fixed: dict[Any, Any]
+    inputs: list[Var]
+    operations: list[JaxprEqn]
+    outputs: Sequence[Atom]
+    fixed: dict[Var, Array]
 
-    def __call__(self, arrays: Sequence[Any], apply: Apply = bind) -> list[Any]:
+    def __call__(self, arrays: Sequence[Array], apply: Apply = bind) -> list[Array]:
         """The outputs."""
         known = self.fixed | dict(zip(self.inputs, arrays, strict=True))
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
+        def read(atoms: Sequence[Atom]) -> list[Array]:
             return [x.val if isinstance(x, Literal) else known[x] for x in atoms]
 
         for operation in self.operations:
@@ -54,9 +71,9 @@ class Program:
         return read(self.outputs)
 
     @property
-    def shapes(self) -> list[Any]:
+    def shapes(self) -> list[ShapedArray]:
         """The shape and the dtype of each output."""
-        return [x.aval for x in self.outputs]
+        return list(map(type_of, self.outputs))
 
     def split(self, count: int) -> tuple[Program, Program]:
         """The work that needs only the first `count` inputs, and the rest.
@@ -64,8 +81,8 @@ class Program:
         The second program takes the outputs of the first, and then the other inputs.
         """
         early = dict.fromkeys([*self.inputs[:count], *self.fixed])
-        first: list[Any] = []
-        second: list[Any] = []
+        first: list[JaxprEqn] = []
+        second: list[JaxprEqn] = []
         for operation in self.operations:
             ready = all(x in early for x in variables(operation.invars)) and not operation.effects
             (first if ready else second).append(operation)
@@ -78,18 +95,18 @@ class Program:
         )
 
 
-def _flattened(closed: Any) -> Program:
+def _flattened(closed: ClosedJaxpr) -> Program:
     """A closed jaxpr without its dead code, and with all jitted calls but JAX's own written out."""
     operations, fixed = [], {}
 
-    def copy(closed: Any, inputs: Sequence[Any]) -> list[Any]:
+    def copy(closed: ClosedJaxpr, inputs: Sequence[Atom]) -> Sequence[Atom]:
         jaxpr = closed.jaxpr
         names = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, array in zip(jaxpr.constvars, closed.consts, strict=True):
-            names[var] = Var(var.aval)
-            fixed[names[var]] = array
+            names[var] = own = Var(var.aval)
+            fixed[own] = array
 
-        def renamed(atoms: Sequence[Any]) -> list[Any]:
+        def renamed(atoms: Sequence[Atom]) -> list[Atom]:
             return [x if isinstance(x, Literal) else names[x] for x in atoms]
 
         for equation in jaxpr.eqns:
@@ -97,27 +114,22 @@ def _flattened(closed: Any) -> Program:
             if equation.primitive.name == "jit" and not home(equation).is_relative_to(JAX):
                 results = copy(called(equation), operands)
             else:
-                results = [Var(x.aval) for x in equation.outvars]
-                operations.append(equation.replace(invars=operands, outvars=results))
+                results = fresh = [Var(x.aval) for x in equation.outvars]
+                operations.append(equation.replace(invars=operands, outvars=fresh))
             names.update(zip(equation.outvars, results, strict=True))
         return renamed(jaxpr.outvars)
 
     inputs = [Var(x.aval) for x in closed.jaxpr.invars]
     outputs = copy(closed, inputs)
-    wanted, needed = set(variables(outputs)), []
-    for operation in reversed(operations):
-        if operation.effects or wanted.intersection(operation.outvars):
-            needed.append(operation)
-            wanted.update(variables(operation.invars))
-    return Program(inputs, needed[::-1], outputs, fixed)
+    return Program(inputs, live(operations, outputs), outputs, fixed)
 
 
-def home(call: Any) -> Path:
+def home(call: JaxprEqn) -> Path:
     """The file that holds the function of a call."""
     return Path(called(call).jaxpr.debug_info.func_filename or "")
 
 
-def traced(function: Callable[..., Any], *args: Any) -> tuple[Program, Any]:
+def traced[R](function: Callable[..., R], *args: PyTree) -> tuple[Program, R]:
     """The program from the leaves of `args` to those of the results, and the results' shapes."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     return _flattened(closed), shapes

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,14 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from dfpd_jax.aliases import Index
 from dfpd_jax.xla.tracing import differentiated_as
 
 _UNROLLED = 32
 _MANY_ROWS = 128
+
+type Pair = Callable[[Array, Array], Array]
+"""How a reduction joins two terms."""
 
 
 def greater(a: Array, b: Array) -> Array:
@@ -37,7 +40,7 @@ def _has_short_rows(x: Array) -> bool:
     return many and x.shape[-1] <= _UNROLLED and jax.default_backend() == "cpu"
 
 
-def _by_rows(plain: Callable[..., Array], identity: float, pair: Any) -> Callable[[Array], Array]:
+def _by_rows(plain: Callable[..., Array], identity: float, pair: Pair) -> Callable[[Array], Array]:
     """A reduction of the last axis that is quick on many short rows too.
 
     XLA's CPU back end sends a reduction that it recognises to a library, which is several times
@@ -104,14 +107,14 @@ def computed_once(x: Array) -> Array:
     return once.bind(x)
 
 
-def fold(pair: Callable[..., Array], term: Callable[..., Array], *tables: Array) -> Array:
+def fold(pair: Pair, term: Callable[..., Array], *tables: Array) -> Array:
     """Combines, by `pair`, the `term` of each slice of `tables` along their last axis.
 
     Written out, the terms fuse into one kernel, and no array holds them all.
     """
     length = tables[0].shape[-1]
 
-    def at(k: Any) -> Array:
+    def at(k: Index) -> Array:
         return term(*(lax.dynamic_index_in_dim(x, k, x.ndim - 1, keepdims=False) for x in tables))
 
     if length > _UNROLLED:

@@ -1,13 +1,19 @@
 """Running a program with a change at some of its marked choices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from jax import Array
+from jax.extend.core import JaxprEqn, Var
+
+from dfpd_jax.aliases import Shape
 from dfpd_jax.xla.choices import DRAW
+from dfpd_jax.xla.jumps import Cause
+from dfpd_jax.xla.primitives import Atom, type_of
 from dfpd_jax.xla.programs import Program, bind
 
 # From a mark's number and an array, the array to go on with.
-type Change = Callable[[int, Any], Any]
+type Change = Callable[[int, Array], Array]
 
 
 class Mark(NamedTuple):
@@ -21,28 +27,28 @@ class Mark(NamedTuple):
         whole: Whether it is a draw that accounts for every choice on the way to it.
     """
 
-    operation: Any
-    shape: tuple[int, ...]
+    operation: JaxprEqn
+    shape: Shape
     drawn: bool
     soft: bool = False
     whole: bool = False
 
 
-def marks_of(program: Program, causes: frozenset[Any]) -> list[Mark]:
+def marks_of(program: Program, causes: frozenset[Cause]) -> list[Mark]:
     """Those that are among the `causes` of a `jumps.Flow`, in order."""
     chosen = (x for x in program.operations if x.outvars and x.outvars[0] in causes)
-    return [Mark(x, x.invars[1].aval.shape, x.primitive is DRAW, **x.params) for x in chosen]
+    return [Mark(x, type_of(x.invars[1]).shape, x.primitive is DRAW, **x.params) for x in chosen]
 
 
 def steer(
     program: Program,
     marks: Sequence[Mark],
-    arrays: Sequence[Any],
+    arrays: Sequence[Array],
     *,
-    at_mark: Callable[[int, list[Any]], Any],
+    at_mark: Callable[[int, list[Array]], Array],
     at_choice: Change,
     at_rule: Change,
-) -> list[Any]:
+) -> list[Array]:
     """The program's outputs.
 
     Args:
@@ -54,17 +60,17 @@ def steer(
             agent may also keep it in its memory.
         at_rule: Changes the probabilities of a whole draw.
     """
-    places = {x.operation.outvars[0]: i for i, x in enumerate(marks)}
+    places: dict[Atom, int] = {x.operation.outvars[0]: i for i, x in enumerate(marks)}
     draws = {x.operation.invars[0]: i for i, x in enumerate(marks) if x.drawn}
     rules = {x.operation.invars[1]: i for i, x in enumerate(marks) if x.whole}
     changes = (places | draws, at_choice), (rules, at_rule)
 
-    def changed(var: Any, x: Any) -> Any:
+    def changed(var: Var, x: Array) -> Array:
         for table, change in changes:
             x = change(table[var], x) if var in table else x
         return x
 
-    def apply(operation: Any, given: list[Any]) -> list[Any]:
+    def apply(operation: JaxprEqn, given: list[Array]) -> list[Array]:
         place = places.get(operation.outvars[0]) if operation.outvars else None
         results = bind(operation, given) if place is None else [at_mark(place, given)]
         return list(map(changed, operation.outvars, results, strict=True))

@@ -7,13 +7,16 @@ operations that led to it.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching
+
+from dfpd_jax.xla.primitives import type_of
 
 # The sum of its argument over the batch. It has a meaning only under `vmap_last` or `vmap`.
 across = Primitive("dfpd_across")
@@ -33,6 +36,26 @@ dealt.def_abstract_eval(lambda x, _: jax.core.ShapedArray(x.shape[:-1], x.dtype)
 batching.primitive_batchers[dealt] = lambda args, _: (args[0], args[0].ndim - 1)
 
 
+type Bind = Callable[..., list[Array]]
+"""One operation, from its operands to its results."""
+
+
+class Value(NamedTuple):
+    """A variable under `vmap_last`.
+
+    Attributes:
+        array: Its numbers.
+        batched: Whether they have a last axis for the batch.
+        work: The operations per entry since the last array that is known to be in memory.
+        total: A quick way to the sum over the batch, or None.
+    """
+
+    array: Array
+    batched: bool
+    work: int = 0
+    total: Callable[[], Array] | None = None
+
+
 class Lane(NamedTuple):
     """One member of a batch of `size`, which can see the others."""
 
@@ -45,6 +68,7 @@ class Lane(NamedTuple):
 
     def share(self, pooled: Array) -> Array:
         """This member's part of such a vector."""
+        chex.assert_rank(pooled, 1)
         return dealt.bind(pooled.reshape(-1, self.size), self.number)
 
     def borrow[T](self, tree: T, member: Array) -> T:
@@ -67,20 +91,20 @@ _LINEAR = dict.fromkeys(_MOVES + _SUMS, slice(None)) | {
 }
 
 
-def total_of(value: Any, size: int) -> Array:
-    """The sum over the batch of one of `vmap_last`'s values."""
+def total_of(value: Value, size: int) -> Array:
+    """The sum over the batch of a value."""
     if not value.batched:
         return value.array * size
     return value.array.sum(-1) if value.total is None else value.total()
 
 
 def lazy_totals(
-    equation: Any, bind: Callable[..., list[Any]], inputs: Sequence[Any], size: int
+    equation: JaxprEqn, bind: Bind, inputs: Sequence[Value], size: int
 ) -> list[Callable[[], Array] | None]:
     """For each result of an operation, a quick way to its sum over the batch, or None."""
     name, places = equation.primitive.name, range(len(inputs))
     batched, count = [i for i in places if inputs[i].batched], len(equation.outvars)
-    linear: Any = places[_LINEAR.get(name, slice(0))]
+    linear: Sequence[int] = places[_LINEAR.get(name, slice(0))]
     if name in ("mul", "dot_general"):
         linear = batched[:1]
     if set(batched) <= set(linear):
@@ -88,7 +112,7 @@ def lazy_totals(
             return [None] * count
 
         @functools.cache
-        def totals() -> list[Any]:
+        def totals() -> list[Array]:
             pairs = enumerate(inputs)
             return bind(*(total_of(x, size) if i in linear else x.array for i, x in pairs))
 
@@ -100,14 +124,18 @@ def lazy_totals(
     return [None] * count
 
 
-def _expands(equation: Any, batched: list[int]) -> bool:
-    return equation.outvars[0].aval.size > max(equation.invars[i].aval.size for i in batched)
+def _expands(equation: JaxprEqn, batched: list[int]) -> bool:
+    return type_of(equation.outvars[0]).size > max(
+        type_of(equation.invars[i]).size for i in batched
+    )
 
 
-def _joined(equation: Any, bind: Any, inputs: Sequence[Any], place: int, terms: Array) -> Array:
+def _joined(
+    equation: JaxprEqn, bind: Bind, inputs: Sequence[Value], place: int, terms: Array
+) -> Array:
     """The sum of what `terms` at `place` add. Its transpose reads one table for the whole batch."""
 
-    def read(table: Array, *arrays: Any) -> Array:
+    def read(table: Array, *arrays: Array) -> Array:
         def linear(x: Array) -> Array:
             return bind(*arrays[:place], x, *arrays[place + 1 :])[0]
 
@@ -115,11 +143,14 @@ def _joined(equation: Any, bind: Any, inputs: Sequence[Any], place: int, terms: 
 
     axes = None, *(-1 if x.batched else None for x in inputs)
     many = jax.vmap(read, axes, -1)
-    table = jnp.zeros(equation.outvars[0].aval.shape, equation.outvars[0].aval.dtype)
+    kind = type_of(equation.outvars[0])
+    table = jnp.zeros(kind.shape, kind.dtype)
     return jax.vjp(lambda table: many(table, *(x.array for x in inputs)), table)[1](terms)[0]
 
 
-def _scattered(equation: Any, bind: Any, inputs: Sequence[Any], place: int, size: int) -> Array:
+def _scattered(
+    equation: JaxprEqn, bind: Bind, inputs: Sequence[Value], place: int, size: int
+) -> Array:
     """For each member's own update, at its own index, to a table that all share."""
     updates, kept = inputs[place].array, jnp.asarray(size)
     if equation.primitive.name == "dynamic_update_slice":

@@ -1,16 +1,21 @@
 """Helpers for taking traced functions apart."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import NamedTuple, NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.xla.choices import MARKS
+from dfpd_jax.xla.primitives import Atom, type_of
 from dfpd_jax.xla.totals import across, gathered
 
 # Primitives that only call another jaxpr, also under `vmap`, and the parameter that holds it.
@@ -25,39 +30,43 @@ CALLS = {
 moment = jax.make_user_context(None)
 
 
-def called(equation: Any) -> Any:
+def called(equation: JaxprEqn) -> ClosedJaxpr:
     """The closed jaxpr that one of the `CALLS` calls."""
     jaxpr = equation.params[CALLS[equation.primitive.name]]
     return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
 
 
+class _Context(Protocol):
+    """The settings under which an equation was traced."""
+
+    @property
+    def manager(self) -> AbstractContextManager[None]: ...
+
+
 @functools.lru_cache(64)
-def is_partitionable(context: Any) -> bool:
+def is_partitionable(context: _Context) -> bool:
     """The setting in an equation's context that changes its random numbers."""
     with context.manager:
         return jax.threefry_partitionable.value
 
 
-def bodies(jaxpr: Any, skip: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
-    """Each jaxpr within `jaxpr`, once, apart from those to `skip` and all that is within them."""
-    seen, waiting = set(), [jaxpr]
+def bodies(
+    operations: Iterable[JaxprEqn], skip: Callable[[Jaxpr], bool] = lambda _: False
+) -> Iterator[Jaxpr]:
+    """Each jaxpr within `operations`, once, but for those to `skip` and all that is within them."""
+    seen, waiting = set(), [operations]
     while waiting:
-        for equation in waiting.pop().eqns:
+        for equation in waiting.pop():
             for body in jaxprs_in_params(equation.params):
                 if body not in seen and not skip(body):
                     seen.add(body)
-                    waiting.append(body)
+                    waiting.append(body.eqns)
                     yield body
 
 
-def everywhere(operations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+def everywhere(operations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
     """The `operations`, and all that are within them."""
-    seen, waiting = set(), list(operations)
-    for operation in waiting:
-        yield operation
-        for body in jaxprs_in_params(operation.params):
-            waiting += [] if body in seen else body.eqns
-            seen.add(body)
+    return itertools.chain(operations, *(body.eqns for body in bodies(operations)))
 
 
 def writes(code: Jaxpr | JaxprEqn) -> bool:
@@ -65,19 +74,31 @@ def writes(code: Jaxpr | JaxprEqn) -> bool:
     return any(type(x).__name__ in ("WriteEffect", "AccumEffect") for x in code.effects)
 
 
-def is_ref(var: Var | Literal) -> bool:
+def is_ref(var: Atom) -> bool:
     """Whether a variable stands for a ref."""
     return isinstance(var.aval, jax.ref.AbstractRef)
 
 
-def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], list[Any], Any]:
-    """Traces `function`, and turns every array that it closes over into an argument.
+class Trace(NamedTuple):
+    """A traced function, with every array that it closes over turned into an argument.
 
-    A ref that it closes over becomes the array that the ref holds now.
-
-    Returns:
-        A function of `(constants, *args)`, the constants, and the trace, a jaxpr.
+    Attributes:
+        replay: The function, of `(constants, *args)`.
+        constants: Those arrays. A ref gives the array that it holds now.
+        shapes: Those of its results.
+        jaxpr: Its operations.
+        moment: The value of `moment` when it was traced.
     """
+
+    replay: Callable[..., PyTree]
+    constants: list[Array]
+    shapes: PyTree
+    jaxpr: Jaxpr
+    moment: int | None
+
+
+def trace_of(function: Callable[..., PyTree], *args: PyTree) -> Trace:
+    """Traces `function(*args)`."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
     refs = [isinstance(x, jax.Ref) for x in closed.consts]
@@ -87,18 +108,19 @@ def hoist(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any],
             "Return the value instead, or keep it in the agent's memory."
         )
 
-    def replay(constants: Sequence[Any], *args: Any) -> Any:
-        constants = [jax.new_ref(x) if ref else x for x, ref in zip(constants, refs, strict=True)]
+    def replay(constants: Sequence[Array], *args: PyTree) -> PyTree:
+        given = [jax.new_ref(x) if ref else x for x, ref in zip(constants, refs, strict=True)]
         return jax.tree.unflatten(
-            structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
+            structure, jax.core.eval_jaxpr(jaxpr, given, *jax.tree.leaves(args))
         )
 
-    return replay, [x[...] if isinstance(x, jax.Ref) else x for x in closed.consts], jaxpr
+    constants = [x[...] if isinstance(x, jax.Ref) else x for x in closed.consts]
+    return Trace(replay, constants, shapes, jaxpr, moment.value)
 
 
-def result_shapes(jaxpr: Any) -> list[Any]:
-    """The shape and the dtype of each result."""
-    return [x.aval for x in jaxpr.outvars]
+def hoist[R](function: Callable[..., R], *args: PyTree) -> tuple[Callable[..., R], list[Array], R]:
+    """The `replay`, the `constants` and the `shapes` of the `Trace` of `function(*args)`."""
+    return trace_of(function, *args)[:3]
 
 
 class Hoisted:
@@ -106,9 +128,9 @@ class Hoisted:
 
     def __init__(self) -> None:
         """Starts with none."""
-        self.arrays: list[Any] = []
+        self.arrays: list[Array] = []
 
-    def hoist(self, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    def hoist[R](self, function: Callable[..., R], *args: PyTree) -> Callable[..., R]:
         """`function`, with a first argument that stands for the `arrays`, and any added later."""
         replay, constants, _ = hoist(function, *args)
         known = {id(x): i for i, x in enumerate(self.arrays)}
@@ -118,13 +140,11 @@ class Hoisted:
         return lambda arrays, *args: replay([arrays[i] for i in own], *args)
 
 
-def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
+def depends(jaxpr: Jaxpr, marked: Sequence[bool]) -> list[bool]:
     """Which results of a jaxpr may depend on the inputs that are `marked`."""
-    reached: set[Var | Literal] = {
-        var for var, flag in zip(jaxpr.invars, marked, strict=True) if flag
-    }
+    reached: set[Atom] = {var for var, flag in zip(jaxpr.invars, marked, strict=True) if flag}
 
-    def read(variables: Any) -> list[bool]:
+    def read(variables: Iterable[Atom]) -> list[bool]:
         return [not isinstance(var, Literal) and var in reached for var in variables]
 
     for equation in jaxpr.eqns:
@@ -149,19 +169,21 @@ def depends(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
     return read(jaxpr.outvars)
 
 
-def carried(scan: Any) -> slice:
+def carried(scan: JaxprEqn) -> slice:
     """Which of a scan's inputs are its carry."""
     body = scan.params["jaxpr"].jaxpr
 
     # Only scanned arrays gain an axis. The parameters that count them differ between JAX releases.
-    def unscanned(outer: Any, inner: Any) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+    def unscanned(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+        return sum(type_of(a).ndim == type_of(b).ndim for a, b in zip(outer, inner, strict=True))
 
     end = unscanned(scan.invars, body.invars)
     return slice(end - unscanned(scan.outvars, body.outvars), end)
 
 
-def settled(body: Any, marked: Sequence[bool], carry: slice) -> tuple[list[bool], list[bool]]:
+def settled(
+    body: ClosedJaxpr, marked: Sequence[bool], carry: slice
+) -> tuple[list[bool], list[bool]]:
     """Which inputs and results of a loop's body are marked, once that has spread by the `carry`."""
     flags = list(marked)
     while True:
@@ -172,57 +194,66 @@ def settled(body: Any, marked: Sequence[bool], carry: slice) -> tuple[list[bool]
         flags[carry] = grown
 
 
-def unfolded(tree: Any) -> Any:
+def unfolded[T](tree: T) -> T:
     """Hides constants from XLA, which would spend many seconds evaluating on a large table."""
     return jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if x.size > 4096 else x, tree)
 
 
-def is_numeric(x: Any) -> bool:
+def is_numeric(x: object) -> bool:
     """Whether JAX can take `x` as an array."""
     return isinstance(x, jax.Array | np.ndarray | np.number | np.bool_ | int | float)
 
 
-def select_leaves(tree: Any, wanted: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """Some of a tree's leaves, and a function that puts others in their places.
+def chosen[T](items: Iterable[T], flags: Iterable[int]) -> list[T]:
+    """Those that are flagged."""
+    return list(itertools.compress(items, flags))
+
+
+def merged[T](some: Iterable[T], items: Iterable[T], flags: Iterable[int]) -> list[T]:
+    """`items`, with `some` in the flagged places."""
+    supply = iter(some)
+    return [next(supply) if flag else x for x, flag in zip(items, flags, strict=True)]
+
+
+def select_leaves[T](
+    tree: T, wanted: Callable[[object], bool] | Iterable[bool]
+) -> tuple[list[Array], Callable[[Iterable[Array]], T]]:
+    """Some of a tree's arrays, and a function that puts others in their places.
 
     `wanted` is a test of a leaf, or one flag for each leaf.
     """
     leaves, structure = jax.tree.flatten(tree)
-    flags = [wanted(x) for x in leaves] if callable(wanted) else list(wanted)
-    others = [None if flag else x for x, flag in zip(leaves, flags, strict=True)]
-
-    def rebuild(chosen: Sequence[Any]) -> Any:
-        supply = iter(chosen)
-        pairs = zip(others, flags, strict=True)
-        return jax.tree.unflatten(structure, [next(supply) if flag else x for x, flag in pairs])
-
-    return [x for x, flag in zip(leaves, flags, strict=True) if flag], rebuild
+    flags = list(map(wanted, leaves) if callable(wanted) else wanted)
+    others = merged(itertools.repeat(None), leaves, flags)  # The function must keep no tracer.
+    return chosen(leaves, flags), lambda some: jax.tree.unflatten(
+        structure, merged(some, others, flags)
+    )
 
 
-def is_moving(tangent: Any) -> bool:
+def is_moving(tangent: Array | SymbolicZero) -> bool:
     """Whether a tangent given to a `symbolic_zeros` rule can be other than zero."""
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
-def not_differentiable(function: Callable[..., Any], message: str) -> Callable[..., Any]:
+def not_differentiable[R](function: Callable[..., R], message: str) -> Callable[..., R]:
     """Returns `function`, but differentiating it raises `ValueError(message)`."""
     wrapped = jax.custom_jvp(function)
 
     @wrapped.defjvp
-    def refuse(*_: Any) -> Any:
+    def refuse(*_: object) -> NoReturn:
         raise ValueError(message)
 
     return wrapped
 
 
-def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+def differentiated_as[R](function: Callable[..., R], twin: Callable[..., R]) -> Callable[..., R]:
     """Returns a function with the values of `function` and the derivatives of `twin`.
 
     Under differentiation the values come from `twin` too.
     """
     wrapped, now = jax.custom_jvp(function), moment.value
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: PyTree, tangents: PyTree) -> tuple[R, R]:
         with moment(now):  # JAX calls this later, where a stale trace of `twin` could be found.
             return jvp_of_moving(twin, primals, tangents)
 
@@ -230,7 +261,7 @@ def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) ->
     return wrapped
 
 
-def jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+def jvp_of_moving[R](function: Callable[..., R], primals: PyTree, tangents: PyTree) -> tuple[R, R]:
     """`jax.jvp` for the tangents of a `symbolic_zeros` rule, with no work for those that are 0."""
     flags = [is_moving(tangent) for tangent in jax.tree.leaves(tangents)]
     moving, rebuild = select_leaves(primals, flags)
@@ -238,12 +269,12 @@ def jvp_of_moving(function: Callable[..., Any], primals: Any, tangents: Any) -> 
     return jax.jvp(lambda moving: function(*rebuild(moving)), (moving,), (directions,))
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     """Whether any leaf of `tree` is a tracer, so that its value cannot be inspected."""
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
-def float_dtype(tree: Any) -> Any:
+def float_dtype(tree: PyTree) -> np.dtype:
     """The floating-point type in which to work on `tree`: that of its arrays, or the default."""
     floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
     return jnp.promote_types(jnp.result_type(float, *floats), jnp.float32)

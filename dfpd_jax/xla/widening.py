@@ -6,22 +6,22 @@ trace later. So the work is a primitive, whose every rule enters that block agai
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters import ad, mlir
+from jax.typing import DTypeLike
 
-from dfpd_jax.xla.tracing import float_dtype, select_leaves
-
-# Calls the jaxpr `call`, which has no 64-bit argument or result that its caller could not hold.
-_wide = Primitive("dfpd_in_float64")
-_wide.multiple_results = True
+from dfpd_jax.aliases import PyTree
+from dfpd_jax.xla.primitives import Axes, define
+from dfpd_jax.xla.tracing import chosen, float_dtype, select_leaves
 
 
-def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+def in_float64[R](function: Callable[..., R]) -> Callable[..., R]:
     """Returns `function`, with its first argument in float64 and its results rounded back.
 
     Args:
@@ -30,7 +30,7 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(function)
-    def call(first: Any, *rest: Any) -> Any:
+    def call(first: PyTree, *rest: PyTree) -> R:
         if float_dtype(first) == np.float64:
             return function(first, *rest)
         dtype = float_dtype((first, rest))
@@ -39,15 +39,15 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _as(dtype: Any, tree: Any) -> Any:
+def _as[T](dtype: DTypeLike, tree: T) -> T:
     return jax.tree.map(lambda x: x.astype(dtype) if _is_real(x) else x, tree)
 
 
-def _is_real(x: Any) -> bool:
+def _is_real(x: Array | ShapedArray) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _bind(function: Callable[..., Any], *args: Any) -> Any:
+def _bind[R](function: Callable[..., R], *args: PyTree) -> R:
     args = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), args)
     with jax.enable_x64(True):
         call, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
@@ -55,42 +55,48 @@ def _bind(function: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _run(*args: Any, call: Any) -> list[Any]:
+def _run(*args: Array, call: ClosedJaxpr) -> list[Array]:
     with jax.enable_x64(True):
         return jaxpr_as_fun(call)(*args)
 
 
-def _lower(context: Any, *args: Any, call: Any) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, *args: mlir.ir.Value, call: ClosedJaxpr
+) -> Sequence[mlir.ir.Value]:
     with jax.enable_x64(True):
         return mlir.lower_fun(_run)(context, *args, call=call)
 
 
-def _batch(args: Sequence[Any], axes: Sequence[int | None], *, call: Any) -> Any:
+def _batch(args: Sequence[Array], axes: Axes, *, call: ClosedJaxpr) -> tuple[list[Array], Axes]:
     results = _bind(jax.vmap(jaxpr_as_fun(call), tuple(axes)), *args)
     return results, [0] * len(results)
 
 
-def _jvp(args: Sequence[Any], tangents: Sequence[Any], *, call: Any) -> Any:
+def _jvp(
+    args: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, call: ClosedJaxpr
+) -> tuple[list[Array], list[Array | ad.Zero]]:
     flags = [not isinstance(x, ad.Zero) and _is_real(x) for x in tangents]
 
-    def slopes(args: list[Any], directions: list[Any]) -> list[Any]:
+    def slopes(args: list[Array], directions: list[Array]) -> list[Array]:
         moving, rebuild = select_leaves(args, flags)
         _, found = jax.jvp(lambda xs: jaxpr_as_fun(call)(*rebuild(xs)), (moving,), (directions,))
         return list(filter(_is_real, found))
 
-    found = iter(_bind(slopes, list(args), [x for x, y in zip(tangents, flags, strict=True) if y]))
+    found = iter(_bind(slopes, list(args), chosen(tangents, flags)))
     return _wide.bind(*args, call=call), [
         next(found) if _is_real(x) else ad.Zero(x.to_tangent_aval()) for x in call.out_avals
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, call: Any) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Array | ad.Zero], *args: Array, call: ClosedJaxpr
+) -> list[Array | None]:
     flags = [ad.is_undefined_primal(x) for x in args]
     zeros = [
         jnp.zeros(x.aval.shape, x.aval.dtype) if y else x for x, y in zip(args, flags, strict=True)
     ]
 
-    def pull(args: list[Any], cotangents: list[Any]) -> list[Any]:
+    def pull(args: list[Array], cotangents: list[Array]) -> list[Array]:
         linear, rebuild = select_leaves(args, flags)
         return jax.vjp(lambda xs: jaxpr_as_fun(call)(*rebuild(xs)), linear)[1](cotangents)[0]
 
@@ -98,11 +104,9 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Any) -> list[Any]:
     return [next(found) if flag else None for flag in flags]
 
 
-# Newer releases of JAX would ask for a rule to simplify `call`, which lowering it does anyway.
-_wide.is_high = lambda *_, **__: False  # type: ignore[method-assign]
-_wide.def_impl(_run)
+# Calls the jaxpr `call`, which has no 64-bit argument or result that its caller could not hold.
+_wide = define("dfpd_in_float64", _run, _batch)
 _wide.def_abstract_eval(lambda *_, call: call.out_avals)
 mlir.register_lowering(_wide, _lower)
-batching.primitive_batchers[_wide] = _batch
 ad.primitive_jvps[_wide] = _jvp
 ad.primitive_transposes[_wide] = _transpose

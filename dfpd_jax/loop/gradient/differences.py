@@ -5,15 +5,19 @@ for each direction, and for a few directions it has the least noise for the time
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.core.records import either
 from dfpd_jax.loop.gradient import steps
+from dfpd_jax.loop.measuring import Sample
 from dfpd_jax.loop.stepping import run_keys
 from dfpd_jax.loop.summaries import Measures
 from dfpd_jax.loop.visits import Visits, for_each_time, is_visits
@@ -27,15 +31,25 @@ _FEWEST_RUNS = 4
 _MEMORY_ENTRIES = 256
 
 
+class _Progress(NamedTuple):
+    """Each direction's search, the blocks of trials and of runs so far, and what the runs gave."""
+
+    searches: steps.Search
+    trials: Array
+    number: Array
+    samples: dict[str, PyTree]
+    total: Measures
+
+
 def differences(
-    run: Callable[[list[Array], Array], Any],
+    run: Callable[[list[Array], Array], Sample],
     moved: Callable[[Array], list[Array]],
     guesses: Array,
     key: Array,
     runs: int,
     width: int,
-    mesh: Any,
-) -> tuple[dict[str, Any], Measures]:
+    mesh: Mesh | None,
+) -> tuple[dict[str, PyTree], Measures]:
     """The measures of `runs` runs, and the slopes of their means along `N` directions, `[N, ...]`.
 
     Args:
@@ -47,8 +61,9 @@ def differences(
         width: About how many numbers one run keeps at work.
         mesh: The devices to share the runs over, or None.
     """
+    chex.assert_rank(guesses, 1)
 
-    def brief(numbers: list[Array], key: Array) -> Any:
+    def brief(numbers: list[Array], key: Array) -> Sample:
         sample = run(numbers, key)
         return sample._replace(memory=list(map(_folded, steps.reals(sample.memory))))
 
@@ -60,7 +75,7 @@ def differences(
     size = min(size, max(runs, _FEWEST_RUNS))
     one = batched_well(lambda shared, key: body([*shared, key]), width)
 
-    def block(searches: steps.Search, number: Array) -> Any:
+    def block(searches: steps.Search, number: Array) -> list[Sample]:
         """The results at 0, and then at both ends of each direction."""
         ends = (
             jax.vmap(steps.ends)(searches)[:, :, None] * np.eye(len(guesses), dtype=bool)[:, None]
@@ -71,7 +86,7 @@ def differences(
         found = jax.tree.unflatten(jax.tree.structure(shapes), found)
         return [jax.tree.map(lambda x, i=i: x[i], found) for i in (0, np.s_[1::2], np.s_[2::2])]
 
-    def turn(state: Any) -> Any:
+    def turn(state: _Progress) -> _Progress:
         searches, trials, number, samples, total = state
         searches = either(trials < steps.MOST_TRIALS, searches, steps.finished(searches))
         trying = ~searches.done.all()
@@ -81,7 +96,7 @@ def differences(
         better = refine(searches, guesses, runs, *found)
         counted = ~trying & (number * size + jnp.arange(size) < runs)
         part = jax.vmap(_summed, (0, None, None, 0, 0))(searches, counted, *(x[0] for x in found))
-        return (
+        return _Progress(
             either(trying, better, searches),
             trials + trying,
             number + ~trying,
@@ -95,8 +110,8 @@ def differences(
     first = jax.tree.map(lambda x: x[0], (searches, samples))
     total = jax.eval_shape(_summed, first[0], np.ones(size, bool), *first[1:] * 3)
     total = jax.tree.map(lambda x: jnp.zeros((len(guesses), *x.shape), x.dtype), total)
-    start = searches, jnp.int32(0), jnp.int32(0), samples, total
-    *_, samples, total = jax.lax.while_loop(lambda state: state[2] < count, turn, start)
+    start = _Progress(searches, jnp.int32(0), jnp.int32(0), samples, total)
+    *_, samples, total = jax.lax.while_loop(lambda state: state.number < count, turn, start)
     samples = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:runs], samples)
     return samples, jax.tree.map(lambda x: x / runs, total)
 
@@ -107,7 +122,7 @@ def _folded(x: Array) -> Array:
     return jnp.pad(x.ravel(), (0, -x.size % width)).reshape(-1, width).sum(0)
 
 
-def _summed(search: steps.Search, counted: Array, *measures: Any) -> Measures:
+def _summed(search: steps.Search, counted: Array, *measures: PyTree) -> Measures:
     """The sum of the slopes of the runs that are `counted`."""
 
     def masked(x: Array) -> Array:
@@ -117,7 +132,7 @@ def _summed(search: steps.Search, counted: Array, *measures: Any) -> Measures:
         kept = Visits(places=x.places, amount=masked(x.amount), shape=x.shape)
         return for_each_time(Visits.mean, kept) * len(counted)
 
-    def summed(*three: Any) -> Array:
+    def summed(*three: PyTree) -> Array:
         if is_visits(three[0]):
             return steps.slope(search, *map(table, three))
         return masked(steps.slope(search, *three)).sum(0)

@@ -8,29 +8,34 @@ anything else                       twins and reverse mode
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.loop.gradient.differences import differences
 from dfpd_jax.loop.gradient.reverse import pull_back
-from dfpd_jax.loop.gradient.stretches import chart, chosen, merged
+from dfpd_jax.loop.gradient.stretches import chart
 from dfpd_jax.loop.gradient.ticks import Ticks
+from dfpd_jax.loop.measuring import Sample
 from dfpd_jax.loop.stepping import run_keys
 from dfpd_jax.loop.summaries import Measures, summarise
 from dfpd_jax.xla.batching import batched_well
 from dfpd_jax.xla.devices import vmap_over
 from dfpd_jax.xla.linear_maps import linear_map
-from dfpd_jax.xla.tracing import float_dtype, is_moving, not_differentiable
+from dfpd_jax.xla.tracing import chosen, float_dtype, is_moving, merged, not_differentiable
 
 # Differences in this many scalars cost as much as reverse mode.
 _FEW = 5
 _MOST_ENTRIES = 64
 # Only the number of trials depends on the first step.
 _FIRST_STEP = 0.03
+
+# The means, and their standard errors.
+type _Estimate = tuple[Measures, Measures]
 
 _final = not_differentiable(
     lambda x: x, "Only first derivatives of a learning agent's score exist."
@@ -49,13 +54,13 @@ class Sampler:
         mesh: The devices to share the runs over, or None.
     """
 
-    run: Callable[[list[Array], Array], Any]
+    run: Callable[[list[Array], Array], Sample]
     ticks: Ticks | None
     runs: int
     width: int
-    mesh: Any
+    mesh: Mesh | None
 
-    def __call__(self, numbers: list[Array], key: Array) -> tuple[Measures, Measures]:
+    def __call__(self, numbers: list[Array], key: Array) -> _Estimate:
         """The means, and their standard errors, which have no derivative."""
         if self.ticks is None:
             return self._estimate(jax.lax.stop_gradient(numbers), key)
@@ -63,21 +68,21 @@ class Sampler:
         estimate.defjvp(lambda *args: self._differentiate(*args), symbolic_zeros=True)
         return estimate(numbers, key)
 
-    def _estimate(self, numbers: list[Array], key: Array) -> tuple[Measures, Measures]:
+    def _estimate(self, numbers: list[Array], key: Array) -> _Estimate:
         one = batched_well(lambda *args: self.run(*args)[0], self.width)
         keys = run_keys(key, jnp.arange(self.runs))
         return summarise(vmap_over(self.mesh, one, (None, 0))(numbers, keys))
 
-    def _differentiate(self, primals: Any, tangents: Any) -> Any:
+    def _differentiate(
+        self, primals: tuple[list[Array], Array], tangents: tuple[list[Array], Array]
+    ) -> tuple[_Estimate, _Estimate]:
         numbers, key = _final(primals[0]), primals[1]
         moving = [is_moving(x) and x.size > 0 for x in tangents[0]]
         directions = chosen(tangents[0], moving)
         if 0 < sum(x.size for x in directions) == len(directions) <= _FEW:
             samples, slopes = self._by_entry(numbers, moving, key)
-            results, direction = (
-                summarise(samples),
-                jnp.concatenate([x.ravel() for x in directions]),
-            )
+            results = summarise(samples)
+            direction = jnp.concatenate([x.ravel() for x in directions])
             changes = {
                 name: jnp.tensordot(direction, x, 1, precision="highest").astype(x.dtype)
                 for name, x in slopes.items()
@@ -86,11 +91,13 @@ class Sampler:
             results = self._estimate(numbers, key)
             means, names = results[0], list(results[0])
 
-            def forward(point: Sequence[Any], directions: Sequence[Any]) -> list[Any]:
+            def forward(point: Sequence[Array], directions: Sequence[Array]) -> list[Array]:
                 found = self._along(list(point[:-1]), moving, point[-1], directions)
                 return [found[name] for name in names]
 
-            def transpose(point: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+            def transpose(
+                point: Sequence[Array], cotangents: Sequence[Array | None]
+            ) -> list[Array]:
                 weights = {k: x for k, x in zip(names, cotangents, strict=True) if x is not None}
                 return self._back(list(point[:-1]), moving, point[-1], _final(weights))
 
@@ -104,18 +111,22 @@ class Sampler:
         still = jax.custom_derivatives.zero_from_primal(results[1], symbolic_zeros=True)
         return results, (changes, still)
 
-    def _differences(self, moved: Callable[[Array], Any], sizes: Array, key: Array) -> Any:
+    def _differences(
+        self, moved: Callable[[Array], list[Array]], sizes: Array, key: Array
+    ) -> tuple[dict[str, PyTree], Measures]:
         guesses = _FIRST_STEP * jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, 1)
         return differences(self.run, moved, guesses, key, self.runs, self.width, self.mesh)
 
-    def _by_entry(self, numbers: list[Array], moving: list[bool], key: Array) -> Any:
+    def _by_entry(
+        self, numbers: list[Array], moving: list[bool], key: Array
+    ) -> tuple[dict[str, PyTree], Measures]:
         flat, unravel = ravel_pytree(chosen(numbers, moving))
         return self._differences(
             lambda x: merged(unravel(flat + x), numbers, moving), abs(flat), key
         )
 
     def _along(
-        self, numbers: list[Array], moving: list[bool], key: Array, directions: Sequence[Any]
+        self, numbers: list[Array], moving: list[bool], key: Array, directions: Sequence[Array]
     ) -> Measures:
         flat, unravel = ravel_pytree(chosen(numbers, moving))
         direction = ravel_pytree(list(directions))[0]

@@ -4,27 +4,33 @@ The probes are random moves of the numbers, carried along in forward mode. They 
 choices are worth a twin, and which are near to a jump.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.aliases import Index
 from dfpd_jax.core.sampling import derive
 from dfpd_jax.loop.gradient import lifetimes, lottery, sites, twins
-from dfpd_jax.loop.gradient.stretches import Course, Played, Stretch, chosen, merged, partly
+from dfpd_jax.loop.gradient.stretches import Course, Played, Stretch, partly
 from dfpd_jax.loop.stepping import FORKING
 from dfpd_jax.xla.totals import Lane
+from dfpd_jax.xla.tracing import chosen, merged
 
 # One probe alone would too often all but miss a choice, whose twin would then weigh too much.
 PROBES = 2
+
+# The leaves of a carry that move, and the levers.
+type _Smooth = tuple[list[Array], Array]
 
 
 class Shared(NamedTuple):
     """What the runs of a block share in one stretch, and its changes along the probes."""
 
-    arrays: list[Any]
-    probes: list[Any]
+    arrays: list[Array]
+    probes: list[Array]
 
 
 class Run(NamedTuple):
@@ -45,29 +51,34 @@ class Run(NamedTuple):
     among: int
 
 
-class State(NamedTuple):
-    """What the forward pass carries. A run without sites has only its own carry.
+class Scouts(NamedTuple):
+    """What a run with sites carries to find out about its other options.
 
     Attributes:
-        carry: The run's own carry.
-        changes: Those of its moving leaves, along the probes.
+        changes: Those of its carry's moving leaves, along the probes.
         tallies: Each site's.
         twins: The block's twins.
         sound: False once a probe or a proposal has not been finite, which may hide a choice.
     """
 
-    carry: list[Any]
-    changes: Any = None
-    tallies: Any = None
-    twins: Any = None
-    sound: Any = True
+    changes: list[Array]
+    tallies: list[sites.Tally | None]
+    twins: twins.Twins
+    sound: Array
+
+
+class State(NamedTuple):
+    """What the forward pass carries: the run's own carry, and its scouts if it has sites."""
+
+    carry: list[Array]
+    scouts: Scouts | None = None
 
 
 class Note(NamedTuple):
     """What the backward pass needs of a stretch: the option tried, and which rules were steep."""
 
-    option: Any = -1
-    steep: Any = ()
+    option: Index = -1
+    steep: Sequence[Array | None] = ()
 
 
 def probes_for(key: Array, point: list[Array]) -> list[Array]:
@@ -83,8 +94,8 @@ def probes_for(key: Array, point: list[Array]) -> list[Array]:
 
 
 def advance(
-    course: Course, shared: Shared, run: Run, now: Any, state: State | None
-) -> tuple[State, tuple[Note, Any]]:
+    course: Course, shared: Shared, run: Run, now: Array, state: State | None
+) -> tuple[State, tuple[Note, twins.Credits | None]]:
     """Plays the tick that ends at `now`, or without a `state` the start.
 
     Returns:
@@ -93,57 +104,60 @@ def advance(
     stretch, carry = (course.begin, []) if state is None else (course.tick, state.carry)
     lane, lucky = run.lane, [x.lucky for x in course.carry]
 
-    def arrays(key: Array, carry: list[Any]) -> list[Any]:
+    def arrays(key: Array, carry: list[Array]) -> list[Array]:
         return [*shared.arrays, key] + ([] if state is None else [now - 1, *carry])
 
-    def play(key: Array, own: list[Any], option: Array) -> tuple[list[Any], Array]:
+    def play(key: Array, own: list[Array], option: Array) -> tuple[list[Array], Array]:
         other = stretch.play(arrays(key, carry and merged(own, carry, lucky)), option=option)
         return chosen(other.carry, lucky), other.reward
 
     if not course.begin.marks and not course.tick.marks:
         return State(stretch.play(arrays(run.key, carry)).carry), (Note(), None)
 
-    probes = shared.probes + ([] if state is None else state.changes)
+    scouts = state.scouts if state else None
+    probes = shared.probes + (scouts.changes if scouts else [])
     played, changes, speeds = _probed(course, stretch, arrays(run.key, carry), probes)
-    sound = jnp.isfinite(jnp.concatenate(speeds)).all() & (state is None or state.sound)
-    tallies = list(map(sites.first_tally, stretch.marks)) if state is None else state.tallies
+    sound = jnp.isfinite(jnp.concatenate(speeds)).all() & (scouts is None or scouts.sound)
+    tallies = scouts.tallies if scouts else list(map(sites.first_tally, stretch.marks))
     rows = zip(stretch.marks, played.operands, speeds, tallies, strict=False)
     offers = [sites.offer(*row, sites.near_share(run.among * course.length)) for row in rows]
 
     dtype, option = played.reward.dtype, jnp.int32(-1)
-    pool = twins.Twins(lottery.empty_slots(lane.size, dtype)) if state is None else state.twins
+    slots = scouts.twins.slots if scouts else lottery.empty_slots(lane.size, dtype)
     if offers:
         gain, rate = map(jnp.concatenate, ([x.gain for x in offers], [x.rate for x in offers]))
         luck = derive(derive(run.key, FORKING), now)
         option, weight, worth = lottery.propose(luck, gain, rate * run.counts)
         proposals = (lane.pool(x.astype(dtype)) for x in (weight, worth))
-        slots = lottery.allot(derive(run.ticket, now), pool.slots, now, *proposals)
-        pool, sound = pool._replace(slots=slots), sound & jnp.isfinite(worth)
+        slots = lottery.allot(derive(run.ticket, now), slots, now, *proposals)
+        sound &= jnp.isfinite(worth)
     lead = twins.Lead(run.key, chosen(carry, lucky), option, played.reward)
-    pool, credits = twins.follow(pool, lane, play, lead, now)
+    carries = scouts.twins.carries if scouts else []
+    carries, credits = twins.follow(slots, carries, lane, play, lead, now)
 
-    if state is None:
-        pool = pool._replace(watch=lifetimes.first_watch(pool.carries))
-        tallies = list(map(sites.first_tally, course.tick.marks))
-    else:
+    if scouts:
         own, places = chosen(played.carry, lucky), chosen(course.places, lucky)
-        pool, tallies = twins.review(pool, lane, own, places, now), [x.tally for x in offers]
+        pool = twins.review(twins.Twins(slots, carries, scouts.twins.watch), lane, own, places, now)
+        tallies = [x.tally for x in offers]
+    else:
+        pool = twins.Twins(slots, carries, lifetimes.first_watch(carries))
+        tallies = list(map(sites.first_tally, course.tick.marks))
     note = Note(option, [x.steep for x in offers])
-    return State(played.carry, changes, tallies, pool, sound), (note, credits)
+    return State(played.carry, Scouts(changes, tallies, pool, sound)), (note, credits)
 
 
 def _probed(
-    course: Course, stretch: Stretch, arrays: list[Any], probes: list[Any]
-) -> tuple[Played, list[Any], list[Array]]:
+    course: Course, stretch: Stretch, arrays: list[Array], probes: list[Array]
+) -> tuple[Played, list[Array], list[Array]]:
     """A stretch's results, its carry's changes along the probes, and each site's speeds."""
     moves = [x.moves for x in course.carry]
     flags = [*stretch.moving, False] + ([False, *moves] if stretch is course.tick else [])
 
-    def smooth(arrays: list[Any]) -> Any:
+    def smooth(arrays: list[Array]) -> tuple[_Smooth, Played]:
         played = stretch.play(arrays)
         return (chosen(played.carry, moves), played.levers), played
 
-    def push(probe: list[Any]) -> tuple[Any, Played]:
+    def push(probe: list[Array]) -> tuple[_Smooth, Played]:
         along = partly(smooth, arrays, flags)
         return jax.jvp(along, (chosen(arrays, flags),), (probe,), has_aux=True)[1:]
 

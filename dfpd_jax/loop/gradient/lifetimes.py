@@ -6,7 +6,7 @@ show how fast a difference fades, in the entry of the carry where that is slowes
 never forgets keeps its twins to the end.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,13 +40,15 @@ class Watch(NamedTuple):
     lifetime: Array
 
 
-def first_watch(twins: list[Any]) -> Watch:
+def first_watch(twins: list[Array]) -> Watch:
     """Before any measurement, twins live for ever."""
     first = list(map(jnp.zeros_like, _differences(twins, twins)))
     return Watch(first, jnp.int32(0), jnp.float32(0), jnp.float32(np.inf))
 
 
-def watched(watch: Watch, twins: list[Any], runs: list[Any], births: Array, now: Array) -> Watch:
+def watched(
+    watch: Watch, twins: list[Array], runs: list[Array], births: Array, now: Array
+) -> Watch:
     """The watch at the tick `now`, at which it may end and begin again."""
 
     def look() -> Watch:
@@ -66,7 +68,7 @@ def watched(watch: Watch, twins: list[Any], runs: list[Any], births: Array, now:
     return jax.lax.cond(now >= watch.due, look, lambda: watch)
 
 
-def _differences(twins: list[Any], runs: list[Any]) -> list[Array]:
+def _differences(twins: list[Array], runs: list[Array]) -> list[Array]:
     pairs = zip(twins, runs, strict=True)
     return [x.astype(jnp.result_type(x, np.float32)) - y for x, y in pairs if not is_key(y)]
 

@@ -5,13 +5,16 @@ their risk of having lost. So an effect is counted however late it comes, and th
 most hangs on it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Index
 from dfpd_jax.core.sampling import draw
 from dfpd_jax.xla.operations import cumulate, pick, take
 
@@ -40,7 +43,7 @@ class Slots(NamedTuple):
     idle: Array
 
 
-def empty_slots(runs: int, dtype: Any) -> Slots:
+def empty_slots(runs: int, dtype: DTypeLike) -> Slots:
     """The slots of a block of `runs`."""
     owner = jnp.tile(jnp.arange(runs, dtype=jnp.int32), SLOTS)
     return Slots(owner, -jnp.ones_like(owner), *(jnp.zeros(len(owner), dtype),) * 3)
@@ -48,13 +51,15 @@ def empty_slots(runs: int, dtype: Any) -> Slots:
 
 def propose(key: Array, gain: Array, rate: Array) -> tuple[Array, Array, Array]:
     """Draws one of a run's options in proportion to `rate`. Also gives its weight and its worth."""
+    chex.assert_equal_shape([gain, rate])
     total, option = rate.sum(), draw(key, cumulate(rate))
     weight = jnp.where(total == 0, 0, pick(gain, option) * (total / pick(rate, option)))
     return jnp.where(total == 0, -1, option), weight, total
 
 
-def allot(key: Array, slots: Slots, now: Any, weights: Array, worths: Array) -> Slots:
+def allot(key: Array, slots: Slots, now: Array, weights: Array, worths: Array) -> Slots:
     """Holds the lottery between the twins and each run's proposal. New twins are born `now`."""
+    chex.assert_shape([weights, worths], (len(slots.owner) // SLOTS,))
     count, age = len(slots.owner), (now - slots.birth).astype(worths.dtype)
     claims = slots.worth * jax.lax.rsqrt((1 + age / _OLD) * (1 + slots.idle / _IDLE))
     staying, joining = jnp.split(winners(key, jnp.append(claims, worths), count), [count])
@@ -82,7 +87,7 @@ def winners(key: Array, claims: Array, prizes: int) -> Array:
     """
     claims = jnp.where(claims > 0, claims / claims.max(), 0)
 
-    def lower(_: Any, bar: Array) -> Array:
+    def lower(_: Index, bar: Array) -> Array:
         sure = claims >= bar
         left = prizes * (1 - 2.0**-12) - sure.sum(dtype=bar.dtype)
         return jnp.fmin(bar, jnp.where(sure, 0, claims).sum() / jnp.maximum(left, 0))

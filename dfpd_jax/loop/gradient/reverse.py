@@ -9,25 +9,27 @@ terms for all the numbers at once.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
+from dfpd_jax.aliases import PyTree
 from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.sampling import derive
-from dfpd_jax.loop.gradient.forward import PROBES, Note, Run, Shared, advance, probes_for
+from dfpd_jax.loop.gradient.forward import PROBES, Note, Run, Shared, State, advance, probes_for
 from dfpd_jax.loop.gradient.lottery import SLOTS
-from dfpd_jax.loop.gradient.stretches import Course, Stretch, chosen, partly
+from dfpd_jax.loop.gradient.stretches import Course, Stretch, partly
 from dfpd_jax.loop.stepping import FORKING, run_keys
 from dfpd_jax.xla.batching import MAX_WIDTH, block_length, even_blocks
 from dfpd_jax.xla.devices import vmap_over
 from dfpd_jax.xla.lanes import vmap_last
 from dfpd_jax.xla.operations import one_hot
 from dfpd_jax.xla.totals import Lane, across
+from dfpd_jax.xla.tracing import chosen
 
 # If a block's carries take more than this, only some are kept, and the others are found again.
 _MOST_STORED_BYTES = 128 << 20
@@ -36,14 +38,19 @@ _SMALL_BLOCK = 64
 # A gradient calls many more kernels than a score, so blocks that outgrow the cache still pay.
 _CROWDING = 3
 
+# Arrays for each stretch: the start and the tick.
+type _Pair = list[list[Array]]
+# Going back, the cotangents of the carry, and the sum of those of what the ticks share.
+type _Pulled = tuple[list[Array], list[Array]]
+
 
 def pull_back(
-    course: Course, given: list[Any], moving: list[bool], key: Array, runs: int, mesh: Any
+    course: Course, given: list[Array], moving: list[bool], key: Array, runs: int, mesh: Mesh | None
 ) -> list[Array]:
     """The gradient of the expected sum of the rewards, in those of `given` that are `moving`."""
     stretches = course.begin, course.tick
 
-    def setup(given: list[Any]) -> tuple[list[Any], list[Any]]:
+    def setup(given: list[Array]) -> tuple[_Pair, _Pair]:
         arrays = [x.setup(given) for x in stretches]
         return [chosen(x, y.moving) for x, y in zip(arrays, stretches, strict=True)], arrays
 
@@ -62,15 +69,15 @@ def pull_back(
         "Use fewer steps.",
     )
 
-    def block(point: Any, arrays: Any, key: Array, number: Array) -> list[Any]:
-        def push(probe: list[Array]) -> Any:
+    def block(point: list[Array], arrays: _Pair, key: Array, number: Array) -> _Pair:
+        def push(probe: list[Array]) -> _Pair:
             return jax.jvp(prepare, (point,), (probe,), has_aux=True)[1]
 
         luck = derive(derive(key, FORKING), number)
         probes = jax.vmap(push)(probes_for(derive(luck, 0), point))
         shared = list(map(Shared, arrays, probes, strict=True))
 
-        def run(key: Array, lane: Array) -> list[list[Array]]:
+        def run(key: Array, lane: Array) -> _Pair:
             one = Run(key, Lane(lane, size), number * size + lane < runs, derive(luck, 1), runs)
             return _one_run(course, shared, every, one)
 
@@ -79,7 +86,7 @@ def pull_back(
         found = vmap_last(run, lanes) if width <= MAX_WIDTH else jax.vmap(run)(*lanes)
         return jax.tree.map(lambda x: x[0] / runs, found)
 
-    def add(total: Any, numbers: Array) -> tuple[Any, None]:
+    def add(total: _Pair, numbers: Array) -> tuple[_Pair, None]:
         if mesh is None:
             return jax.tree.map(jnp.add, total, block(point, arrays, key, numbers[0])), None
         found = vmap_over(mesh, block, (None, None, None, 0))(point, arrays, key, numbers)
@@ -90,17 +97,19 @@ def pull_back(
     return pull(jax.lax.scan(add, jax.tree.map(jnp.zeros_like, still), numbers)[0])[0]
 
 
-def _one_run(course: Course, shared: Sequence[Shared], every: int, run: Run) -> list[list[Array]]:
+def _one_run(course: Course, shared: Sequence[Shared], every: int, run: Run) -> _Pair:
     """The cotangents of what each stretch shares, summed over the runs of a block that count."""
     key, lane, counts = run.key, run.lane, run.counts
     moves, arrays = [x.moves for x in course.carry], [*shared[1].arrays, key]
     rounds = -(-course.length // every)
     ticks = jnp.arange(rounds * every, dtype=jnp.int32).reshape(rounds, every)
 
-    def scan(step: Any, start: Any, rows: Any, reverse: bool = False) -> Any:
+    def scan[C, Y](
+        step: Callable[[C, PyTree], tuple[C, Y]], start: C, rows: PyTree, reverse: bool = False
+    ) -> tuple[C, Y]:
         """Goes through the ticks of one round. Those beyond the run's end do nothing."""
 
-        def real(state: Any, row: Any) -> Any:
+        def real(state: C, row: PyTree) -> tuple[C, Y]:
             idle = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced, state, row)[1])
             return jax.lax.cond(row[0] < course.length, traced, lambda x, _: (x, idle), state, row)
 
@@ -110,29 +119,29 @@ def _one_run(course: Course, shared: Sequence[Shared], every: int, run: Run) -> 
         traced = jax.jit(step)
         return jax.lax.scan(real if course.length % every else step, start, rows, reverse=reverse)
 
-    def forward(state: Any, numbers: Array) -> Any:
-        def step(state: Any, row: Any) -> Any:
+    def forward(state: State, numbers: Array) -> tuple[State, PyTree]:
+        def step(state: State, row: tuple[Array]) -> tuple[State, PyTree]:
             return advance(course, shared[1], run, row[0] + 1, state)
 
         after, found = scan(step, state, (numbers,))
         return after, (state.carry, *found)
 
-    def replay(carry: list[Any], row: Any) -> tuple[list[Any], list[Any]]:
+    def replay(carry: list[Array], row: tuple[Array]) -> tuple[list[Array], list[Array]]:
         return course.tick.play([*arrays, row[0], *carry]).carry, carry
 
-    def back(state: Any, row: Any) -> tuple[Any, None]:
+    def back(state: _Pulled, row: PyTree) -> tuple[_Pulled, None]:
         (later, total), (n, carry, note, credit) = state, row
         flags = [*course.tick.moving, False, False, *moves]
         found = _pull(course.tick, [*arrays, n, *carry], flags, moves, later, note, credit, counts)
         total = [x + across.bind(y) for x, y in zip(total, found, strict=False)]
         return (found[len(total) :], total), None
 
-    def backward(state: Any, row: Any) -> tuple[Any, None]:
+    def backward(state: _Pulled, row: PyTree) -> tuple[_Pulled, None]:
         numbers, carry, *rest = row
         _, carries = scan(replay, carry, (numbers,))
         return scan(back, state, (numbers, carries, *rest), reverse=True)
 
-    state, (first, start) = advance(course, shared[0], run, 0, None)
+    state, (first, start) = advance(course, shared[0], run, jnp.int32(0), None)
     state, (carries, notes, ended) = jax.lax.scan(forward, state, ticks)
     table = jnp.zeros((ticks.size + 1) * lane.size, course.tick.body.shapes[-1].dtype)
     for places, amounts in filter(None, (start, ended)):
@@ -145,23 +154,24 @@ def _one_run(course: Course, shared: Sequence[Shared], every: int, run: Run) -> 
     (later, total), _ = jax.lax.scan(backward, zeros, rows, reverse=True)
     given, flags = [*shared[0].arrays, key], [*course.begin.moving, False]
     found = _pull(course.begin, given, flags, moves, later, first, credits[0], counts)
-    faults = across.bind((counts & jnp.logical_not(state.sound)).astype(credits.dtype))
+    sound = state.scouts is None or state.scouts.sound
+    faults = across.bind((counts & jnp.logical_not(sound)).astype(credits.dtype))
     return nan_unless([list(map(across.bind, found)), total], faults == 0)
 
 
 def _pull(
     stretch: Stretch,
-    arrays: list[Any],
+    arrays: list[Array],
     flags: list[bool],
     moves: list[bool],
-    later: list[Any],
+    later: list[Array],
     note: Note,
     credit: Array,
     counts: Array,
 ) -> list[Array]:
     """The cotangents of a stretch's flagged `arrays`, given those of its carry."""
 
-    def earned(arrays: list[Any]) -> Any:
+    def earned(arrays: list[Array]) -> tuple[list[Array], Array, Array]:
         played = stretch.play(arrays, steep=note.steep)
         return chosen(played.carry, moves), played.reward, played.levers
 

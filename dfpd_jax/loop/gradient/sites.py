@@ -6,8 +6,9 @@ density of the gap at 0. That is estimated from the decisions that lie nearest t
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,7 +66,7 @@ def first_tally(mark: Mark) -> Tally | None:
     return None if mark.drawn else Tally(counts, jnp.float32(0), jnp.int32(0))
 
 
-def levers(mark: Mark, operands: list[Any]) -> Array:
+def levers(mark: Mark, operands: list[Array]) -> Array:
     """`[N]`."""
     if mark.drawn:
         total = operands[1].sum(-1, keepdims=True)
@@ -73,7 +74,7 @@ def levers(mark: Mark, operands: list[Any]) -> Array:
     return -operands[1].ravel()
 
 
-def forced(mark: Mark, first: Any, option: Array) -> Any:
+def forced(mark: Mark, first: Array, option: Array) -> Array:
     """A mark's result, with `option` taken instead if it is one of the mark's own."""
     shape = mark.shape
     chosen = one_hot(option, options(mark)).reshape(shape)
@@ -88,7 +89,7 @@ def lawful(mark: Mark, rule: Array, option: Array) -> Array:
     return jnp.where(one_hot(option, len(rule)) & (rule == 0), least, rule)
 
 
-def flattened_if(steep: Array, operands: list[Any]) -> Array:
+def flattened_if(steep: Array, operands: list[Array]) -> Array:
     """A soft rule. Where it counts as a jump, only its steepness has a derivative."""
     rule, gaps, rivals, sizes, _ = operands
     scale = jax.lax.stop_gradient(gaps * rivals) * (sizes - jax.lax.stop_gradient(sizes))
@@ -102,12 +103,15 @@ def near_share(decisions: int) -> float:
     return min(0.1, 0.08 * (200_000 / decisions) ** 0.2)
 
 
-def offer(mark: Mark, operands: list[Any], speeds: Array, tally: Any, share: float) -> Offer:
+def offer(
+    mark: Mark, operands: list[Array], speeds: Array, tally: Tally | None, share: float
+) -> Offer:
     """What a site offers, given the `speeds` of its levers, `[N]`.
 
     `share` of the decisions in its `tally` count as near to a jump.
     """
-    if mark.drawn:
+    chex.assert_shape(speeds, (options(mark),))
+    if tally is None:  # Only a draw has none.
         index, chances = operands
         taken = _one_hot_rows(index, chances.shape[-1])
         gain = (~taken).astype(speeds.dtype).ravel()

@@ -7,13 +7,15 @@ the number is written.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Index, Numeric, PyTree
 from dfpd_jax.core.records import either
 from dfpd_jax.loop.measuring import Sample
 from dfpd_jax.loop.visits import is_visits
@@ -47,22 +49,23 @@ class Search(NamedTuple):
         done: Whether `step` is final.
     """
 
-    step: Any
-    side: Any = 0.0
-    most: Any = np.inf
-    failures: Any = 0
-    leaps: Any = _LEAPS
-    least: Any = 0.0
-    last: Any = 0.0
-    slopes: Any = None
-    same: Any = None
-    done: Any = False
+    step: Array
+    side: Numeric
+    most: Numeric
+    failures: Index
+    leaps: Index
+    least: Numeric
+    last: Numeric
+    slopes: list[Array]
+    same: Array
+    done: Array
 
 
 def first_search(step: Array, example: Sample) -> Search:
     """A search that starts from `step`. `example` is shaped like the results of the trial runs."""
     slopes = [jnp.zeros(x.shape, x.dtype) for x in reals(example)]
-    search = Search(step, slopes=slopes, same=jnp.zeros(example.path.shape, bool))
+    same, done = jnp.zeros(example.path.shape, bool), jnp.bool_(False)
+    search = Search(step, 0.0, np.inf, 0, _LEAPS, 0.0, 0.0, slopes, same, done)
     return jax.tree.map(
         lambda x: jnp.asarray(x, step.dtype if type(x) is float else jnp.result_type(x)), search
     )
@@ -77,6 +80,7 @@ def ends(search: Search) -> Array:
 
 def slope(search: Search, centre: Array, first: Array, second: Array) -> Array:
     """The slope at 0 of the parabola through the values there and at the two `ends`."""
+    chex.assert_equal_shape([centre, first, second])
 
     def rise(x: Array) -> Array:
         return jnp.where(jnp.isinf(x) & (x == centre), 0, x - centre)
@@ -146,20 +150,20 @@ def _adjusted(search: Search, runs: int, same: Array, trial: Sequence[Sample]) -
     plenty = -jnp.log(same.mean() + 0.5 / len(same)) / min(0.25, _CHANGED / runs)
     least = jnp.where(same.all(), 0, step / plenty)
     wanted = jnp.minimum(alike, jnp.maximum(most, jnp.minimum(least, step)))
-    done = (last > 0) & (wanted <= 1.25 * longer) & (wanted >= longer / 3)
+    done = (wanted <= 1.25 * longer) & (wanted >= longer / 3) & (last > 0)
     # A second step that is too like the first would not show a bend.
     repeats = ~done & (wanted > step / 1.5) & (wanted < step * 1.25)
     wanted = jnp.where(repeats, step / 2, jnp.where(done, jnp.minimum(wanted, longer), wanted))
     return Search(wanted, search.side, most, 0, 0, least, step, slopes, same, done)
 
 
-def reals(tree: Any) -> list[Any]:
+def reals(tree: PyTree) -> list[Array]:
     """The arrays of real numbers in a pytree."""
     leaves = jax.tree.leaves(tree, is_visits)
     return [x for x in leaves if not is_visits(x) and jnp.issubdtype(x.dtype, jnp.floating)]
 
 
-def _is_valid(centre: Any, moved: Any) -> Array:
+def _is_valid(centre: PyTree, moved: PyTree) -> Array:
     """Whether no measure has become NaN or infinite."""
     pairs = zip(jax.tree.leaves(centre), jax.tree.leaves(moved), strict=True)
     return jnp.array([(jnp.isfinite(y) | ~jnp.isfinite(x)).all() for x, y in pairs]).all()
@@ -172,15 +176,15 @@ def _scaled(*arrays: Array) -> list[Array]:
     return [x / jnp.where(unit > 0, unit, 1) for x in tables]
 
 
-def _unlike(first: Any, second: Any) -> Array:
+def _unlike(first: PyTree, second: PyTree) -> Array:
     """How unlike the paired runs are, on average over the measures that differ at all."""
 
-    def share(a: Any, b: Any) -> Array:
-        if is_visits(a):
-            chance = (a.places != jnp.roll(b.places, 1, 0)).mean()
-            a, b, ratio = a.places, b.places, (a.places != b.places).mean() / chance
+    def share(x: PyTree, y: PyTree) -> Array:
+        if is_visits(x):
+            a, b = x.places, y.places
+            ratio = (a != b).mean() / (a != jnp.roll(b, 1, 0)).mean()
         else:
-            a, b = _scaled(a, b)
+            a, b = _scaled(x, y)
             ratio = (a - b).var(0).sum() / (a.var(0) + b.var(0)).sum()
         # If only the moved runs vary, the ratio is 1 however few of them do.
         changed = (a != b).reshape(len(a), -1).any(1).mean()

@@ -3,17 +3,20 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from dfpd_jax.loop.gradient import sites
 from dfpd_jax.loop.gradient.ticks import Ticks, places, rewarded
-from dfpd_jax.xla.jumps import FRESH, PAST, Flow, Hidden, follow, joined
+from dfpd_jax.loop.summaries import Measures
+from dfpd_jax.xla.jumps import FRESH, PAST, Cause, Flow, Hidden, follow, joined
 from dfpd_jax.xla.programs import Program, traced
 from dfpd_jax.xla.steering import Change, Mark, marks_of, steer
+from dfpd_jax.xla.tracing import merged
 
 
 class Played(NamedTuple):
@@ -26,10 +29,10 @@ class Played(NamedTuple):
         operands: Those of each site's mark.
     """
 
-    carry: list[Any]
+    carry: list[Array]
     reward: Array
     levers: Array
-    operands: list[list[Any]]
+    operands: list[list[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,18 +57,21 @@ class Stretch:
         return list(itertools.accumulate(map(sites.options, self.marks), initial=0))
 
     def play(
-        self, arrays: Sequence[Any], *, option: Any = None, steep: Sequence[Any] = ()
+        self,
+        arrays: Sequence[Array],
+        *,
+        option: Array | None = None,
+        steep: Sequence[Array | None] = (),
     ) -> Played:
         """Runs the body, with an `option` forced, or with soft rules that count as jumps."""
-        operands: list[Any] = [None] * len(self.marks)
+        operands: list[list[Array]] = [[] for _ in self.marks]
 
-        def at_mark(i: int, given: list[Any]) -> Any:
+        def at_mark(i: int, given: list[Array]) -> Array:
             operands[i] = given
-            return (
-                sites.flattened_if(steep[i], given) if steep and steep[i] is not None else given[0]
-            )
+            rows = steep[i] if steep else None
+            return given[0] if rows is None else sites.flattened_if(rows, given)
 
-        def forcing(change: Callable[[Mark, Any, Array], Any]) -> Change:
+        def forcing(change: Callable[[Mark, Array, Array], Array]) -> Change:
             return lambda i, x: (
                 x if option is None else change(self.marks[i], x, option - self.offsets[i])
             )
@@ -97,7 +103,12 @@ class Course(NamedTuple):
 
 
 def chart(
-    ticks: Ticks, numbers: list[Any], moving: list[bool], weights: Any, key: Array, dtype: Any
+    ticks: Ticks,
+    numbers: list[Array],
+    moving: list[bool],
+    weights: Measures,
+    key: Array,
+    dtype: DTypeLike,
 ) -> Course:
     """Finds the sites and the hidden jumps that the `moving` numbers reach."""
     begin, tick = rewarded(ticks, dtype)
@@ -110,13 +121,13 @@ def chart(
         return [Flow(x.moves, min(x.lucky, PAST)) for x in flows[:-1]]
 
     first = follow(programs[0], [*shared, Flow(lucky=FRESH)])
-    flows, grown = [], kept(first)
+    flows = kept(first)
     while True:
-        flows = grown
         later = follow(programs[1], [*shared, Flow(lucky=FRESH), Flow(), *flows])
         grown = [joined(pair) for pair in zip(flows, kept(later), strict=True)]
         if grown == flows:
             break
+        flows = grown
     causes = joined(first + later).causes
     return Course(
         begin=_stretch(programs[0], shared, causes),
@@ -128,25 +139,14 @@ def chart(
     )
 
 
-def _stretch(program: Program, shared: list[Flow], causes: frozenset[Any]) -> Stretch:
+def _stretch(program: Program, shared: list[Flow], causes: frozenset[Cause]) -> Stretch:
     setup, body = program.split(len(shared))
     marks = marks_of(body, causes)
     return Stretch(setup, body, marks, [x.moves for x in follow(setup, shared)])
 
 
-def partly(
-    function: Callable[[list[Any]], Any], arrays: Sequence[Any], flags: Sequence[bool]
-) -> Callable[[Sequence[Any]], Any]:
+def partly[R](
+    function: Callable[[list[Array]], R], arrays: Sequence[Array], flags: Sequence[bool]
+) -> Callable[[Sequence[Array]], R]:
     """`function` of `arrays`, as a function of those that are flagged."""
     return lambda some: function(merged(some, arrays, flags))
-
-
-def chosen(arrays: Sequence[Any], flags: Sequence[Any]) -> list[Any]:
-    """Those that are flagged."""
-    return list(itertools.compress(arrays, flags))
-
-
-def merged(some: Sequence[Any], arrays: Sequence[Any], flags: Sequence[Any]) -> list[Any]:
-    """`arrays`, with `some` in the flagged places."""
-    supply = iter(some)
-    return [next(supply) if flag else x for x, flag in zip(arrays, flags, strict=True)]

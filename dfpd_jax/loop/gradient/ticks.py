@@ -5,19 +5,33 @@ cotangents, so a run and its twins have only one number to keep count of.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import PyTree, State
 from dfpd_jax.core.records import either
-from dfpd_jax.loop.protocols import Agent
+from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.spans import Span
 from dfpd_jax.loop.stepping import closed_loop, ending, episode_key, prepared
+from dfpd_jax.loop.summaries import Measures
 from dfpd_jax.loop.visits import is_visits
 from dfpd_jax.xla.operations import pick
 from dfpd_jax.xla.tracing import Hoisted
+
+type Carry = tuple[State, PyTree, Array]
+"""The problem's state, the agent's memory, and whether the episode has ended."""
+
+type Purse = tuple[Carry, Array]
+"""A carry, and what its episode has earned so far, to be divided by the episode's length."""
+
+type Given = tuple[list[Array], Measures]
+"""The numbers, and the weights of the measures."""
+
+type Earning = Callable[..., tuple[Purse, Array]]
 
 
 class Ticks(NamedTuple):
@@ -32,27 +46,29 @@ class Ticks(NamedTuple):
         averaged: The measures that an episode averages.
     """
 
-    begin: Callable[..., Any]
-    tick: Callable[..., Any]
+    begin: Callable[[list[Array], Array], Carry]
+    tick: Callable[[list[Array], Array, Array, Carry], tuple[Carry, PyTree]]
     length: int
     steps: int
     span: Span
     averaged: tuple[str, ...]
 
 
-def trace_ticks(key: Array, problem: Any, agent: Agent, span: Span, numbers: Hoisted) -> Ticks:
+def trace_ticks(
+    key: Array, problem: Environment, agent: Agent, span: Span, numbers: Hoisted
+) -> Ticks:
     """A run in ticks. What it closes over is added to `numbers`."""
     steps, episodic = problem.steps, span.axis == "episode"
 
-    def begin(key: Array) -> Any:
+    def begin(key: Array) -> Carry:
         _, state = closed_loop(key, prepared(problem), agent)
         return state, agent.init(), jnp.bool_(False)
 
-    def plain(key: Array, n: Array, carry: Any) -> Any:
+    def plain(key: Array, n: Array, carry: Carry) -> tuple[Carry, PyTree]:
         pair, happened = closed_loop(key, prepared(problem), agent)[0](carry[:2], n)
         return (*pair, carry[2]), happened.measures
 
-    def by_episode(key: Array, n: Array, carry: Any) -> Any:
+    def by_episode(key: Array, n: Array, carry: Carry) -> tuple[Carry, PyTree]:
         world, t = prepared(problem), n % steps
         step, first = closed_loop(episode_key(key, n // steps), world, agent, restarts=False)
         state, live = either(t == 0, first, carry[0]), (t == 0) | ~carry[2]
@@ -67,7 +83,7 @@ def trace_ticks(key: Array, problem: Any, agent: Agent, span: Span, numbers: Hoi
     # A Python number in the first carry takes on the type that a step gives it.
     carry = jax.eval_shape(lambda: tick(key, n, jax.tree.map(jnp.asarray, begin(key)))[0])
 
-    def typed(key: Array) -> Any:
+    def typed(key: Array) -> Carry:
         return jax.tree.map(lambda x, kind: jnp.asarray(x, kind.dtype), begin(key), carry)
 
     return Ticks(
@@ -80,17 +96,14 @@ def trace_ticks(key: Array, problem: Any, agent: Agent, span: Span, numbers: Hoi
     )
 
 
-def rewarded(ticks: Ticks, dtype: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """`begin` and `tick` for the pair of the numbers and the weights. Each also gives a reward.
-
-    Their carry also holds what an episode has earned so far, to be divided by its length.
-    """
+def rewarded(ticks: Ticks, dtype: DTypeLike) -> tuple[Earning, Earning]:
+    """`begin` and `tick` of what is `Given`. Each gives a `Purse` and a reward."""
     zero = jnp.zeros((), dtype)
 
-    def begin(given: Any, key: Array) -> Any:
+    def begin(given: Given, key: Array) -> tuple[Purse, Array]:
         return (ticks.begin(given[0], key), zero), zero
 
-    def tick(given: Any, key: Array, n: Array, carry: Any) -> Any:
+    def tick(given: Given, key: Array, n: Array, carry: Purse) -> tuple[Purse, Array]:
         (numbers, weights), (inner, owed) = given, carry
         inner, terms = ticks.tick(numbers, key, n, inner)
         if ticks.span.axis is None:
@@ -110,14 +123,14 @@ def rewarded(ticks: Ticks, dtype: Any) -> tuple[Callable[..., Any], Callable[...
     return begin, tick
 
 
-def places(carry: Any) -> Any:
+def places(carry: Purse) -> PyTree:
     """For a carry of `rewarded`, true at the whole numbers that say where the world is."""
     (state, memory, _), _ = carry
     whole = jax.tree.map(lambda x: not jnp.issubdtype(x.dtype, jnp.inexact), state)
     return (whole, jax.tree.map(lambda _: False, memory), True), False
 
 
-def _weighed(weights: dict[str, Array], measures: dict[str, Any], dtype: Any) -> Array:
+def _weighed(weights: Measures, measures: dict[str, PyTree], dtype: DTypeLike) -> Array:
     """An infinite measure counts as 0, as it does in a plan's exact gradient."""
     total = jnp.zeros((), dtype)
     for name, x in measures.items():

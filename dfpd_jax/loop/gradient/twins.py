@@ -7,7 +7,7 @@ hosts a few, of whichever runs have won its slots.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,17 @@ from jax import Array
 from dfpd_jax.core.records import either
 from dfpd_jax.loop.gradient.lifetimes import Watch, watched
 from dfpd_jax.loop.gradient.lottery import Slots
-from dfpd_jax.loop.gradient.stretches import chosen
 from dfpd_jax.xla.totals import Lane
+from dfpd_jax.xla.tracing import chosen
 
 # Comparing whole carries takes time, so it is done once in so many ticks.
 _REVIEW = 4
+
+type Play = Callable[[Array, list[Array], Array], tuple[list[Array], Array]]
+"""From a key, a carry and the option to force, the next carry and a reward."""
+
+type Credits = tuple[Array, Array]
+"""Each twin's place in a flat table by tick and run, and what it adds there."""
 
 
 class Twins(NamedTuple):
@@ -33,8 +39,8 @@ class Twins(NamedTuple):
     """
 
     slots: Slots
-    carries: Any = None
-    watch: Any = None
+    carries: list[Array]
+    watch: Watch
 
 
 class Lead(NamedTuple):
@@ -48,38 +54,34 @@ class Lead(NamedTuple):
     """
 
     key: Array
-    carry: list[Any]
+    carry: list[Array]
     option: Array
     reward: Array
 
 
 def follow(
-    twins: Twins, lane: Lane, play: Callable[..., Any], lead: Lead, now: Any
-) -> tuple[Twins, tuple[Array, Array]]:
-    """Moves the twins by `play(key, carry, option)`, which gives a carry and a reward.
+    slots: Slots, carries: list[Array], lane: Lane, play: Play, lead: Lead, now: Array
+) -> tuple[list[Array], Credits]:
+    """The twins' `carries` after one more tick, and their credits."""
 
-    Also returns each one's credit, after its place in a flat table by tick and run.
-    """
-
-    def twin(carry: list[Any], owner: Array, new: Array) -> tuple[list[Any], Array]:
+    def twin(carry: list[Array], owner: Array, new: Array) -> tuple[list[Array], Array]:
         run = lane.borrow(lead, owner)
         carry = run.carry and either(new, run.carry, carry)
         carry, reward = play(run.key, carry, jnp.where(new, run.option, -1))
         return carry, reward - run.reward
 
-    slots = twins.slots
     owners, new = lane.share(slots.owner), lane.share(slots.birth == now)
-    carries, extra = jax.vmap(twin)(twins.carries, owners, new)
+    carries, extra = jax.vmap(twin)(carries, owners, new)
     credits = jnp.where(slots.worth > 0, slots.weight * lane.pool(extra), 0)
-    return twins._replace(carries=carries), (slots.birth * lane.size + slots.owner, credits)
+    return carries, (slots.birth * lane.size + slots.owner, credits)
 
 
-def review(twins: Twins, lane: Lane, carry: list[Any], places: list[bool], now: Array) -> Twins:
+def review(twins: Twins, lane: Lane, carry: list[Array], places: list[bool], now: Array) -> Twins:
     """Ends a twin once it has its run's `carry`, or once it is old and has the run's `places`."""
     owners = lane.share(twins.slots.owner)
     theirs = jax.vmap(lane.borrow, (None, 0))
 
-    def differ(own: list[Any], runs: list[Any]) -> Array:
+    def differ(own: list[Array], runs: list[Array]) -> Array:
         leaves = ((x != y).reshape(len(owners), -1).any(1) for x, y in zip(own, runs, strict=True))
         return lane.pool(functools.reduce(jnp.logical_or, leaves, jnp.zeros(len(owners), bool)))
 

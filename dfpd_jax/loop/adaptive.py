@@ -187,7 +187,8 @@ def adaptive_agent(
         temperature: What the stage cost is divided by.
         gamma: The discount on the future.
         ties: "soft", "first" or "last".
-        tolerance: Each plan is solved until its residual is this share of a step's costs.
+        tolerance: A stationary solver stops once a backup would change each value by less than
+            this share of a step's costs.
         settings: A function from a `View` to a dict, with any of "weight", "model_weight",
             "rule_weight", "temperature", "gamma", "tolerance" and "forgetting". It is read once per
             step: after the last transition is counted, and before forgetting and planning. What it

@@ -17,7 +17,7 @@ from dfpd_jax.tabular.finite import recurse
 from dfpd_jax.tabular.prices import price
 from dfpd_jax.tabular.stages import build_stage
 from dfpd_jax.tabular.stationary.fixed_point import earning_rules, fixed_point, is_hopeless
-from dfpd_jax.tabular.stationary.residuals import Tolerance, survey
+from dfpd_jax.tabular.stationary.residuals import survey
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.transitions import aligned, entries, expect, is_sparse
 
@@ -77,7 +77,7 @@ def explain(model: Any, ideal: Aims, options: Options, dtype: Any, first_step: i
 def _look(model: Any, ideal: Aims, options: Options) -> tuple[Array, ...]:
     """Solves again, and keeps what shows where that went wrong."""
     stage = build_stage(price(model, ideal, options.temperature, options.gamma), ideal, options)
-    values, settled = fixed_point(stage, jnp.zeros_like(stage.step_size), Tolerance())
+    values, settled = fixed_point(stage, jnp.zeros_like(stage.step_size), 0.0)
     seen = survey(stage, values)
     *_, earned = earning_rules(stage, values, seen, options.ties)
     cheapest = jnp.arange(len(earned)) == jnp.where(stage.dead, np.inf, values.high).argmin()

@@ -1,4 +1,4 @@
-"""The backward recursion over a finite horizon, and the rules that follow from its values."""
+"""The backward recursion over a finite horizon."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.options import Options
-from dfpd_jax.core.records import cast, record
 from dfpd_jax.core.varying import at_time, durations, over_time
 from dfpd_jax.tabular.aims import Aims
 from dfpd_jax.tabular.backup import Backup, backup, reported
@@ -45,12 +44,13 @@ def rounded_size(following: Array, result: Backup) -> Array:
     return jnp.minimum(abs(following).max(), abs(result.value) + abs(row_min(result.free_costs)))
 
 
-def _rules(stage: Stage, following: Array, result: Backup, ties: str) -> Rules:
+def step_rules(stage: Stage, following: Array, result: Backup, ties: str) -> Rules:
+    """The rules of the backup of the `following` values, with their ties settled."""
     size, unit = rounded_size(following, result), float(jnp.finfo(following.dtype).eps)
     return Rules.of(result, *rules(stage, result, ties, size, unit))
 
 
-def _staged(model: Any, ideal: Aims, options: Options) -> Callable[..., Any]:
+def with_stage(model: Any, ideal: Aims, options: Options) -> Callable[..., Any]:
     """A function `(use, t, dead) -> use(stage)`, given the time and the next step's dead states."""
     prices_at = over_time(price, model, ideal, options.temperature, options.gamma)
     states, _ = model_size("model", model)
@@ -71,7 +71,7 @@ def _staged(model: Any, ideal: Aims, options: Options) -> Callable[..., Any]:
     return apply
 
 
-def _light(step: Callable[..., Any], states: int) -> Callable[..., Any]:
+def recomputed(step: Callable[..., Any], states: int) -> Callable[..., Any]:
     """Makes a gradient repeat each large step, and not keep tables for every action and slot."""
     return jax.checkpoint(step, prevent_cse=False) if states > SMALL else step
 
@@ -92,7 +92,7 @@ def recurse(
         values, dead states are infinite. Last, whether the step's value holds a NaN.
     """
     states, _ = model_size("model", model)
-    staged, terminal = _staged(model, ideal, options), ideal.terminal(states)
+    staged, terminal = with_stage(model, ideal, options), ideal.terminal(states)
 
     leak = options.complement("gamma")
 
@@ -103,7 +103,7 @@ def recurse(
             result = backup(stage, stage.future(following))
             kept: Any = jnp.where(dead, np.inf, following)
             if with_rules:
-                kept = _rules(stage, following, result, options.ties)
+                kept = step_rules(stage, following, result, options.ties)
             return result.value, stage.level, stage.dead, kept
 
         value, level, dead, kept = staged(back_up, t, dead)
@@ -121,56 +121,5 @@ def recurse(
     final = cooled(jnp.where(dead | terminal, 0, final), options.temperature)
     value, offset = _centre(final, zero, dead, dead | terminal)
     start = value, dead, (offset, zero), (zero, zero)
-    carry, kept = jax.lax.scan(_light(step, states), start, times, reverse=True)
+    carry, kept = jax.lax.scan(recomputed(step, states), start, times, reverse=True)
     return carry[0], carry[1], kept
-
-
-@record
-class Recipe:
-    """What the rules of a finite-horizon plan follow from, by one backup for each step.
-
-    Attributes:
-        following: `[T, S]`, the centred value after each step, infinite in dead states.
-    """
-
-    model: Any
-    ideal: Aims
-    options: Options
-    following: Array
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """The numbers of states and actions."""
-        return model_size("model", self.model)
-
-    @property
-    def actions(self) -> int:
-        """The number of actions, also in a batch of recipes."""
-        return jax.tree.leaves(self.model)[0].shape[-2]
-
-    def rules_at(self, t: Any) -> Rules:
-        """The rules of step `t`."""
-        return self._derivation()(t)
-
-    def all_rules(self, keep: Callable[[Rules], Any]) -> Any:
-        """What `keep` takes from the rules of each step."""
-        steps, states = self.following.shape
-        rules_at = self._derivation()
-        return jax.lax.map(_light(lambda t: keep(rules_at(t)), states), jnp.arange(steps))
-
-    def _derivation(self) -> Callable[[Any], Rules]:
-        ready = cast(self, self.following.dtype)
-        staged = _staged(ready.model, ready.ideal, ready.options)
-
-        def rules_at(t: Any) -> Rules:
-            following = jax.lax.dynamic_index_in_dim(ready.following, t, keepdims=False)
-            dead = jnp.isposinf(following)
-            following = jnp.where(dead, 0, following)
-
-            def derive(stage: Stage) -> Rules:
-                result = backup(stage, stage.future(following))
-                return _rules(stage, following, result, self.options.ties)
-
-            return staged(derive, t, dead)
-
-        return rules_at

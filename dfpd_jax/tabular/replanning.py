@@ -24,7 +24,7 @@ from dfpd_jax.tabular.stationary.fixed_point import (
     lowest_value,
     rounded_size,
 )
-from dfpd_jax.tabular.stationary.residuals import Tolerance, rises, survey
+from dfpd_jax.tabular.stationary.residuals import rises, survey
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.ties import Faint, rules
 from dfpd_jax.tabular.transitions import at_slots, entries, weighted, with_entries
@@ -93,8 +93,8 @@ def _replan(
     if options.horizon is None:
         stage = build_stage(prices, ideal, options)
         # Values scale with the weight on the costs, which can change by many orders in a step.
-        unit, tolerance = stage.counted.max(), Tolerance(relative=options.tolerance)
-        values, valid = fixed_point(stage, start * unit, tolerance)
+        unit = stage.counted.max()
+        values, valid = fixed_point(stage, start * unit, options.tolerance)
         here, lowest = row(stage), lowest_value(stage, values)
         own = values._replace(high=row(values.high), low=row(values.low))
         seen, steps = survey(here, values, own), rises(here, values, own)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from dfpd_jax.core.checks import Checks, nan_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
@@ -15,17 +14,15 @@ from dfpd_jax.core.options import Options, option_fields
 from dfpd_jax.core.precision import floored, require_held
 from dfpd_jax.core.records import cast, detached
 from dfpd_jax.core.varying import check_durations, unwrap
-from dfpd_jax.tabular.backup import reported
 from dfpd_jax.tabular.diagnosis import explain
-from dfpd_jax.tabular.finite import Recipe, recurse
+from dfpd_jax.tabular.finite import recurse
 from dfpd_jax.tabular.ideals import Ideal, require_ideal
 from dfpd_jax.tabular.ordering import by_labels, names_of
 from dfpd_jax.tabular.plans import Plan, Rules
-from dfpd_jax.tabular.prices import price
+from dfpd_jax.tabular.recipes import Recipe
 from dfpd_jax.tabular.sparse import as_model
-from dfpd_jax.tabular.stages import build_stage
-from dfpd_jax.tabular.stationary.fixed_point import earning_rules, fixed_point, is_hopeless
-from dfpd_jax.tabular.stationary.residuals import Tolerance, survey
+from dfpd_jax.tabular.stationary.design import stationary_design
+from dfpd_jax.tabular.stationary.fixed_point import is_hopeless
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.xla.batching import MAX_WIDTH, batched_well
 from dfpd_jax.xla.operations import SMALL
@@ -65,8 +62,8 @@ def solve(
         gamma: Classical geometric discounting.
         ties: How to choose among equally good actions. "soft" shares them out in proportion to
             the rule under pointer 1, and "first" and "last" go by their numbers.
-        tolerance: The error that a stationary value may have if `gamma < 1`. By default, and
-            always if `gamma` is 1, the solver goes on until only rounding error is left.
+        tolerance: A stationary solver stops once a backup would change each value by less than
+            this share of a step's costs. By default it goes on until only rounding error is left.
 
     Returns:
         The plan. Under tracing, invalid values or a failure make it NaN and not `converged`.
@@ -156,7 +153,7 @@ def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = Tru
         options, temperature=nan_unless(options.temperature, checks.passed)
     )
     if options.horizon is None:
-        value, gain, source, converged = _stationary(model, ideal, options)
+        value, gain, source, converged = stationary_design(model, ideal, options)
     else:
         times = jnp.arange(options.horizon)
         _, dead, kept = recurse(model, ideal, options, times, with_rules=with_rules)
@@ -168,30 +165,3 @@ def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = Tru
     # A recipe's rules are spoilt when they are worked out.
     source = nan_unless(source, converged) if with_rules else source
     return Plan(value=value, gain=gain, source=source, converged=converged, horizon=options.horizon)
-
-
-def _stationary(model: Any, ideal: Ideal, options: Options) -> tuple[Array, Array, Rules, Array]:
-    temperature, leak = options.temperature, options.complement("gamma")
-    stage = build_stage(price(model, ideal, temperature, options.gamma), ideal, options)
-    # A value's error can be 1 / (1 - gamma) times the residual.
-    tolerance = Tolerance(absolute=options.tolerance * leak / jnp.maximum(temperature, 1) / 2)
-    start = jnp.full(len(stage.dead), 0 * temperature)  # XLA is slow to fold a large constant.
-    values, converged = fixed_point(stage, start, tolerance)
-    seen = survey(stage, values)
-    soft_rule, free_rule, earned = earning_rules(stage, values, seen, options.ties)
-    high, low, gain = values.high, values.low, values.gain + stage.level
-    if not stage.episodic:
-        first, discounted = jnp.argmin(stage.dead), leak > 0
-        high += jnp.where(discounted, gain / jnp.where(discounted, leak, 1), -high[first])
-        low -= jnp.where(discounted, 0, low[first])
-        gain = jnp.where(discounted, 0, gain)
-        # A state that is as good as the first shows 0, and not the rounding of a difference.
-        level = ~discounted & (abs(high + low) <= seen.noise / 4)
-        low -= jax.lax.stop_gradient(jnp.where(level, high + low, 0))
-    value = reported((high + low) * temperature, stage.dead)
-    return (
-        value,
-        gain * temperature,
-        Rules.of(seen.result, soft_rule, free_rule),
-        converged & earned.all() & ~jnp.isnan(value).any(),
-    )

@@ -81,7 +81,7 @@ def stationary(model, loss):
     peer = peer_of(model, loss, 0.99)
 
     def solve(ideal, weight):
-        plan = dfpd.solve(model, ideal, weight=weight, gamma=0.99, tolerance=1e-6)
+        plan = dfpd.solve(model, ideal, weight=weight, gamma=0.99, tolerance=1e-8)
         return plan.value, plan
 
     ours = [functools.partial(solve, *design) for design in designs(loss)]

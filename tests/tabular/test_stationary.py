@@ -63,7 +63,8 @@ def test_values_and_policies_agree_with_quantecon(name, gamma, states):
     plan = dfpd.solve(model, ideal, gamma=gamma)
     assert_allclose(plan.value, -truth.v, rtol=1e-9)
     assert_array_equal(plan.rule.argmax(1), truth.sigma)
-    rough = dfpd.solve(model, ideal, gamma=gamma, tolerance=1e-2)
+    terms = 2 * (abs(loss).max() + np.ptp(truth.v))
+    rough = dfpd.solve(model, ideal, gamma=gamma, tolerance=1e-2 * (1 - gamma) / terms)
     assert_allclose(rough.value, -truth.v, rtol=0, atol=1e-2)
 
 
@@ -73,7 +74,7 @@ def test_values_and_policies_agree_with_quantecon(name, gamma, states):
 def test_the_gain_solves_bellmans_equation_and_is_the_long_run_cost(name, states):
     slots, loss = MODELS[name](states), losses(states)
     model, ideal = dfpd.sparse_model(*slots), dfpd.ideal(loss=loss)
-    plan = dfpd.solve(model, ideal, tolerance=1.0)
+    plan = dfpd.solve(model, ideal)
     best = (loss + (oracles.as_matrix(*slots) @ np.asarray(plan.value)).reshape(-1, 2)).min(1)
     assert_allclose(best, plan.value + plan.gain, rtol=1e-12, atol=1e-9)
     problem = dfpd.problem(true_model=model, ideal=ideal, steps=1)

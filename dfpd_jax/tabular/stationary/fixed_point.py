@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Numeric
 from dfpd_jax.tabular.chains import flood, is_matrix_free
 from dfpd_jax.tabular.softening import mix
 from dfpd_jax.tabular.stages import Stage
 from dfpd_jax.tabular.stationary import iteration, newton
-from dfpd_jax.tabular.stationary.residuals import Survey, Tolerance, Values, survey
+from dfpd_jax.tabular.stationary.residuals import Survey, Values, survey
 from dfpd_jax.tabular.ties import rules
 from dfpd_jax.xla.tracing import jvp_of_moving
 
@@ -30,7 +31,7 @@ def _method(stage: Stage) -> Any:
 
 
 @jax.custom_jvp
-def fixed_point(stage: Stage, start: Array, tolerance: Tolerance) -> tuple[Values, Array]:
+def fixed_point(stage: Stage, start: Array, tolerance: Numeric) -> tuple[Values, Array]:
     """Iterates from `start`, `[S]`, until the residual is within `tolerance`, or is only rounding.
 
     Returns:

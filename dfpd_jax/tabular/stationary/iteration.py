@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.aliases import Numeric
 from dfpd_jax.tabular.chains import Chain, chain_of_actions
 from dfpd_jax.tabular.equations import (
     EASY,
@@ -23,7 +24,6 @@ from dfpd_jax.tabular.stages import Stage
 from dfpd_jax.tabular.stationary.residuals import (
     ROUNDING_ULPS,
     Survey,
-    Tolerance,
     Values,
     drifts,
     is_relative,
@@ -67,12 +67,12 @@ class _Search(NamedTuple):
     settled: Array
 
 
-def find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Array]:
+def find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Array]:
     """Iterates from `start`. Gives the last values, and whether they converged."""
     return one_at_a_time(_find)(stage, start, tolerance)
 
 
-def _find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Array]:
+def _find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Array]:
     dtype, states = start.high.dtype, len(start.high)
     (damping, least), limit = shifts(dtype), 1000 + 4 * states
     may_split = stage.leak <= ROUNDING_ULPS * jnp.finfo(dtype).eps
@@ -126,7 +126,8 @@ def _find(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Ar
         seen = survey(stage, now.values, rough=now.rough)
         near = seen.excuses(stage, seen.residual, tolerance)
         moved = jax.lax.cond(near, lambda: now, lambda: improve(now, seen))
-        settled = near & (~now.rough | (seen.noise.max() < tolerance.absolute / 4))
+        clear = (stage.pinned | (seen.noise < seen.wanted(stage, tolerance) / 4)).all()
+        settled = near & (~now.rough | clear)
         # A rough residual serves until its noise begins to show.
         rough = now.rough & ~near & (abs(seen.residual).max() > _ROUGH_MARGIN * seen.noise.max())
         return moved._replace(settled=settled, rough=rough)

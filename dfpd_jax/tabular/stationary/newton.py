@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Numeric
 from dfpd_jax.tabular.backup import Backup
 from dfpd_jax.tabular.stages import Stage
 from dfpd_jax.tabular.stationary.residuals import (
     ROUNDING_ULPS,
     SINGULAR_ULPS,
-    Tolerance,
     Values,
     drifts,
     is_relative,
@@ -91,7 +91,7 @@ def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
     return error if stage.randomised else error + overtaken(result.soft_costs)
 
 
-def _sweep(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, Array]:
+def _sweep(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Array]:
     """Repeats the backup for as long as that converges fast. Says whether it arrived."""
 
     def step(state: Any) -> Any:
@@ -108,7 +108,7 @@ def _sweep(stage: Stage, start: Values, tolerance: Tolerance) -> tuple[Values, A
     return values, settled
 
 
-def find(stage: Stage, values: Values, tolerance: Tolerance) -> tuple[Values, Array]:
+def find(stage: Stage, values: Values, tolerance: Numeric) -> tuple[Values, Array]:
     """Iterates from `values`. Gives the last ones, and whether they converged."""
     dtype, states = values.high.dtype, len(values.high)
     eps, (damping, least) = float(jnp.finfo(dtype).eps), shifts(dtype)

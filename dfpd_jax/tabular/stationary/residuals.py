@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Numeric
 from dfpd_jax.tabular.backup import Backup, backup, free_rule_of, greedy
 from dfpd_jax.tabular.chains import is_matrix_free
 from dfpd_jax.tabular.prices import nearest_zero
@@ -60,13 +61,6 @@ class Values(NamedTuple):
         return shift, jnp.where(plain, 0, common)
 
 
-class Tolerance(NamedTuple):
-    """The residual at which to stop, as a number and as a share of a step's terms."""
-
-    absolute: Any = 0.0
-    relative: Any = 0.0
-
-
 class Survey(NamedTuple):
     """How far some values are from the fixed point.
 
@@ -102,11 +96,14 @@ class Survey(NamedTuple):
         high = jnp.where(stage.pinned, -np.inf, self.residual - self.noise / 4).max()
         return jnp.where(stage.pinned.all(), 0, nearest_zero(low, high))
 
-    def excuses(self, stage: Stage, error: Array, tolerance: Tolerance, moved: Any = 0) -> Array:
+    def wanted(self, stage: Stage, tolerance: Numeric) -> Array:
+        """`[S]`, the residual that a `tolerance` allows."""
+        return tolerance * (self.size + stage.step_size)
+
+    def excuses(self, stage: Stage, error: Array, tolerance: Numeric, moved: Numeric = 0) -> Array:
         """Whether a residual of `error` is small enough to stop at, after the values `moved`."""
         after = self._replace(size=jnp.maximum(self.size - 2 * moved, 0))
-        wanted = tolerance.relative * (after.size + stage.step_size)
-        allowed = jnp.maximum(jnp.maximum(wanted, tolerance.absolute), after.noise)
+        allowed = jnp.maximum(after.wanted(stage, tolerance), after.noise)
         return (stage.pinned | (abs(error) <= allowed)).all()
 
 
@@ -141,7 +138,7 @@ def _expected_rise(stage: Stage, values: Values, own: Values) -> tuple[Array, Ar
 
 def _rough_rise(stage: Stage, values: Values, own: Values) -> tuple[Array, Array]:
     rise = stage.future(values.high) - ((1 - stage.leak) * own.high)[..., None]
-    return rise, jnp.full_like(rise, abs(values.high).max())
+    return rise, jnp.zeros_like(rise)
 
 
 def survey(
@@ -191,6 +188,8 @@ def survey(
     has_gain = (stage.leak < limits.eps) & (not stage.episodic)
     floor = jnp.where(has_gain & (least < np.inf), limits.eps**2 * least, 0)
     floor += 2 * limits.eps**2 * abs(own.high) + ROUNDING_ULPS * limits.tiny / limits.eps**0.5
+    if rough is not None:
+        floor += rough * ROUNDING_ULPS * limits.eps * abs(values.high).max()
     return Survey(result, rule, residual, *jax.lax.stop_gradient((size, floor)))
 
 

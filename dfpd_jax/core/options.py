@@ -1,18 +1,23 @@
 """The settings of a design, shared by the solvers and the adaptive agent."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks, check_choice, check_constant, check_count, check_shape
 from dfpd_jax.core.precision import complement, remainder, require_held
-from dfpd_jax.core.records import as_numbers, record, static
+from dfpd_jax.core.records import as_numbers, indices, record, static
 from dfpd_jax.xla.tracing import is_traced
 
 NUMBERS = "weight", "model_weight", "rule_weight", "gamma", "temperature", "tolerance"
+
+type Risk = Callable[[Array, Array], Array]
+"""From the chances and the costs of some outcomes, `[K]`, the certain cost that is as bad."""
 
 
 @record
@@ -29,6 +34,7 @@ class Options:
     gamma: Any
     tolerance: Any
     remainders: Any = None
+    risk: Risk | None = indices(default=None)  # Its arrays keep their own types.
     pointer: str = static()
     ties: str = static()
     horizon: int | None = static()
@@ -41,6 +47,11 @@ class Options:
             return {"weight": self.weight}
         return {name: self.weight if x is None else x for name, x in own.items()}
 
+    @property
+    def numbers(self) -> list[Table]:
+        """Those that set the precision of a design."""
+        return [getattr(self, name) for name in NUMBERS] + [self.remainders]
+
     def complement(self, name: str) -> Array:
         """1 less gamma or one of the `weights`, with all its digits even if that is nearly 1."""
         name = "weight" if getattr(self, name) is None else name
@@ -50,6 +61,8 @@ class Options:
         """Checks what does not depend on the model's family."""
         check_choice("pointer", self.pointer, ("optimal", "fixed"))
         check_choice("ties", self.ties, ("soft", "first", "last"))
+        if self.risk is not None and not callable(self.risk):
+            raise ValueError(f"risk must be a function of chances and costs, but is {self.risk!r}.")
         for name in ("temperature", "gamma", "tolerance"):
             check_constant(name, getattr(self, name))
             check_shape(name, getattr(self, name), (), meaning="a scalar")

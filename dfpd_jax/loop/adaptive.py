@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dfpd_jax.core.checks import Checks, nan_unless
-from dfpd_jax.core.options import Options, option_fields
+from dfpd_jax.core.options import Options, Risk, option_fields
 from dfpd_jax.core.records import axis_labels, cast, detached, record, static
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.varying import at_time, common_duration, durations
@@ -167,6 +167,7 @@ def adaptive_agent(
     gamma: Any = 1.0,
     ties: str = "soft",
     tolerance: Any = 1e-6,
+    risk: Risk | None = None,
     settings: Settings | None = None,
 ) -> AdaptiveAgent:
     """Builds an agent that replans at every step, as if its learner's model were true.
@@ -189,6 +190,7 @@ def adaptive_agent(
         ties: "soft", "first" or "last".
         tolerance: A stationary solver stops once a backup would change each value by less than
             this share of a step's costs.
+        risk: What to use in place of the mean wherever chance decides, as in `solve`.
         settings: A function from a `View` to a dict, with any of "weight", "model_weight",
             "rule_weight", "temperature", "gamma", "tolerance" and "forgetting". It is read once per
             step: after the last transition is counted, and before forgetting and planning. What it
@@ -240,7 +242,9 @@ def adaptive_agent(
     if pointer is None:
         pointer = getattr(ideal, "default_pointer", "optimal")
     options = option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers)
-    agent = AdaptiveAgent(ideal=ideal, learner=learner, reordered=reordered, **detached(options))
+    agent = AdaptiveAgent(
+        ideal=ideal, learner=learner, reordered=reordered, **detached(options | {"risk": risk})
+    )
     common_duration(agent=agent)
     ideal.planner(agent.with_numbers({})).check(Checks(), agent.size)
     if hasattr(learner, "check"):

@@ -1,5 +1,6 @@
 """What falling short of a tabular ideal costs, and what it forbids."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -154,6 +155,19 @@ class Aims:
         """`[S, A]` at one instant, what an action costs beyond what `rule` can show."""
         return 0.0 if self.rule_excess is None else _where_least(self.rule, self.rule_excess)
 
+    def cost_terms(self, model: Any) -> Iterator[Array]:
+        """The finite parts of ln(model / ideal model) and the losses: `[S, A]`, or `[S, A, K]`."""
+        if self.model is not None:
+            wanted = aligned(tables.normalise(self.model), model)
+            ratios = log_or_zero(tables.normalise(entries(model))) - log_or_zero(wanted)
+            if self.model_excess is not None:
+                ratios += _where_least(wanted, aligned(self.model_excess, model))
+            yield ratios
+        for loss in (self.loss, self.arrival_loss):
+            if loss is not None:
+                finite = jnp.where(jnp.isposinf(loss), 0, loss)
+                yield finite if loss.ndim == 2 else aligned(finite, model)
+
     def stage_cost(self, model: Any) -> tuple[Array, Array]:
         """KL(model || ideal model) + E[loss] at one instant.
 
@@ -163,16 +177,8 @@ class Aims:
         """
         chances = tables.normalise(entries(model))
         cost = jnp.zeros(chances.shape[:2], chances.dtype)
-        if self.model is not None:
-            wanted = aligned(tables.normalise(self.model), model)
-            ratios = log_or_zero(chances) - log_or_zero(wanted)
-            if self.model_excess is not None:
-                ratios += _where_least(wanted, aligned(self.model_excess, model))
-            cost = row_sum(chances * ratios)
-        for loss in (self.loss, self.arrival_loss):
-            if loss is not None:
-                finite = jnp.where(jnp.isposinf(loss), 0, loss)
-                cost += finite if loss.ndim == 2 else row_sum(chances * aligned(finite, model))
+        for term in self.cost_terms(model):
+            cost += term if term.ndim == 2 else row_sum(chances * term)
         if self.model is None and self.arrival_loss is None and np.ndim(self.loss) == 2:
             return cost, jnp.isposinf(self.loss)  # This saves a pass over the model.
         forbidden = self.forbidden_transitions(model)

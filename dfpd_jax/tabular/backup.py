@@ -10,11 +10,13 @@ step's value v:
     value      = w soft_value + (1 - w) free_value                   the fixed pointer
 
 Without an ideal rule, the soft value is min_a (c + future). Values here are in units of the
-temperature, and leave out the stage's `level`, which all states share.
+temperature, and leave out the stage's `level`, which all states share. A risk measure
+(`risk.py`) replaces the means: those over next states in c and the future, and the fixed pointer's.
 """
 
 from collections.abc import Callable
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +25,7 @@ from jax import Array
 from dfpd_jax.core.records import record
 from dfpd_jax.tabular.separate_weights import Split
 from dfpd_jax.tabular.softening import mix, mixture, soft_minimum
-from dfpd_jax.tabular.stages import Stage
+from dfpd_jax.tabular.stages import Future, Stage
 from dfpd_jax.xla.operations import evenly
 from dfpd_jax.xla.reductions import computed_once, row_min
 
@@ -49,9 +51,11 @@ class Backup:
     split: Split | None
 
 
-def backup(stage: Stage, future: Array) -> Backup:
-    """Goes one step back, given the cost of the future, `[S, A]`."""
-    soft_costs, free_costs = computed_once(stage.cost + future), stage.barrier + future
+def backup(stage: Stage, future: Future) -> Backup:
+    """Goes one step back, given `stage.future(v)`."""
+    chex.assert_equal_shape([stage.cost, *future])
+    soft_costs = computed_once(stage.cost + future.with_cost)
+    free_costs = stage.barrier + future.alone
     free_value = row_min(free_costs)
     if stage.ideal_rule is None:
         soft_value, soft_rule = row_min(soft_costs), greedy(soft_costs)
@@ -65,6 +69,8 @@ def backup(stage: Stage, future: Array) -> Backup:
         )
 
     value, odds = mixture(stage.weight, soft_value, free_value, stage.pointer)
+    if stage.gamble is not None and stage.pointer == "fixed":
+        value = stage.gamble.on_pointer(odds, soft_value, free_value)
     return Backup(
         value=jnp.where(stage.pinned, 0, value if stage.toll is None else value + stage.toll),
         optimal_weight=odds.on,

@@ -99,6 +99,9 @@ def _trapped(prices: Prices, terminal: Any, counting: Counting, now: Choices, le
 
     One from which a reward can be reached is not among them, since only the solver can weigh that.
     """
-    rewarded = counting.cost & (now.soft & (prices.cost < 0)).any(-1)
+    least = prices.cost
+    if (gamble := prices.gamble) is not None:
+        least += gamble.deviations.min(-1, where=gamble.chances > 0, initial=0)
+    rewarded = counting.cost & (now.soft & (least < 0)).any(-1)
     goals = terminal | rewarded | resting_states(prices, terminal, counting, now, leak) | (leak > 0)
     return ~flood(lambda found: (now.free & _leading_to(prices, found)).any(-1), goals)

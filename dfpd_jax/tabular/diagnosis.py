@@ -29,18 +29,21 @@ def explain(model: Any, ideal: Aims, options: Options, dtype: Any, first_step: i
     model, ideal, options = cast((model, ideal, options), dtype)
     states, _ = model_size("model", model)
     terminal = ideal.terminal(states)
+    overflow = _OVERFLOW.format(dtype)
+    if options.risk is not None:
+        overflow += " Or else risk(chances, costs), or its derivative, was not finite."
     if options.horizon is not None:
         times = first_step + jnp.arange(options.horizon)
         dead = jax.jit(recurse)(model, ideal, options, times)[1]
         hopeless = is_hopeless(dead, dead | terminal)
-        return _forbidden(model, ideal, options) if hopeless else _OVERFLOW.format(dtype)
+        return _forbidden(model, ideal, options) if hopeless else overflow
 
     ideal, options = at_time((ideal, options), first_step)
     dead, settled, earned, values, residual, cut_off = jax.device_get(_look(model, ideal, options))
     if is_hopeless(dead, dead | terminal):
         return _forbidden(model, ideal, options)
     if not np.isfinite(values).all() or (settled and earned.all()):
-        return _OVERFLOW.format(dtype)
+        return overflow
     if settled and options.ties == "soft":
         return (
             f"From {_named(ideal, ~earned)} the best rule never ends an episode, and its total "
@@ -66,6 +69,11 @@ def explain(model: Any, ideal: Aims, options: Options, dtype: Any, first_step: i
             "they differ in long-run cost. Mark absorbing states as terminal_states, set gamma "
             "below 1, or give a horizon."
         )
+    if options.risk is not None:
+        return (
+            "No stationary value was found under this risk measure. It must not fall when a cost "
+            "rises. If it does not, set gamma further below 1, or give a tolerance or a horizon."
+        )
     slow = abs(residual) >= abs(residual).max() / 2
     return (
         f"The chain mixes too slowly for {dtype} to tell the value of {_named(ideal, slow)} from "
@@ -76,7 +84,9 @@ def explain(model: Any, ideal: Aims, options: Options, dtype: Any, first_step: i
 @jax.jit
 def _look(model: Any, ideal: Aims, options: Options) -> tuple[Array, ...]:
     """Solves again, and keeps what shows where that went wrong."""
-    stage = build_stage(price(model, ideal, options.temperature, options.gamma), ideal, options)
+    stage = build_stage(
+        price(model, ideal, options.temperature, options.gamma, options.risk), ideal, options
+    )
     values, settled = fixed_point(stage, jnp.zeros_like(stage.step_size), 0.0)
     seen = survey(stage, values)
     *_, earned = earning_rules(stage, values, seen, options.ties)

@@ -52,7 +52,7 @@ def step_rules(stage: Stage, following: Array, result: Backup, ties: str) -> Rul
 
 def with_stage(model: Any, ideal: Aims, options: Options) -> Callable[..., Any]:
     """A function `(use, t, dead) -> use(stage)`, given the time and the next step's dead states."""
-    prices_at = over_time(price, model, ideal, options.temperature, options.gamma)
+    prices_at = over_time(price, model, ideal, options.temperature, options.gamma, options.risk)
     states, _ = model_size("model", model)
 
     def stage_at(t: Any, dead: Any) -> Stage:

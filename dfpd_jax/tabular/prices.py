@@ -1,5 +1,6 @@
 """What each action costs at one instant, whatever the weight and the future."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 
 from dfpd_jax.core.records import record
 from dfpd_jax.tabular.aims import Aims
+from dfpd_jax.tabular.risk import Gamble, Measure, gamble_on
 from dfpd_jax.tabular.tables import normalise
 from dfpd_jax.tabular.transitions import entries
 from dfpd_jax.xla.reductions import computed_once, row_min, row_sum
@@ -35,6 +37,7 @@ class Prices:
         exists: `[S, A]`, false where the model's row is empty.
         usable: `[S, A]`, true where the action exists and the ideal does not name it as forbidden.
         allowed: `[S, A]`, true where it is usable and leads nowhere forbidden either.
+        gamble: What a risk measure needs to know of the outcomes, or None.
     """
 
     model: Any
@@ -48,6 +51,7 @@ class Prices:
     exists: Array
     usable: Array
     allowed: Array
+    gamble: Gamble | None
 
 
 def nearest_zero(low: Array, high: Array) -> Array:
@@ -71,11 +75,24 @@ def _hidden_size(ideal: Aims, cost: Array) -> Array:
     return size
 
 
-def price(model: Any, ideal: Aims, temperature: Any, gamma: Any) -> Prices:
+def _gambled(
+    model: Any, ideal: Aims, temperature: Any, gamma: Any, risk: Measure
+) -> tuple[Gamble, Array]:
+    """The gamble, and the stage cost as `risk` measures it."""
+    rows, terms = entries(model), list(ideal.cost_terms(model))
+    costs = sum((x for x in terms if x.ndim == 3), jnp.zeros_like(rows))
+    gamble, cost = gamble_on(risk, rows, cooled(costs, temperature), gamma)
+    return gamble, sum((x for x in terms if x.ndim == 2), cost * temperature)
+
+
+def price(model: Any, ideal: Aims, temperature: Any, gamma: Any, risk: Any = None) -> Prices:
     """Prices the actions of `model` by the ideal of the same instant."""
     sums = row_sum(entries(model))
     exists = sums > 0
     cost, infinite = ideal.stage_cost(model)
+    gamble = None
+    if risk is not None:
+        gamble, cost = _gambled(model, ideal, temperature, gamma, risk)
     cost, rule = computed_once(cost), normalise(ideal.rule)
     usable = exists & ~ideal.forbidden_actions((model.shape[0], model.shape[1]))
     allowed, known = usable & ~infinite, jax.lax.stop_gradient(cost)
@@ -89,6 +106,9 @@ def price(model: Any, ideal: Aims, temperature: Any, gamma: Any) -> Prices:
         common = jnp.maximum(common, 0)
     cheapest = jnp.where(cheapest == np.inf, common, cheapest)
     size = abs(cheapest - common) + _hidden_size(ideal, abs(cheapest))
+    if gamble is not None:
+        gamble = dataclasses.replace(gamble, common=cooled(common, temperature))
+        size += temperature * jnp.where(known == cheapest[:, None], gamble.size, 0).max(-1)
     if rule is not None:
         # A state with nothing allowed still needs some rule, since a wrong model can lead to it.
         rule = jnp.where((rule == 0) & ~usable.any(-1, keepdims=True), 1, rule)
@@ -104,4 +124,5 @@ def price(model: Any, ideal: Aims, temperature: Any, gamma: Any) -> Prices:
         exists=exists,
         usable=usable,
         allowed=allowed,
+        gamble=gamble,
     )

@@ -17,6 +17,7 @@ from dfpd_jax.tabular.backup import Backup, backup
 from dfpd_jax.tabular.diagnosis import explain
 from dfpd_jax.tabular.plans import check_instant, decide, in_range
 from dfpd_jax.tabular.prices import SINGLE_UNIT, price
+from dfpd_jax.tabular.risk import Measure, check_risk, with_measure
 from dfpd_jax.tabular.stages import build_stage
 from dfpd_jax.tabular.stationary.fixed_point import (
     fixed_point,
@@ -48,6 +49,8 @@ class Replanner:
         weights = self.options.weights
         if len(weights) > 1 and not self.ideal.forbid:
             raise ValueError("Separate weights need an ideal with forbid=True.")
+        if len(weights) > 1 and self.options.risk is not None:
+            raise ValueError("Separate weights cannot be combined with risk.")
         for name, weight in weights.items() if size else ():
             check_shape(name, weight, (), (size or ())[:1], meaning="a scalar or [state]")
 
@@ -57,7 +60,9 @@ class Replanner:
         checks = Checks(traced=True)
         self.check(checks, size)
         self.ideal.check_model(checks, "the learner's first model", model)
-        return nan_unless(jnp.zeros(size[0], float_dtype((self, model))), checks.passed)
+        dtype = float_dtype((self.ideal, self.options.numbers, model))
+        check_risk(checks, self.options, dtype)
+        return nan_unless(jnp.zeros(size[0], dtype), checks.passed)
 
     def decide(
         self, key: Array, start: Array, model: Any, t: Any, state: Any, departure: Any = None
@@ -67,10 +72,13 @@ class Replanner:
         A learner's `departure` from its prior settles what would otherwise be ties.
         """
         check_instant(t, state, len(start), common_duration(agent=self))
-        decision, value = _replan(key, self, start, model, departure, t, state)
+        planner = Replanner(
+            ideal=self.ideal, options=with_measure(self.options, model, start.dtype)
+        )
+        decision, value = _replan(key, planner, start, model, departure, t, state)
         if not is_traced(decision.converged) and not decision.converged:
             at_time(self.ideal, t).check_model(Checks(), "the learner's model", model)
-            cause = explain(model, self.ideal, self.options, start.dtype, t)
+            cause = explain(model, self.ideal, planner.options, start.dtype, t)
             raise ValueError(f"Planning on the learnt model failed. {cause}")
         return decision, value
 
@@ -84,10 +92,13 @@ def _replan(
     checks = Checks(traced=True)
     if departure is None:  # A posterior mean is a model if its prior is, and that has been checked.
         ideal.check_model(checks, "the learner's model", model, learnt=True)
-    prices = price(model, ideal, options.temperature, options.gamma)
+    prices = price(model, ideal, options.temperature, options.gamma, options.risk)
 
     def row(tree: Any) -> Any:
-        return jax.tree.map(lambda table: pick(table, state) if table.ndim else table, tree)
+        def entry(x: Any) -> Any:
+            return x if isinstance(x, Measure) or not x.ndim else pick(x, state)
+
+        return jax.tree.map(entry, tree, is_leaf=lambda x: isinstance(x, Measure))
 
     result: Backup
     if options.horizon is None:
@@ -110,7 +121,7 @@ def _replan(
         size = finite.rounded_size(value, result)
 
     faint = None
-    if departure is not None:
+    if departure is not None and options.risk is None:
         change = departure * _LIFT
         faint = Faint(
             cost=row(_cost_change(ideal, model, change)) / options.temperature,

@@ -21,6 +21,7 @@ from dfpd_jax.loop.adaptive import AdaptiveAgent, Memory
 from dfpd_jax.loop.protocols import Decision, require_methods
 from dfpd_jax.tabular.dynamics import build_world
 from dfpd_jax.tabular.ideals import Ideal
+from dfpd_jax.tabular.risk import with_measure
 from dfpd_jax.tabular.solving import design
 from dfpd_jax.xla.operations import one_hot
 
@@ -99,9 +100,9 @@ class SelfTuningAgent:
         keys = jax.random.split(derive(key, 2), self.draws)
         draws = jax.vmap(lambda key: learner.sample(key, belief))(keys)  # type: ignore[attr-defined]
         ideal = at_time(agent.ideal, t)
-        slope = _slope(
-            memory.logit, learner.model(belief), draws, ideal, options, state, self.lookahead
-        )
+        model = learner.model(belief)
+        options = with_measure(options, model, memory.logit.dtype)
+        slope = _slope(memory.logit, model, draws, ideal, options, state, self.lookahead)
         change, moments = _SCALING.update(slope, memory.moments)
         logit = jnp.clip(memory.logit - self.rate * change, -_REACH, _REACH).astype(slope.dtype)
         decision = dataclasses.replace(decision, info=decision.info | {"weight": memory.weight})

@@ -10,7 +10,7 @@ import numpy as np
 
 from dfpd_jax.core.checks import Checks, nan_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
-from dfpd_jax.core.options import Options, option_fields
+from dfpd_jax.core.options import Options, Risk, option_fields
 from dfpd_jax.core.precision import floored, require_held
 from dfpd_jax.core.records import cast, detached
 from dfpd_jax.core.varying import check_durations, unwrap
@@ -20,6 +20,7 @@ from dfpd_jax.tabular.ideals import Ideal, require_ideal
 from dfpd_jax.tabular.ordering import by_labels, names_of
 from dfpd_jax.tabular.plans import Plan, Rules
 from dfpd_jax.tabular.recipes import Recipe
+from dfpd_jax.tabular.risk import check_risk, with_measure
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.stationary.design import stationary_design
 from dfpd_jax.tabular.stationary.fixed_point import is_hopeless
@@ -44,6 +45,7 @@ def solve(
     gamma: Any = 1.0,
     ties: str = "soft",
     tolerance: Any = 0.0,
+    risk: Risk | None = None,
 ) -> Plan:
     """Finds the decision rule whose closed loop is nearest to the ideal.
 
@@ -64,6 +66,8 @@ def solve(
             the rule under pointer 1, and "first" and "last" go by their numbers.
         tolerance: A stationary solver stops once a backup would change each value by less than
             this share of a step's costs. By default it goes on until only rounding error is left.
+        risk: A function of the chances and the costs of some outcomes, `[K]`, to use in place of
+            their mean wherever chance decides. The manual's page on extending has an example.
 
     Returns:
         The plan. Under tracing, invalid values or a failure make it NaN and not `converged`.
@@ -83,16 +87,18 @@ def solve(
     numbers |= {"model_weight": model_weight, "rule_weight": rule_weight}
     ideal, numbers = ideal.matched(model, numbers)
     model = as_model("model", by_labels("model", model, names_of(ideal)))
-    options = Options(**option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers))
+    fields = option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers)
+    given = Options(**fields, risk=risk)
     if isinstance(table := unwrap(model), np.ndarray) and jnp.result_type(table) != table.dtype:
         model = jax.tree.map(lambda x: floored(x, jnp.result_type(float)), model)
+    options = with_measure(given, model, _dtype(model, ideal, given))
     # Names would be compiled for, and the solver has no use for them.
     plan = _solve(model, dataclasses.replace(ideal, state_names=None, action_names=None), options)
     if is_traced(plan.converged) or not plan.converged:
         # The compiled code makes the same checks much faster, but cannot say what is wrong.
         _check(Checks(), model, ideal, options)
         if not is_traced(plan.converged):
-            plan = _rescued(model, ideal, options, plan.value.dtype)
+            plan = _rescued(model, ideal, given, plan.value.dtype)
     plan = dataclasses.replace(plan, state_names=ideal.state_names, action_names=ideal.action_names)
     if isinstance(plan.source, Rules):
         return plan
@@ -105,9 +111,9 @@ def solve(
 def _rescued(model: Any, ideal: Ideal, options: Options, dtype: Any) -> Plan:
     """A chain that mixes too slowly for float32 is solved in float64. Any other failure raises."""
     if dtype == np.float64 or options.horizon is not None:
-        raise ValueError(explain(model, ideal, options, dtype))
+        raise ValueError(explain(model, ideal, with_measure(options, model, dtype), dtype))
     with jax.enable_x64(True):
-        inputs = cast((model, ideal, options), np.float64)
+        inputs = cast((model, ideal, with_measure(options, model, np.float64)), np.float64)
         plan = _solve(*inputs)
         if not plan.converged:
             raise ValueError(explain(*inputs, plan.value.dtype))
@@ -117,17 +123,22 @@ def _rescued(model: Any, ideal: Ideal, options: Options, dtype: Any) -> Plan:
     return dataclasses.replace(plan, value=value, gain=gain, source=source)
 
 
+def _dtype(model: Any, ideal: Ideal, options: Options) -> np.dtype:
+    return float_dtype((model, ideal, options.numbers))
+
+
 def _check(checks: Checks, model: Any, ideal: Ideal, options: Options) -> None:
     check_durations(options.horizon, "horizon", model=model, ideal=ideal, **options.weights)
     ideal.planner(options).check(checks, model_size("model", model))
     ideal.check_model(checks, "model", model)
+    check_risk(checks, options, _dtype(model, ideal, options))
 
 
 @jax.jit
 def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
     """A plan whose source is its rules or, if that is smaller, what a `Recipe` needs added."""
     _check(Checks(), model, ideal, options)
-    dtype = float_dtype((model, ideal, options))
+    dtype = _dtype(model, ideal, options)
     inputs = unfolded(cast((model, ideal, options), dtype))
     states, actions = model_size("model", model)
     column = (options.horizon or 1) * states * dtype.itemsize

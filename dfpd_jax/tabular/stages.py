@@ -5,7 +5,7 @@ as it is, and takes a known `level` off every value. A stage is in that form. At
 the level is nearly all of a step's value, and what tells the states apart would drown in it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,30 @@ from jax import Array
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
 from dfpd_jax.tabular.aims import Aims
-from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.dead_ends import Counting, choices, lasting_choices, resting_states
-from dfpd_jax.tabular.prices import COST_ERROR, Prices, nearest_zero
+from dfpd_jax.tabular.prices import Prices, nearest_zero
+from dfpd_jax.tabular.risk import Gamble
+from dfpd_jax.tabular.rounding import step_size_of
 from dfpd_jax.tabular.separate_weights import Apart, separate
 from dfpd_jax.tabular.softening import Odds, levelled, log_total, odds_of
-from dfpd_jax.tabular.transitions import expect
-from dfpd_jax.xla.reductions import computed_once, row_min, row_sum
+from dfpd_jax.tabular.transitions import at_slots, expect
+from dfpd_jax.xla.reductions import computed_once
+
+
+class Future(NamedTuple):
+    """`[S, A]`, gamma times the value of the next state, with chance taken out.
+
+    A mean is the same `alone` and `with_cost`. A risk measure is not, since a dear step may well
+    be the one that leads to a bad state.
+    """
+
+    alone: Array
+    with_cost: Array
+
+    @classmethod
+    def mean(cls, expected: Array) -> Future:
+        """The future without a risk measure."""
+        return cls(expected, expected)
 
 
 @record
@@ -36,6 +53,7 @@ class Stage:
         ideal_rule: `[S, A]`, ri, or None.
         weight: The ideal odds of pointer 1, or of the rule's if there are two. Scalars or `[S]`.
         apart: What separate weights add, or None.
+        gamble: What a risk measure adds, or None.
         level: What the backup leaves out of every value.
         toll: `[S]`, what a state pays beyond that whatever is done, or None.
         cost_size: `[S]`, the size of the terms in the cheapest action's cost, but for the level.
@@ -58,6 +76,7 @@ class Stage:
     ideal_rule: Array | None
     weight: Odds
     apart: Apart | None
+    gamble: Gamble | None
     level: Array
     toll: Array | None
     cost_size: Array
@@ -81,13 +100,11 @@ class Stage:
         """The ideal probability that the stage cost counts."""
         return self.weight.on if self.apart is None else self.apart.counted(self.weight)
 
-    def future(self, value: Array) -> Array:
-        """`[S, A]`, gamma times the expected `value` of the next state."""
-        return expect(self.model, value, self.scale)
-
-    def chain(self, rule: Array) -> Chain:
-        """Gamma times the transitions under `rule`, with none out of a pinned state."""
-        return chain_of(self.model, jnp.where(self.pinned[:, None], 0, rule * self.scale))
+    def future(self, value: Array) -> Future:
+        """What each action leads to, if the next step's values are `value`, `[S]`."""
+        if self.gamble is not None:
+            return Future(*self.gamble.futures(self.gamble.gamma * at_slots(self.model, value)))
+        return Future.mean(expect(self.model, value, self.scale))
 
 
 def build_stage(prices: Prices, ideal: Aims, options: Options, dead_next: Any = None) -> Stage:
@@ -140,7 +157,7 @@ def build_stage(prices: Prices, ideal: Aims, options: Options, dead_next: Any = 
 
     closed = barrier(soft)
     counted = weight.on if apart is None else apart.counted(weight)
-    step_size = _step_size(prices, jax.lax.stop_gradient(counted), pinned, pointer)
+    step_size = step_size_of(prices, jax.lax.stop_gradient(counted), pinned, pointer)
     return Stage(
         model=prices.model,
         scale=prices.scale,
@@ -149,6 +166,7 @@ def build_stage(prices: Prices, ideal: Aims, options: Options, dead_next: Any = 
         ideal_rule=prices.ideal_rule,
         weight=weight,
         apart=apart,
+        gamble=prices.gamble,
         level=level,
         toll=toll,
         cost_size=prices.size,
@@ -162,20 +180,3 @@ def build_stage(prices: Prices, ideal: Aims, options: Options, dead_next: Any = 
         episodic=bool(ideal.terminal_states),
         pointer=pointer,
     )
-
-
-def _step_size(prices: Prices, counted: Array, pinned: Array, pointer: str) -> Array:
-    """`[S]`, given the probability that the stage cost counts."""
-    costs = jax.lax.stop_gradient(jnp.where(prices.allowed, prices.cost, np.inf))
-    excess, size = row_min(costs), prices.size + prices.error * (1 / COST_ERROR)
-    choice: Any = 0.0
-    excess = jnp.where(excess == np.inf, 0, excess)
-    if prices.ideal_rule is not None:  # Turning away from the dearer actions has a cost of its own.
-        rule = jax.lax.stop_gradient(prices.ideal_rule)
-        choice = row_sum(rule * jnp.minimum(costs - excess[:, None], 1))
-    felt: Any = 1.0
-    if pointer == "optimal":
-        # The pointer turns off where a cost is far above the least, and then hardly feels it.
-        felt = 1 / (1 + (1 - counted) * jnp.maximum(excess, 0))
-        size = jnp.where((excess == 0) & (counted < 1), 0, abs(excess) + felt * size)
-    return jnp.where(pinned, 0, counted * felt * (size + choice))

@@ -71,6 +71,8 @@ def rules(
             slack = _ULPS * (own[..., None] + unit * stage.future_size)
         else:
             slack = _ULPS * (unit * size[..., None] + max(unit, COST_ERROR) * stage.future_size)
+        if stage.gamble is not None:
+            slack += _ULPS * stage.gamble.noise
         tied = _overlapping(costs, slack)
         if faint is None:
             return Contest(tied, costs, slack, tied, None, None)

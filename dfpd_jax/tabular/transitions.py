@@ -38,6 +38,10 @@ class SparseModel:
         return *self.successors.shape[:-1], len(self.successors)
 
 
+type Transitions = Any
+"""A table of transitions: an array `[S, A, S]` or a `SparseModel`, either of which may vary."""
+
+
 def is_sparse(table: Any) -> bool:
     """Whether `table` lists its successors."""
     return isinstance(table, SparseModel)

@@ -21,7 +21,9 @@ def stationary_design(
 ) -> tuple[Array, Array, Rules, Array]:
     """The value, the gain, the rules, and whether they were found."""
     temperature, leak = options.temperature, options.complement("gamma")
-    stage = build_stage(price(model, ideal, temperature, options.gamma), ideal, options)
+    stage = build_stage(
+        price(model, ideal, temperature, options.gamma, options.risk), ideal, options
+    )
     start = jnp.full(len(stage.dead), 0 * temperature)  # XLA is slow to fold a large constant.
     values, converged = fixed_point(stage, start, options.tolerance)
     seen = survey(stage, values)

@@ -49,7 +49,7 @@ def _fixed_point_jvp(primals: Any, tangents: Any) -> Any:
     values, converged = fixed_point(*primals)
     look = functools.partial(survey, values=values, at_rest=True)
     _, moved = jvp_of_moving(lambda x: look(x).residual, (stage,), tangents[:1])
-    change, common = _method(stage).solve_linearised(stage, look(stage).rule, moved)
+    change, common = _method(stage).solve_linearised(stage, look(stage), moved)
     shift, gain = Values.shares(stage, common)
     # A huge common shift goes into one float and the differences into the other.
     tangent = Values(shift, jnp.where(stage.pinned, 0, change), gain)
@@ -94,7 +94,8 @@ def earning_rules(
     ends = (worth <= 16 * _WIDER * unit * worth.max()) | (stage.leak > 0)
 
     def arriving(soft_rule: Array, free_rule: Array) -> Array:
-        chain = jax.lax.stop_gradient(stage.chain(mix(result.optimal_weight, soft_rule, free_rule)))
+        rule = mix(result.optimal_weight, soft_rule, free_rule)
+        chain = jax.lax.stop_gradient(seen._replace(rule=rule, model=stage.model).chain(stage))
         return flood(lambda found: chain.pull(found.astype(dtype)) > 0, ends)
 
     fine, wide = arriving(*strict)[:, None], rules(stage, result, ties, size + worth, _WIDER * unit)

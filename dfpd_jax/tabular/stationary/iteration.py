@@ -27,7 +27,9 @@ from dfpd_jax.tabular.stationary.residuals import (
     Values,
     drifts,
     is_relative,
+    patience,
     shifts,
+    stride,
     survey,
 )
 from dfpd_jax.xla.elimination import one_at_a_time
@@ -61,6 +63,7 @@ class _Search(NamedTuple):
     effort: Array
     shift: Array
     long_drifts: Array
+    best: Array
     was_enough: Array
     steps: Array
     rough: Array
@@ -74,7 +77,7 @@ def find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Array
 
 def _find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Array]:
     dtype, states = start.high.dtype, len(start.high)
-    (damping, least), limit = shifts(dtype), 1000 + 4 * states
+    (damping, least), limit = shifts(dtype), patience(stage, 1000 + 4 * states)
     may_split = stage.leak <= ROUNDING_ULPS * jnp.finfo(dtype).eps
 
     def improve(now: _Search, seen: Survey) -> _Search:
@@ -98,11 +101,11 @@ def _find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Arra
             )
 
         def mixed() -> tuple[Array, Array]:
-            return along(stage.chain(seen.rule))
+            return along(seen.chain(stage))
 
         def deterministic() -> tuple[Array, Array]:
             weights = jnp.where(stage.pinned[:, None] | (seen.rule == 0), 0, stage.scale)
-            return along(chain_of_actions(stage.model, weights, seen.rule.argmax(-1)))
+            return along(chain_of_actions(seen.model, weights, seen.rule.argmax(-1)))
 
         plain = (stage.weight.off == 0).all()
         change, left = mixed() if stage.randomised else jax.lax.cond(plain, deterministic, mixed)
@@ -112,8 +115,10 @@ def _find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Arra
         long_drifts = now.long_drifts + (shift < damping / 4)
         no_gain = long_drifts > _MOST_LONG_DRIFTS
         hopeless = no_gain | ~jnp.isfinite(size) | (effort > most_effort(states))
+        share = stride(stage, now.steps, size, now.best)
         return now._replace(
-            values=now.values.moved(stage, change, common),
+            values=now.values.moved(stage, share * change, common),
+            best=jnp.minimum(size, now.best),
             long_drifts=long_drifts,
             expected=left,
             effort=effort,
@@ -139,16 +144,17 @@ def _find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Arra
         effort=jnp.int32(2 if stage.randomised else 4),
         shift=jnp.array(damping, dtype),
         long_drifts=jnp.int32(0),
+        best=jnp.array(jnp.inf, dtype),
         was_enough=jnp.array(True),
         steps=jnp.int32(0),
-        rough=jnp.array(True),
+        rough=jnp.array(stage.gamble is None),
         settled=jnp.array(False),
     )
     last = jax.lax.while_loop(lambda now: ~now.settled & (now.steps <= limit), step, first)
     return last.values, last.settled
 
 
-def solve_linearised(stage: Stage, rule: Array, residual: Array) -> tuple[Array, Array]:
+def solve_linearised(stage: Stage, seen: Survey, residual: Array) -> tuple[Array, Array]:
     """The change of the values, and the common part, that remove `residual` to first order."""
-    change = solve_fully(_follower(stage, stage.chain(rule), True), residual)
+    change = solve_fully(_follower(stage, seen.chain(stage), True), residual)
     return change, _common(stage, change, not stage.episodic)

@@ -8,15 +8,17 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.aliases import Numeric
-from dfpd_jax.tabular.backup import Backup
 from dfpd_jax.tabular.stages import Stage
 from dfpd_jax.tabular.stationary.residuals import (
     ROUNDING_ULPS,
     SINGULAR_ULPS,
+    Survey,
     Values,
     drifts,
     is_relative,
+    patience,
     shifts,
+    stride,
     survey,
 )
 from dfpd_jax.xla.elimination import solve_linear
@@ -36,11 +38,12 @@ class _Search(NamedTuple):
     steps: Array
     relative: Array
     shift: Array
+    best: Array
     settled: Array
 
 
 def _solve(
-    stage: Stage, rule: Array, residual: Array, relative: Array, shift: Any = 0
+    stage: Stage, seen: Survey, residual: Array, relative: Array, shift: Any = 0
 ) -> tuple[Array, Array, Array]:
     """Solves (I - P) change + common = residual, where `common` is 0 unless `relative`.
 
@@ -53,9 +56,9 @@ def _solve(
         computed_once((~stage.pinned).astype(dtype)),
         np.eye(states, dtype=dtype),
     )
-    moves = stage.chain(rule).matrix * (1 - unit)
+    moves = seen.chain(stage).matrix * (1 - unit)
     # As a sum, the diagonal keeps a rare move that 1 - P would round away.
-    held = stage.pinned if stage.resting is None else stage.pinned | (rule == 0).all(-1)
+    held = stage.pinned if stage.resting is None else stage.pinned | (seen.rule == 0).all(-1)
     leaving = jnp.where(held, 1, stage.leak + moves.sum(-1) + shift)
     rate = jax.lax.stop_gradient(jnp.where(relative, (leaving * live).max(), leaving))
     # A step any longer would leave the values too few digits to show that they drift for ever.
@@ -72,13 +75,15 @@ def _solve(
     return change, tie * (rate * live).max() * change.sum(), regular & ~slow
 
 
-def _linearisation_error(stage: Stage, result: Backup, change: Array) -> Array:
+def _linearisation_error(stage: Stage, seen: Survey, change: Array) -> Array:
     """`[S]`, a bound on the residual that a Newton step leaves, which saves a backup to find out.
 
     A soft minimum departs from its tangent by at most an eighth of the squared range of the moves
     (Hoeffding's lemma). A hard one departs only if another action takes the lead.
     """
-    moved = stage.future(change)
+    if stage.gamble is not None:  # Nothing is known of its curvature.
+        return abs(seen.residual)
+    result, moved = seen.result, stage.future(change).alone
 
     def overtaken(costs: Array) -> Array:
         leaders = jnp.where(costs == costs.min(-1, keepdims=True), costs + moved, -np.inf)
@@ -112,17 +117,17 @@ def find(stage: Stage, values: Values, tolerance: Numeric) -> tuple[Values, Arra
     """Iterates from `values`. Gives the last ones, and whether they converged."""
     dtype, states = values.high.dtype, len(values.high)
     eps, (damping, least) = float(jnp.finfo(dtype).eps), shifts(dtype)
-    limit = 200 + 2 * states
+    limit = patience(stage, 200 + 2 * states)
 
     def step(now: _Search) -> _Search:
         seen = survey(stage, now.values)
         residual, shift = seen.beyond_noise(), now.shift
-        change, common, regular = _solve(stage, seen.rule, residual, now.relative, shift)
+        change, common, regular = _solve(stage, seen, residual, now.relative, shift)
         singular = ~regular & (shift == 0)
         change, common = jnp.where(singular, 0, change), jnp.where(singular, 0, common)
 
         moved = abs(change).max()
-        left = _linearisation_error(stage, seen.result, change)
+        left = _linearisation_error(stage, seen, change)
         left += (shift + ROUNDING_ULPS * eps) * moved
         if stage.resting is not None:  # A move may make it pay to rest, or to stop resting.
             risen = jnp.maximum(now.values.high + change, 0)
@@ -134,8 +139,11 @@ def find(stage: Stage, values: Values, tolerance: Numeric) -> tuple[Values, Arra
         apart = singular & now.relative & (stage.leak > 0)
         lower = jnp.maximum(shift / 2, least) * drifts(shift, change, residual)
         toll = (shift == least) * (limit // _MOST_DRIFTS)
+        size = abs(residual).max()
+        share = stride(stage, now.steps, size, now.best)
         return _Search(
-            values=now.values.moved(stage, change, common, settled),
+            values=now.values.moved(stage, share * change, share * common, settled),
+            best=jnp.minimum(size, now.best),
             steps=now.steps + jnp.where(failed, limit, 1 + toll).astype(jnp.int32),
             relative=now.relative & ~apart,
             shift=jnp.where(singular & ~apart, damping, lower),
@@ -147,19 +155,20 @@ def find(stage: Stage, values: Values, tolerance: Numeric) -> tuple[Values, Arra
         values, settled = _sweep(stage, values, tolerance)
     else:  # The first step is seldom the last, and judging a step costs a third of it.
         seen = survey(stage, values)
-        change, common, regular = _solve(stage, seen.rule, seen.residual, relative)
+        change, common, regular = _solve(stage, seen, seen.residual, relative)
         shift, gain = Values.shares(stage, jnp.where(regular, common, 0))
         high = values.high + jnp.where(regular & ~stage.pinned, change + shift, 0)
         values = Values(high, values.low, values.gain + gain)
-    first = _Search(values, jnp.int32(0), relative, jnp.zeros((), dtype), settled)
+    zero = jnp.zeros((), dtype)
+    first = _Search(values, jnp.int32(0), relative, zero, zero + np.inf, settled)
     last = jax.lax.while_loop(lambda now: ~now.settled & (now.steps < limit), step, first)
     return last.values, last.settled
 
 
-def solve_linearised(stage: Stage, rule: Array, residual: Array) -> tuple[Array, Array]:
+def solve_linearised(stage: Stage, seen: Survey, residual: Array) -> tuple[Array, Array]:
     """The change of the values, and the common part, that remove `residual` to first order."""
     relative = is_relative(stage)
     if not stage.episodic:
-        *_, regular = jax.lax.stop_gradient(_solve(stage, rule, stage.step_size, relative))
+        *_, regular = jax.lax.stop_gradient(_solve(stage, seen, stage.step_size, relative))
         relative &= regular | (stage.leak == 0)
-    return _solve(stage, rule, residual, relative)[:2]
+    return _solve(stage, seen, residual, relative)[:2]

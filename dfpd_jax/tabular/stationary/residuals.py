@@ -15,13 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.aliases import Numeric
+from dfpd_jax.aliases import Flag, Numeric
 from dfpd_jax.tabular.backup import Backup, backup, free_rule_of, greedy
-from dfpd_jax.tabular.chains import is_matrix_free
+from dfpd_jax.tabular.chains import Chain, chain_of, is_matrix_free
 from dfpd_jax.tabular.prices import nearest_zero
+from dfpd_jax.tabular.risk import Gamble
 from dfpd_jax.tabular.softening import mix
-from dfpd_jax.tabular.stages import Stage
-from dfpd_jax.tabular.transitions import at_slots, weighted
+from dfpd_jax.tabular.stages import Future, Stage
+from dfpd_jax.tabular.transitions import Transitions, at_slots, entries, weighted, with_entries
+from dfpd_jax.xla.operations import inverse
 from dfpd_jax.xla.reductions import computed_once, row_min, row_sum
 
 ROUNDING_ULPS = 8
@@ -29,6 +31,7 @@ SINGULAR_ULPS = 256
 
 # With less discounting than this, the values' common part is found apart from their differences.
 _LEAST_PLAIN_LEAK = 2.0**-10
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Values(NamedTuple):
@@ -66,22 +69,30 @@ class Survey(NamedTuple):
 
     Attributes:
         result: Their backup, less each state's own value.
-        rule: `[S, A]`, its rule, whose chain is T's Jacobian. It is 0 where a state rests.
+        rule: `[S, A]`, its rule. It is 0 where a state rests.
+        model: The model. With the rule it makes T's Jacobian, so a risk measure tilts them both.
         residual: `[S]`, T(v) - v - g.
         size: `[S]`, the size of the terms in that.
         floor: `[S]`, the residual that rounding may leave however small those are.
+        blur: What the rounding of a risk measure adds to that.
     """
 
     result: Backup
     rule: Array
+    model: Transitions
     residual: Array
     size: Array
     floor: Array
+    blur: Numeric
 
     @property
     def noise(self) -> Array:
         """`[S]`, the residual that rounding may leave."""
-        return ROUNDING_ULPS * jnp.finfo(self.size.dtype).eps * self.size + self.floor
+        return ROUNDING_ULPS * jnp.finfo(self.size.dtype).eps * self.size + self.floor + self.blur
+
+    def chain(self, stage: Stage) -> Chain:
+        """T's Jacobian: gamma times the closed loop's moves, with none out of a pinned state."""
+        return chain_of(self.model, jnp.where(stage.pinned[:, None], 0, self.rule * stage.scale))
 
     def beyond_noise(self, common: Any = 0) -> Array:
         """The residual less `common`. A slow chain would magnify mere rounding, so that is 0."""
@@ -137,8 +148,45 @@ def _expected_rise(stage: Stage, values: Values, own: Values) -> tuple[Array, Ar
 
 
 def _rough_rise(stage: Stage, values: Values, own: Values) -> tuple[Array, Array]:
-    rise = stage.future(values.high) - ((1 - stage.leak) * own.high)[..., None]
+    rise = stage.future(values.high).alone - ((1 - stage.leak) * own.high)[..., None]
     return rise, jnp.zeros_like(rise)
+
+
+def _on_average(
+    stage: Stage, values: Values, own: Values, rough: Flag | None
+) -> tuple[Backup, Array, Transitions, Array]:
+    """The backup less the `own` values, the rule and model of its Jacobian, and the rises' size.
+
+    That Jacobian is the closed loop, which takes no table of derivatives to write down.
+    """
+    ways = (functools.partial(way, stage, values, own) for way in (_rough_rise, _expected_rise))
+    rise, spread = (
+        _expected_rise(stage, values, own) if rough is None else jax.lax.cond(rough, *ways)
+    )
+    future = computed_once(rise - (stage.leak * (own.high + own.low))[..., None])
+    result = backup(stage, Future.mean(future))
+    free_rule = free_rule_of(result, lambda x, _: greedy(x))
+    return result, mix(result.optimal_weight, result.soft_rule, free_rule), stage.model, spread
+
+
+def _at_risk(
+    stage: Stage, gamble: Gamble, values: Values, own: Values
+) -> tuple[Backup, Array, Transitions, Array]:
+    """The same under a risk measure, with the Jacobian taken from the backup."""
+    leaked = (stage.leak * (own.high + own.low))[..., None]
+
+    def total(later: Array) -> tuple[Array, Backup]:
+        result = backup(stage, Future(*(computed_once(x - leaked) for x in gamble.futures(later))))
+        return result.value.sum(), result
+
+    later = jnp.broadcast_to(gamble.gamma * rises(stage, values, own), gamble.chances.shape)
+    # Each state's value depends on its own slots alone, so one gradient holds all the rows.
+    flows, result = jax.grad(total, has_aux=True)(later)
+    rule = row_sum(flows)
+    tilted = flows * inverse(jnp.where(rule == 0, 1, rule))[..., None]
+    terms = abs(later) + result.optimal_weight[..., None, None] * abs(gamble.deviations)
+    model = with_entries(stage.model, tilted * row_sum(entries(stage.model))[..., None])
+    return result, rule, model, row_sum((tilted + gamble.chances) * terms)
 
 
 def survey(
@@ -157,14 +205,10 @@ def survey(
     With `strict` its size leaves out rises that cancel, which is quicker and may never be met.
     """
     own = values if own is None else own
-    ways = (functools.partial(way, stage, values, own) for way in (_rough_rise, _expected_rise))
-    rise, spread = (
-        _expected_rise(stage, values, own) if rough is None else jax.lax.cond(rough, *ways)
-    )
-    result = backup(stage, computed_once(rise - (stage.leak * (own.high + own.low))[..., None]))
-    rule = mix(
-        result.optimal_weight, result.soft_rule, free_rule_of(result, lambda x, _: greedy(x))
-    )
+    if stage.gamble is None:
+        result, rule, model, spread = _on_average(stage, values, own, rough)
+    else:
+        result, rule, model, spread = _at_risk(stage, stage.gamble, values, own)
     residual = jnp.where(stage.pinned, 0, result.value - values.gain)
     if stage.resting is not None:
         # A free cycle holds any value that it is given, so a positive one would be a fixed point.
@@ -188,9 +232,26 @@ def survey(
     has_gain = (stage.leak < limits.eps) & (not stage.episodic)
     floor = jnp.where(has_gain & (least < np.inf), limits.eps**2 * least, 0)
     floor += 2 * limits.eps**2 * abs(own.high) + ROUNDING_ULPS * limits.tiny / limits.eps**0.5
-    if rough is not None:
+    if rough is not None and stage.gamble is None:
         floor += rough * ROUNDING_ULPS * limits.eps * abs(values.high).max()
-    return Survey(result, rule, residual, *jax.lax.stop_gradient((size, floor)))
+    blur = 0 if stage.gamble is None else 2 * stage.gamble.noise
+    return Survey(result, rule, model, residual, *jax.lax.stop_gradient((size, floor)), blur)
+
+
+def stride(stage: Stage, steps: Array, size: Array, best: Array) -> Numeric:
+    """The share of a Newton step to take, given the residual's `size` and its `best` so far.
+
+    Under a risk measure chance plays against the rule, and whole steps can go round in a circle.
+    So steps that have stopped paying are cut short, each by another factor.
+    """
+    if stage.gamble is None:
+        return 1
+    return jnp.where(size < best / 2, 1, (steps.astype(size.dtype) * _GOLDEN % 1) ** 3)
+
+
+def patience(stage: Stage, steps: int) -> int:
+    """The number of steps to allow, where policy iteration gets `steps`."""
+    return steps if stage.gamble is None else 16 * steps
 
 
 def is_relative(stage: Stage) -> Array:

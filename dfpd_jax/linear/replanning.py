@@ -40,6 +40,8 @@ class Replanner:
             )
         if options.model_weight is not None or options.rule_weight is not None:
             raise ValueError("A linear design has one weight, and no model_weight or rule_weight.")
+        if options.risk is not None:
+            raise ValueError("risk needs a tabular model. A linear one has no list of outcomes.")
         check_choice("pointer", options.pointer, ("fixed", "approximate"))
         check_choice("ties, for a linear model,", options.ties, ("soft",))
         check_shape("weight", options.weight, (), meaning="a scalar for a linear model")

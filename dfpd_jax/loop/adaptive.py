@@ -242,9 +242,8 @@ def adaptive_agent(
     if pointer is None:
         pointer = getattr(ideal, "default_pointer", "optimal")
     options = option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers)
-    agent = AdaptiveAgent(
-        ideal=ideal, learner=learner, reordered=reordered, **detached(options | {"risk": risk})
-    )
+    options["risk"] = risk
+    agent = AdaptiveAgent(ideal=ideal, learner=learner, reordered=reordered, **detached(options))
     common_duration(agent=agent)
     ideal.planner(agent.with_numbers({})).check(Checks(), agent.size)
     if hasattr(learner, "check"):

@@ -109,7 +109,7 @@ class Survey(NamedTuple):
 
     def wanted(self, stage: Stage, tolerance: Numeric) -> Array:
         """`[S]`, the residual that a `tolerance` allows."""
-        return tolerance * (self.size + stage.step_size)
+        return (self.size + stage.step_size) * tolerance
 
     def excuses(self, stage: Stage, error: Array, tolerance: Numeric, moved: Numeric = 0) -> Array:
         """Whether a residual of `error` is small enough to stop at, after the values `moved`."""
@@ -238,7 +238,7 @@ def survey(
     return Survey(result, rule, model, residual, *jax.lax.stop_gradient((size, floor)), blur)
 
 
-def stride(stage: Stage, steps: Array, size: Array, best: Array) -> Numeric:
+def stride(stage: Stage, steps: Array, size: Array, best: Array) -> Array | int:
     """The share of a Newton step to take, given the residual's `size` and its `best` so far.
 
     Under a risk measure chance plays against the rule, and whole steps can go round in a circle.

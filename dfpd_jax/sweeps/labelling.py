@@ -7,19 +7,23 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dfpd_jax.aliases import Numeric, PyTree
+from dfpd_jax.aliases import Numeric, PyTree, Table
 from dfpd_jax.loop.scores import Score
 from dfpd_jax.xla.tracing import is_key, is_numeric
 
 # The attributes of every dataset of results. A change to their layout needs a new version.
 FORMAT = {"dfpd_format_version": 1}
 
-type Layout = tuple[tuple[str, tuple[object, ...]], ...]
+type Label = Any
+"""One entry of a coordinate, of whatever kind xarray can hold."""
+
+type Layout = tuple[tuple[str, tuple[Label, ...]], ...]
 """The name and the labels of each axis of one variable."""
 
 type Result = Score | Numeric | Mapping[str, Result]
@@ -77,12 +81,12 @@ def _text(x: object, spell: Callable[[object], str]) -> str | None:
     return None
 
 
-def variables(result: Result, *, errors: bool) -> dict[str, tuple[jax.Array, Layout]]:
+def variables(result: Result, *, errors: bool) -> dict[str, tuple[Table, Layout]]:
     """Names each array in a score, a dict of scores and arrays, or one array, called "value".
 
     A score's standard errors are left out unless `errors`.
     """
-    found: dict[str, tuple[jax.Array, Layout]] = {}
+    found: dict[str, tuple[Table, Layout]] = {}
     for name, x, axes in _arrays(result, "", errors):
         check_name("A result", name)
         if name in found:
@@ -147,10 +151,10 @@ def distinguished(layouts: Mapping[str, Layout]) -> dict[str, Layout]:
 
     The scores of two problems may each have their own "state". The second becomes "state_2".
     """
-    seen: dict[str, tuple[object, ...]] = {}
+    seen: dict[str, tuple[Label, ...]] = {}
 
     def renamed(layout: Layout) -> Layout:
-        own: dict[str, tuple[object, ...]] = {}
+        own: dict[str, tuple[Label, ...]] = {}
         for axis, labels in layout:
             names = itertools.chain([axis], (f"{axis}_{i}" for i in itertools.count(2)))
             free = (x for x in names if x not in own and seen.setdefault(x, labels) == labels)

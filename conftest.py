@@ -20,14 +20,12 @@ gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and little gar
 
 
 def pytest_addoption(parser):
-    """Compilation takes most of the time, so by default XLA optimises less than for users."""
-    parser.addoption("--optimise", action="store_true", help="compile everything as users do")
+    """Compilation takes most of the time, so CI cannot run every test."""
     parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
 
 
 def pytest_configure(config):
-    """Declares the marks."""
-    config.addinivalue_line("markers", "heavy: computes enough to need optimised code")
+    """Declares the mark."""
     config.addinivalue_line("markers", "slow: with --quick, only the first of several cases runs")
 
 
@@ -39,14 +37,6 @@ def pytest_collection_modifyitems(config, items):
         slow = [x for x in items if x.get_closest_marker("slow") and x not in firsts]
         items[:] = [x for x in items if x not in slow]
         config.hook.pytest_deselected(items=slow)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    """Unlike a fixture, this also reaches the fixtures that a whole module shares."""
-    wanted = item.config.getoption("--optimise") or item.get_closest_marker("heavy")
-    jax.config.update("jax_disable_most_optimizations", not wanted)
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not wanted)  # For processes that it starts.
 
 
 @pytest.fixture(autouse=True)

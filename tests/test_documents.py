@@ -16,21 +16,13 @@ from dfpd_jax import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
-HEAVY = "README", "sparse"
 
 
 def blocks(path, language):
     return re.findall(rf"```{language}\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(path, id=path.name, marks=[pytest.mark.heavy] * (path.stem in HEAVY))
-        for path in PAGES
-        if blocks(path, "python")
-    ],
-)
+@pytest.mark.parametrize("path", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
 def test_examples_print_what_they_say(path, capsys, tmp_path, monkeypatch):
     """A page's examples run in order. A comment after a `print` is its output."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -13,8 +13,6 @@ from dfpd_jax.core import sampling
 from experiments.benchmarks import numba_sweep
 from tests import oracles
 
-pytestmark = pytest.mark.heavy
-
 KEY = jax.random.key(0)
 GRID = np.linspace(0, 1, 11)
 

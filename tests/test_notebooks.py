@@ -7,15 +7,10 @@ import nbformat
 import pytest
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-HEAVY = "tuning", "two_papers"
 # Training takes minutes, so the test runs every cell on a few short runs.
 SHORTENED = {"training": {"1000, 80": "8, 2", "STEPS = 300": "STEPS = 8", "runs=16": "runs=2"}}
 each_notebook = pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(path, id=path.stem, marks=[pytest.mark.heavy] * (path.stem in HEAVY))
-        for path in sorted(FOLDER.glob("*.ipynb"))
-    ],
+    "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda x: x.stem
 )
 
 

@@ -117,7 +117,7 @@ class Rule:
     def decide(self, key: Array, state: Array, valid: Flag) -> Decision:
         """Draws a pointer and an action."""
         law = self.law(state)
-        valid &= free_of_nan(law)
+        valid = free_of_nan(law) & valid
         law, dtype = nan_unless(law, valid), law.mean.dtype
         chances = jnp.stack([1 - law.weight, law.weight])
         counts = drawn(uniform(derive(key, 1), dtype) < law.weight, chances)

@@ -5,6 +5,7 @@ Each test compares a number with the terms that it was computed from, so none de
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -71,6 +72,7 @@ class Elimination(NamedTuple):
     back: Array
 
 
+@jax.jit
 def eliminate(matrix: Array, scales: Array) -> Elimination:
     """Gaussian elimination on a semi-definite matrix, until only rounding is left.
 

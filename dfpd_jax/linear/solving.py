@@ -46,7 +46,8 @@ def solve(
             "approximate" keeps those rules and values, and lowers it where counting costs most.
         temperature: The stage cost is divided by it, and values are multiplied back.
         gamma: Classical geometric discounting.
-        tolerance: The relative error that a stationary value may have. By default, only rounding.
+        tolerance: A stationary solver stops once a further step would change the value by less
+            than this share of its terms. By default it goes on until only rounding error is left.
         allow_unstable: Whether to return a stationary rule that does not stabilise `model`.
 
     Returns:

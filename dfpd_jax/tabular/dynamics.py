@@ -128,7 +128,7 @@ class World:
         limits = {"t": self.steps, "state": table.shape[0], "action": table.shape[1]}
         for (name, limit), index in zip(limits.items(), (t, state, action), strict=True):
             check_index(name, index, limit)
-            valid &= (index >= 0) & (index < limit)
+            valid = valid & (index >= 0) & (index < limit)
         pair = state * table.shape[1] + action
         rows = table.reshape(-1, table.shape[-1])
         chances = pick(entries(at_time(self.model, t)).reshape(rows.shape), pair)

@@ -43,7 +43,6 @@ def least_total(models, losses, start=0):
     return value[start]
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_on_switching_a_low_temperature_leaves_nothing_for_discounting(tmp_path):
     """At temperature 1, weight 1 gets 0.614 and a low weight 0.68."""

@@ -71,7 +71,6 @@ def test_the_derivative_in_the_forgetting_factor_at_both_ends():
         assert_allclose(slope(x), expected, rtol=1e-6)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("forgetting", [0.9, 1.0])
 def test_100_000_steps_without_excitation_in_float32(forgetting):
     """One transition repeats. It is learnt, and what it says nothing about keeps its prior."""
@@ -89,7 +88,6 @@ def test_100_000_steps_without_excitation_in_float32(forgetting):
     assert np.isfinite(learner.log_predictive(belief, *transition))
 
 
-@pytest.mark.heavy
 def test_float32_goes_on_learning_beyond_2_to_the_24_steps():
     """A prior that is worth as many steps stands for them."""
     prior = jax.tree.map(np.float32, linear.model([[0.5, 0.1], [0, 0.7]], [1, 2], noise=[1, 1]))

@@ -20,7 +20,6 @@ PROBLEM = dfpd.problem(true_model=MODEL, ideal=IDEAL, steps=4)
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("states", "actions"), [(3, 2), (11, 9)])
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_a_plans_score_agrees_with_the_exact_one(states, actions, dtype):
     model, ideal_model, rule = (x.astype(dtype) for x in oracles.random_tables(2, states, actions))
@@ -50,7 +49,6 @@ def test_means_and_errors_are_those_of_the_simulated_runs():
     assert np.isnan(dfpd.evaluate(KEY, PROBLEM, agent, runs=1).error.cost)
 
 
-@pytest.mark.heavy
 def test_the_adaptive_score_and_its_gradient_agree_with_enumeration():
     def truth(x):
         shares, cost = oracles.enumerate_adaptive(
@@ -86,7 +84,6 @@ def test_the_adaptive_score_and_its_gradient_agree_with_enumeration():
 
 
 @pytest.mark.parametrize(("first", "last"), [((0.4, 0.8), (0.4, 1.0)), ((0.1, 0.6), (1.0, 0.6))])
-@pytest.mark.heavy
 def test_the_integrated_gradient_is_the_change_in_the_real_agents_score(first, last):
     problem = dfpd.examples.switching()
 
@@ -115,7 +112,6 @@ def test_the_gradient_for_a_plan_is_exact():
     assert_allclose(slope, jax.grad(cost)(0.4, dfpd.evaluate_exact))
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_gradients_reach_every_leaf_of_a_problem_and_an_agent():
     """An agent that never learns is a plan, whose exact gradients are known."""
@@ -162,7 +158,6 @@ def test_nested_batches_match_single_calls():
     assert_allclose(table, [[cost(key, weight) for weight in weights] for key in keys], rtol=1e-12)
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_the_gradient_in_a_loss_does_not_depend_on_its_zero():
     @jax.jit
@@ -177,7 +172,6 @@ def test_the_gradient_in_a_loss_does_not_depend_on_its_zero():
     assert_allclose(slope(loss + 1000), slope(loss), atol=1e-4)
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_many_parameters_at_once_agree_with_enumeration():
     """At weight 1 the score of a few steps has no jumps, so its exact slope is the truth."""
@@ -201,7 +195,6 @@ def test_many_parameters_at_once_agree_with_enumeration():
     assert np.linalg.norm(exact) > 20 * np.linalg.norm(noise)
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_a_weight_for_each_step_has_the_gradient_of_the_equivalent_plan():
     problem, weights = dataclasses.replace(PROBLEM, steps=12), np.linspace(0.3, 1, 12)

@@ -10,8 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import dfpd_jax as dfpd
 from tests.tabular import awkward
 
-pytestmark = pytest.mark.heavy
-
 KINDS = pytest.mark.parametrize("kind", awkward.KINDS)
 ERRORS = {np.float32: 1e-5, np.float64: 1e-11}
 

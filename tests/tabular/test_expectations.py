@@ -110,7 +110,6 @@ def test_float32_follows_a_slow_chain_over_a_long_run():
 
 
 @pytest.mark.parametrize("form", [{}, {"episodes": 2}], ids=str)
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_sampled_scores_in_float32_and_in_any_units_are_those_of_float64(form):
     """The chain's chances are exact in both precisions, so both draw the same runs."""

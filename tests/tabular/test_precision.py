@@ -122,7 +122,6 @@ def test_plans_and_their_slopes_are_the_same_in_any_units_and_precision(horizon,
         assert_allclose(found[2], truth[2], rtol=0, atol=error)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(("rule", "horizon"), [(np.full((3, 2), 0.5), None), (None, 3)])
 @pytest.mark.slow
 def test_an_adaptive_agent_acts_alike_in_both_precisions(rule, horizon):
@@ -322,7 +321,6 @@ def test_float32_gives_pointer_zeros_toll_and_a_tiny_model_weight():
     assert_allclose(double[0], -np.log1p(-1e-7))
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_float32_finds_a_far_reward_and_a_slow_walks_values_without_a_matrix():
     successors = np.clip(np.arange(600)[:, None, None] + np.array([[[-1, 1], [1, -1]]]), 0, 599)

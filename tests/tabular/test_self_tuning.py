@@ -61,7 +61,6 @@ def test_posterior_draws_have_the_posteriors_moments():
     )
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_the_estimated_factor_comes_close_to_the_best_fixed_one_on_switching():
     problem = dfpd.examples.switching()
@@ -93,7 +92,6 @@ def test_a_weight_that_leaves_its_range_on_the_way_spoils_the_run():
     assert jax.vmap(run)(np.array([0.1, 0.2])).tolist() == [True, False]
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_a_self_tuning_agent_finds_the_best_weight_for_a_model_that_it_knows():
     """Planning at a high temperature is too timid, which a weight below 1 makes up for."""

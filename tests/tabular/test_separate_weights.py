@@ -17,7 +17,6 @@ PROBLEM = dfpd.problem(true_model=oracles.random_tables(6)[0], ideal=IDEAL, step
 
 
 @POINTERS
-@pytest.mark.heavy
 def test_matches_brute_force_minimisation(pointer):
     tables = oracles.random_tables(1, steps=3)
     model_weight, rule_weight = np.random.default_rng(3).uniform(0.1, 0.9, (2, 3, 3))

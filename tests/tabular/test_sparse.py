@@ -159,7 +159,6 @@ def test_a_learner_takes_its_transitions_from_a_sparse_model_and_mixes():
         unlike.model(unlike.init())
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_visits_to_a_large_table_have_the_means_errors_and_gradients_of_a_count():
     """Each state has two actions, which lead one or two states on round a ring."""

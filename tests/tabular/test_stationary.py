@@ -10,8 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import dfpd_jax as dfpd
 from tests import oracles
 
-pytestmark = pytest.mark.heavy
-
 # All the models of a size have one shape, so each size is compiled once. The larger is matrix-free.
 SIZES = pytest.mark.parametrize("states", [20, 600])
 

@@ -7,8 +7,6 @@ from dfpd_jax.core import sampling
 from dfpd_jax.xla import elimination, operations
 from dfpd_jax.xla.batching import batched_well
 
-pytestmark = pytest.mark.heavy
-
 
 @pytest.mark.parametrize("size", [1, 2, 7, 30])
 def test_linear_systems(size):

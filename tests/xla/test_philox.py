@@ -8,7 +8,9 @@ from dfpd_jax.xla.philox import PHILOX
 
 @pytest.mark.parametrize("looped", [False, True])
 @pytest.mark.parametrize("x64", [False, True])
-def test_the_numbers_are_those_of_jax(x64, looped):
+def test_the_numbers_are_those_of_jax(x64, looped, request):
+    before = jax.config.read("jax_disable_most_optimizations")
+    request.addfinalizer(lambda: jax.config.update("jax_disable_most_optimizations", before))
     jax.config.update("jax_disable_most_optimizations", looped)
 
     def draw(impl):

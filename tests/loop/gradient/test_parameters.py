@@ -105,7 +105,6 @@ def slope_and_difference(score, x, step, runs):
     return float(np.mean(slopes)), float(far(x + step) - far(x - step)) / (2 * step)
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_the_built_in_agent_inside_a_class():
     problem = dfpd.examples.switching()
@@ -122,7 +121,6 @@ def test_the_built_in_agent_inside_a_class():
     assert slope == pytest.approx(difference, rel=0.1)
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_a_long_memory():
     before = np.tile([[0.55, 0.45], [0.45, 0.55]], (2, 1, 1))
@@ -154,7 +152,6 @@ def test_a_softmax_network():
     assert relative_error(sampled, exact) < 0.3
 
 
-@pytest.mark.heavy
 @pytest.mark.slow
 def test_a_network_that_gives_the_weight():
     """Two independent gradients agree, and the score changes along one as the other says."""

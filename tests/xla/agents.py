@@ -35,7 +35,7 @@ class Chooser(Forgetful):
 
 
 class Drawer(Forgetful):
-    """Draws from the rule `choose(key, t, state)`, which the library cannot know to be a table."""
+    """Draws from the rule `choose(key, t, state)`."""
 
     def act(self, key, memory, t, state):
         own, key = jax.random.split(key)

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dfpd_jax.aliases import Table
+from dfpd_jax.aliases import PyTree, Table
 from dfpd_jax.core.checks import Checks, check_choice, check_constant, check_count, check_shape
 from dfpd_jax.core.precision import complement, remainder, require_held
 from dfpd_jax.core.records import as_numbers, indices, record, static
@@ -27,20 +26,20 @@ class Options:
     `remainders` holds 1 less each weight and gamma, from before they were rounded.
     """
 
-    weight: Any
-    model_weight: Any = None
-    rule_weight: Any = None
-    temperature: Any
-    gamma: Any
-    tolerance: Any
-    remainders: Any = None
+    weight: Table
+    model_weight: Table = None
+    rule_weight: Table = None
+    temperature: Table
+    gamma: Table
+    tolerance: Table
+    remainders: dict[str, Table] | None = None
     risk: Risk | None = indices(default=None)  # Its arrays keep their own types.
     pointer: str = static()
     ties: str = static()
     horizon: int | None = static()
 
     @property
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> dict[str, Table]:
         """The weights that apply, by name: the one for both, or the model's and the rule's."""
         own = {"model_weight": self.model_weight, "rule_weight": self.rule_weight}
         if all(x is None for x in own.values()):
@@ -69,7 +68,7 @@ class Options:
         for name in NUMBERS:
             check_range(checks, name, getattr(self, name))
 
-    def with_numbers(self, numbers: dict[str, Any]) -> Options:
+    def with_numbers(self, numbers: dict[str, Table]) -> Options:
         """These options alone, with other values for some of the `NUMBERS`."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
         # XLA would fold a constant into the plan, and round it otherwise than an agent's own.
@@ -81,18 +80,20 @@ class Options:
         return Options(**fields | numbers | {"remainders": remainders})
 
 
-def check_range(checks: Checks, name: str, x: Any, label: str | None = None) -> None:
+def check_range(checks: Checks, name: str, x: Table, label: str | None = None) -> None:
     """Checks the values of one of the `NUMBERS`, or of a forgetting factor."""
     ranges = {"temperature": checks.positive, "tolerance": checks.non_negative}
     ranges.get(name, checks.unit)(label or name, x)
 
 
-def _remainders(numbers: dict[str, Any]) -> dict[str, Any]:
+def _remainders(numbers: dict[str, Table]) -> dict[str, Table]:
     shares = numbers.keys() - {"temperature", "tolerance"}
     return {name: remainder(numbers[name]) for name in shares}
 
 
-def option_fields(*, pointer: str, ties: str, horizon: Any, **numbers: Any) -> dict[str, Any]:
+def option_fields(
+    *, pointer: str, ties: str, horizon: int | None, **numbers: Table
+) -> dict[str, PyTree]:
     """Turns a caller's arguments into the fields of `Options`."""
     optional = ("model_weight", "rule_weight")
     given = {name: x for name, x in numbers.items() if x is not None or name not in optional}

@@ -1,19 +1,20 @@
 """The certainty-equivalent adaptive agent: plan on the learner's model, act, learn."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.aliases import Action, Belief, Flag, Index, Numeric, Shape, State, Table
 from dfpd_jax.core.checks import Checks, nan_unless
 from dfpd_jax.core.options import Options, Risk, option_fields
 from dfpd_jax.core.records import axis_labels, cast, detached, record, static
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.varying import at_time, common_duration, durations
 from dfpd_jax.loop.mixing import departure_of, with_forgetting
-from dfpd_jax.loop.protocols import Decision, Ideal, Learner, require_methods
+from dfpd_jax.loop.protocols import Decision, Ideal, Learner, ProblemSize, require_methods
 from dfpd_jax.loop.settings import Lesson, Settings, checked, held, read
 
 
@@ -23,14 +24,14 @@ class Memory:
 
     Attributes:
         belief: The learner's belief.
-        value: The last plan's values, from which the next plan starts.
+        value: The last plan's values, `[S]`, or their curvature, `[X, X]`. The next starts there.
         t: The present step if the learner varies with time, and otherwise None.
         last: The last transition if the agent has `settings`, and otherwise None. If they give a
             forgetting factor, `act` works out `belief` again from this.
     """
 
-    belief: Any
-    value: Any
+    belief: Belief
+    value: Array
     t: Array | None = None
     last: Lesson | None = None
 
@@ -49,17 +50,17 @@ class AdaptiveAgent(Options):
     reordered: bool = static(default=False)
 
     @property
-    def size(self) -> Any:
+    def size(self) -> ProblemSize | None:
         """The size of the problems that the agent fits, or None if that is not known."""
         return self.ideal.size or getattr(self.learner, "size", None)
 
     @property
-    def state_names(self) -> Any:
+    def state_names(self) -> tuple[str, ...] | None:
         """The ideal's names for the states, or None."""
         return getattr(self.ideal, "state_names", None)
 
     @property
-    def action_names(self) -> Any:
+    def action_names(self) -> tuple[str, ...] | None:
         """The ideal's names for the actions, or None."""
         return getattr(self.ideal, "action_names", None)
 
@@ -75,13 +76,13 @@ class AdaptiveAgent(Options):
             last = Lesson(belief=belief, transition=blank, t=clock, happened=jnp.array(False))
         return Memory(belief=belief, value=value, t=clock, last=last)
 
-    def act(self, key: Array, memory: Memory, t: Any, state: Any) -> tuple[Decision, Memory]:
+    def act(self, key: Array, memory: Memory, t: Index, state: State) -> tuple[Decision, Memory]:
         """Plans on the learner's model, and draws the action for step `t`."""
         return self.decide(key, *self.read_settings(memory, t, state), t, state)
 
     def read_settings(
-        self, memory: Memory, t: Any, state: Any
-    ) -> tuple[Options, dict[str, Any], Memory]:
+        self, memory: Memory, t: Index, state: State
+    ) -> tuple[Options, dict[str, Table], Memory]:
         """This step's options, what `settings` gave, and the memory to plan from.
 
         Its values are NaN if a traced setting is invalid.
@@ -106,10 +107,10 @@ class AdaptiveAgent(Options):
         self,
         key: Array,
         options: Options,
-        given: dict[str, Any],
+        given: dict[str, Table],
         memory: Memory,
-        t: Any,
-        state: Any,
+        t: Index,
+        state: State,
     ) -> tuple[Decision, Memory]:
         """The rest of `act`, from what `read_settings` returns."""
         model, planner = self.learner.model(memory.belief), self.ideal.planner(options)
@@ -121,12 +122,15 @@ class AdaptiveAgent(Options):
         # No plan depends on where its search starts, and the derivative of a start can overflow.
         return decision, dataclasses.replace(memory, value=jax.lax.stop_gradient(value), t=clock)
 
-    def update(self, memory: Memory, state: Any, action: Any, next_state: Any, done: Any) -> Memory:
+    def update(
+        self, memory: Memory, state: State, action: Action, next_state: State, done: Flag
+    ) -> Memory:
         """Learns from one transition, whether or not it ended an episode."""
         belief = self._learner_at(memory.t).update(memory.belief, state, action, next_state)
         if (last := memory.last) is not None:
             pairs = zip((state, action, next_state), last.transition, strict=True)
-            kept: Any = tuple(jnp.array(x, blank.dtype) for x, blank in pairs)
+            state, action, next_state = (jnp.array(x, blank.dtype) for x, blank in pairs)
+            kept = state, action, next_state
             last = Lesson(
                 belief=memory.belief, transition=kept, t=memory.t, happened=jnp.array(True)
             )
@@ -137,10 +141,11 @@ class AdaptiveAgent(Options):
         return self.learner if t is None else at_time(self.learner, t)
 
     def _checked(
-        self, checks: Checks, given: dict[str, Any], belief: Any, label: str
-    ) -> dict[str, Any]:
+        self, checks: Checks, given: dict[str, Table], belief: Belief, label: str
+    ) -> dict[str, Table]:
         """What a user's function gave, as numbers in the order of the agent's names."""
-        size, labelled = (), {name: x for name, x in given.items() if axis_labels(x)}
+        size: Shape = ()
+        labelled = {name: x for name, x in given.items() if axis_labels(x)}
         if hasattr(self.ideal, "matched"):
             size = self.size or self.learner.model(belief).shape[:2]
             given = given | self.ideal.matched(self.learner, labelled)[1]
@@ -155,18 +160,18 @@ class AdaptiveAgent(Options):
 
 
 def adaptive_agent(
-    ideal: Any,
+    ideal: Ideal,
     learner: Learner,
     *,
-    weight: Any = 1.0,
-    model_weight: Any = None,
-    rule_weight: Any = None,
+    weight: Table | Callable[[Belief], Numeric] = 1.0,
+    model_weight: Table = None,
+    rule_weight: Table = None,
     horizon: int | None = None,
     pointer: str | None = None,
-    temperature: Any = 1.0,
-    gamma: Any = 1.0,
+    temperature: Table = 1.0,
+    gamma: Table = 1.0,
     ties: str = "soft",
-    tolerance: Any = 1e-6,
+    tolerance: Table = 1e-6,
     risk: Risk | None = None,
     settings: Settings | None = None,
 ) -> AdaptiveAgent:
@@ -180,13 +185,13 @@ def adaptive_agent(
         learner: What estimates the model, such as `dirichlet`, `linear.regression` or a `mixture`.
         weight: w, a scalar or `[S]`. It may also be a function of the belief that is planned on,
             such as `lambda belief: belief.forgetting` for a `mixture`.
-        model_weight: A separate weight for the stage cost. By default, `weight`.
-        rule_weight: A separate weight for the rule's cost. By default, `weight`.
+        model_weight: A separate weight for the stage cost, a scalar or `[S]`. By default, `weight`.
+        rule_weight: A separate weight for the rule's cost, a scalar or `[S]`. By default, `weight`.
         horizon: How many steps to look ahead. Without it the agent finds the stationary rule for
             the present weight and ideal.
         pointer: "optimal" by default, or "fixed" with a linear ideal.
-        temperature: What the stage cost is divided by.
-        gamma: The discount on the future.
+        temperature: A scalar, which the stage cost is divided by.
+        gamma: A scalar, the discount on the future.
         ties: "soft", "first" or "last".
         tolerance: A stationary solver stops once a backup would change each value by less than
             this share of a step's costs.

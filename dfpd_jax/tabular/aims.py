@@ -1,13 +1,13 @@
 """What falling short of a tabular ideal costs, and what it forbids."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape
 from dfpd_jax.core.precision import least_probability
 from dfpd_jax.core.records import record, static
@@ -15,7 +15,7 @@ from dfpd_jax.core.varying import common_duration, step_shape, tabulate, unwrap
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.chains import flood
 from dfpd_jax.tabular.ordering import names_of
-from dfpd_jax.tabular.transitions import aligned, entries
+from dfpd_jax.tabular.transitions import Transitions, aligned, entries
 from dfpd_jax.xla.operations import log_or_zero
 from dfpd_jax.xla.reductions import row_sum
 from dfpd_jax.xla.tracing import is_traced
@@ -33,17 +33,17 @@ class Aims:
     in nats, is in `model_excess` or `rule_excess`, which are None if there is no such entry.
     """
 
-    model: Any
-    rule: Any
-    loss: Any
-    arrival_loss: Any
-    final_loss: Any
+    model: Transitions
+    rule: Table
+    loss: Table
+    arrival_loss: Table
+    final_loss: Table
     terminal_states: tuple[int, ...] = static()
     forbid: bool = static()
     state_names: tuple[str, ...] | None = static(default=None)
     action_names: tuple[str, ...] | None = static(default=None)
-    model_excess: Any = None
-    rule_excess: Any = None
+    model_excess: Transitions = None
+    rule_excess: Table = None
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -90,7 +90,9 @@ class Aims:
             must = "be a number, or +inf to forbid"
             checks.entries(name, getattr(self, name), lambda a: a > -np.inf, must)
 
-    def check_model(self, checks: Checks, name: str, model: Any, *, learnt: bool = False) -> None:
+    def check_model(
+        self, checks: Checks, name: str, model: Transitions, *, learnt: bool = False
+    ) -> None:
         """Checks a model's rows. Those that are never used may be empty."""
         size = tables.model_size(name, model)
         if not learnt:
@@ -106,7 +108,7 @@ class Aims:
         """`[S]`, true in the terminal states."""
         return tables.marked_states(self.terminal_states, states)
 
-    def forbidden_actions(self, size: tuple[int, int]) -> Any:
+    def forbidden_actions(self, size: tuple[int, int]) -> Table:
         """`[S, A]`, true for actions forbidden on any model, after a time axis if that varies."""
         marks = [np.zeros(size, bool)]
         for table, forbids in ((self.rule, 0), (self.model, 0), (self.loss, np.inf)):
@@ -117,7 +119,7 @@ class Aims:
         rank = max(mark.ndim for mark in marks)
         return sum(mark[(None,) * (rank - mark.ndim)] for mark in marks) > 0
 
-    def forbidden_transitions(self, model: Any) -> Array:
+    def forbidden_transitions(self, model: Transitions) -> Array:
         """`[S, A, K]` at one instant, true in the slots of `model` whose cost is infinite."""
         forbidden = jnp.zeros(entries(model).shape, bool)
         if self.model is not None:
@@ -130,10 +132,10 @@ class Aims:
         return forbidden
 
     @jax.jit
-    def allowed_transitions(self, model: Any) -> Array:
+    def allowed_transitions(self, model: Transitions) -> Array:
         """`[S, A, K]`, true in the slots that are never forbidden and lead to no dead end."""
 
-        def ever(marks: Any, rank: int) -> Array:
+        def ever(marks: Array | np.ndarray, rank: int) -> Array:
             return jnp.asarray(marks).reshape(-1, *marks.shape[-rank:]).any(0)
 
         allowed = ~ever(unwrap(tabulate(lambda x: x.forbidden_transitions(model), self)), 3)
@@ -155,7 +157,7 @@ class Aims:
         """`[S, A]` at one instant, what an action costs beyond what `rule` can show."""
         return 0.0 if self.rule_excess is None else _where_least(self.rule, self.rule_excess)
 
-    def cost_terms(self, model: Any) -> Iterator[Array]:
+    def cost_terms(self, model: Transitions) -> Iterator[Array]:
         """The finite parts of ln(model / ideal model) and the losses: `[S, A]`, or `[S, A, K]`."""
         if self.model is not None:
             wanted = aligned(tables.normalise(self.model), model)
@@ -168,7 +170,7 @@ class Aims:
                 finite = jnp.where(jnp.isposinf(loss), 0, loss)
                 yield finite if loss.ndim == 2 else aligned(finite, model)
 
-    def stage_cost(self, model: Any) -> tuple[Array, Array]:
+    def stage_cost(self, model: Transitions) -> tuple[Array, Array]:
         """KL(model || ideal model) + E[loss] at one instant.
 
         Returns:
@@ -189,6 +191,15 @@ class Aims:
         if chances.size < _WORTH_A_BRANCH:
             return cost, risky()
         return cost, jax.lax.cond(forbidden.any(), risky, lambda: jnp.zeros(cost.shape, bool))
+
+    def hidden_size(self, cost: Array) -> Array:
+        """`[S]`, the size of the terms averaged over next states, in a cost of this size."""
+        size = jnp.zeros_like(cost) if self.model is None else (cost > 0) * (1 + cost)
+        for loss in (self.loss, self.arrival_loss):
+            if loss is not None and loss.ndim != 2:
+                spread = jnp.max(loss, where=loss < np.inf, initial=-np.inf) - loss.min()
+                size += jnp.clip(jnp.nan_to_num(spread), 0, cost)
+        return size
 
 
 def _where_least(probabilities: Array, excess: Array) -> Array:

@@ -1,7 +1,6 @@
 """Markov chains: the transitions from state to state that a rule makes of a model."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.core.records import record
-from dfpd_jax.tabular.transitions import SparseModel, dense, expect, is_sparse
+from dfpd_jax.tabular.transitions import SparseModel, Transitions, dense, expect, is_sparse
 from dfpd_jax.xla.operations import dot, take
 from dfpd_jax.xla.reductions import row_sum
 
@@ -69,7 +68,7 @@ class SparseChain:
 Chain = DenseChain | SparseChain
 
 
-def chain_of(model: Any, weights: Array) -> Chain:
+def chain_of(model: Transitions, weights: Array) -> Chain:
     """The chain that takes each of a model's rows with its weight, `[S, A]`."""
     if is_sparse(model):
         return SparseChain(model=model, weights=weights)
@@ -84,7 +83,7 @@ def chain_of_actions(model: SparseModel, weights: Array, actions: Array) -> Chai
     return chain_of(*chosen)
 
 
-def is_matrix_free(model: Any) -> bool:
+def is_matrix_free(model: Transitions) -> bool:
     """Whether the equations of a model's chains are to be solved without forming a matrix."""
     return is_sparse(model) and model.shape[0] > _DIRECT_STATES
 
@@ -93,7 +92,8 @@ def flood(spread: Callable[[Array], Array], seeds: Array) -> Array:
     """`[S]`, marks or whole numbers raised from `seeds` to `spread(found)`, until none rises."""
 
     def widen(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        return jnp.maximum(pair[0], spread(pair[0])), pair[0]
+        found, _ = pair
+        return jnp.maximum(found, spread(found)), found
 
     start = seeds, jnp.zeros_like(seeds)
     return jax.lax.while_loop(lambda pair: (pair[0] != pair[1]).any(), widen, start)[0]

@@ -1,6 +1,6 @@
 """How near a rule is to jumping to another action, which only a score's gradient asks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,8 @@ class Contest(NamedTuple):
     costs: Array
     slack: Array
     close: Array
-    effects: Any
-    evidence: Any
+    effects: Array | None
+    evidence: Array | None
 
 
 def marked(
@@ -55,7 +55,7 @@ def marked(
         sizes += stage.cost_size[..., None] + 1
     else:
         sizes *= growth
-    if contest.effects is not None:
+    if contest.effects is not None and contest.evidence is not None:
         learnt = contest.effects - lead(contest.effects)
         # Actions with the same prior differ only by their evidence, which fades.
         alike = contest.close | (abs(gaps - learnt) <= 4 * contest.slack)

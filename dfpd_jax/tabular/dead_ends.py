@@ -4,12 +4,14 @@ Values stay finite throughout. A state of infinite value is marked dead and held
 actions that can lead to it are ruled out. That keeps NaN out of the products and the gradients.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag
 from dfpd_jax.tabular.aims import Aims
 from dfpd_jax.tabular.chains import flood
 from dfpd_jax.tabular.prices import Prices
@@ -38,7 +40,15 @@ class Counting(NamedTuple):
     always: Array
 
 
-def choices(prices: Prices, ideal: Aims, counting: Counting, dead_next: Any) -> Choices:
+class _Search(NamedTuple):
+    """The dead states `known`, the actions that can lead to them, and those `found` from that."""
+
+    known: Array
+    doomed: Array
+    found: Array
+
+
+def choices(prices: Prices, ideal: Aims, counting: Counting, dead_next: Flag) -> Choices:
     """What is open, given the next step's dead states, `[S]`, or False for none."""
     doomed = False if dead_next is False else _leading_to(prices, dead_next)
     return _choices(prices, ideal, counting, jnp.asarray(doomed))
@@ -48,25 +58,25 @@ def lasting_choices(prices: Prices, ideal: Aims, counting: Counting, leak: Array
     """What is open in a stationary design, whose next step has the same dead states."""
     states = len(prices.cost)
 
-    def dead_of(known: tuple[Array, Array]) -> Array:
-        now = _choices(prices, ideal, counting, known[1])
+    def dead_of(known: Array, doomed: Array) -> Array:
+        now = _choices(prices, ideal, counting, doomed)
         if not ideal.terminal_states:
             return now.dead
-        return known[0] | now.dead | _trapped(prices, ideal.terminal(states), counting, now, leak)
+        return known | now.dead | _trapped(prices, ideal.terminal(states), counting, now, leak)
 
-    def avoid(known: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        doomed = _leading_to(prices, known[2])
-        return known[2], doomed, dead_of((known[2], doomed))
+    def avoid(last: _Search) -> _Search:
+        doomed = _leading_to(prices, last.found)
+        return _Search(last.found, doomed, dead_of(last.found, doomed))
 
     # Most problems have no dead state, and then this loop does not run at all.
     nothing = jnp.zeros(states, bool), jnp.zeros(prices.cost.shape, bool)
-    first = *nothing, dead_of(nothing)
-    _, doomed, _ = jax.lax.while_loop(lambda s: (s[2] & ~s[0]).any(), avoid, first)
-    return _choices(prices, ideal, counting, doomed)
+    first = _Search(*nothing, dead_of(*nothing))
+    last = jax.lax.while_loop(lambda now: (now.found & ~now.known).any(), avoid, first)
+    return _choices(prices, ideal, counting, last.doomed)
 
 
-def _leading_to(prices: Prices, marked: Array) -> Array:
-    return expect(jax.lax.stop_gradient(prices.model), marked.astype(prices.cost.dtype)) > 0
+def _leading_to(prices: Prices, marked: Flag) -> Array:
+    return expect(jax.lax.stop_gradient(prices.model), jnp.asarray(marked, prices.cost.dtype)) > 0
 
 
 def _choices(prices: Prices, ideal: Aims, counting: Counting, doomed: Array) -> Choices:
@@ -78,7 +88,7 @@ def _choices(prices: Prices, ideal: Aims, counting: Counting, doomed: Array) -> 
 
 
 def resting_states(
-    prices: Prices, terminal: Any, counting: Counting, now: Choices, leak: Array
+    prices: Prices, terminal: np.ndarray, counting: Counting, now: Choices, leak: Array
 ) -> Array:
     """`[S]`, the states from which an undiscounted episode can go on, or end, for nothing."""
     paying = jnp.broadcast_to(counting.cost, terminal.shape)[:, None]
@@ -94,7 +104,9 @@ def resting_states(
     return ~flood(paid, paid(jnp.zeros_like(now.dead)) | (leak > 0)) & ~terminal
 
 
-def _trapped(prices: Prices, terminal: Any, counting: Counting, now: Choices, leak: Array) -> Array:
+def _trapped(
+    prices: Prices, terminal: np.ndarray, counting: Counting, now: Choices, leak: Array
+) -> Array:
     """`[S]`, the states from which an undiscounted episode never ends, and costs without end.
 
     One from which a reward can be reached is not among them, since only the solver can weigh that.

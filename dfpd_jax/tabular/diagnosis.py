@@ -1,12 +1,12 @@
 """Working out why a design has no solution, once a concrete call has failed."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Index
 from dfpd_jax.core import display
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast
@@ -19,12 +19,14 @@ from dfpd_jax.tabular.stages import build_stage
 from dfpd_jax.tabular.stationary.fixed_point import earning_rules, fixed_point, is_hopeless
 from dfpd_jax.tabular.stationary.residuals import survey
 from dfpd_jax.tabular.tables import model_size
-from dfpd_jax.tabular.transitions import aligned, entries, expect, is_sparse
+from dfpd_jax.tabular.transitions import Transitions, aligned, entries, expect, is_sparse
 
 _OVERFLOW = "The values overflowed {}. Scale the losses down, or raise the temperature."
 
 
-def explain(model: Any, ideal: Aims, options: Options, dtype: Any, first_step: int = 0) -> str:
+def explain(
+    model: Transitions, ideal: Aims, options: Options, dtype: DTypeLike, first_step: Index = 0
+) -> str:
     """Names the cause of a failed design, whose inputs are valid."""
     model, ideal, options = cast((model, ideal, options), dtype)
     states, _ = model_size("model", model)
@@ -82,7 +84,7 @@ def explain(model: Any, ideal: Aims, options: Options, dtype: Any, first_step: i
 
 
 @jax.jit
-def _look(model: Any, ideal: Aims, options: Options) -> tuple[Array, ...]:
+def _look(model: Transitions, ideal: Aims, options: Options) -> tuple[Array, ...]:
     """Solves again, and keeps what shows where that went wrong."""
     stage = build_stage(
         price(model, ideal, options.temperature, options.gamma, options.risk), ideal, options
@@ -104,7 +106,7 @@ def _named(ideal: Aims, marks: np.ndarray) -> str:
     return f"state{'s' * (len(found) > 1)} {display.names(found)}"
 
 
-def _forbidden(model: Any, ideal: Aims, options: Options) -> str:
+def _forbidden(model: Transitions, ideal: Aims, options: Options) -> str:
     """Finds a state that has no action left, and the entry that rules out its first one."""
     opening, size = "The value is infinite in every state.", model_size("model", model)
     allowed = unwrap(tabulate(lambda x, y: price(x, y, 1.0, 1.0).allowed, model, ideal))
@@ -115,7 +117,7 @@ def _forbidden(model: Any, ideal: Aims, options: Options) -> str:
             "the episode, and going on costs without bound. Set gamma below 1, or give a horizon."
         )
     if not stuck.any():
-        barred = _named(ideal, np.isposinf(ideal.final_loss))
+        barred = _named(ideal, np.asarray(ideal.final_loss) == np.inf)
         return f"{opening} No rule can avoid ending in {barred}, where final_loss is infinite."
     step, state = np.argwhere(stuck)[-1] if len(stuck) > 1 else np.argwhere(stuck)[0]
     when = f" at step {step}" * bool(common_duration(inputs=(model, ideal)))
@@ -128,7 +130,7 @@ def _forbidden(model: Any, ideal: Aims, options: Options) -> str:
     )
 
 
-def _blame(model: Any, ideal: Aims, state: int, action: int) -> str:
+def _blame(model: Transitions, ideal: Aims, state: int, action: int) -> str:
     pair = f"{state}, {action}"
     if ideal.rule is not None and ideal.rule[state, action] == 0:
         return f"the ideal rule[{pair}] is 0"

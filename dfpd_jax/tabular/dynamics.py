@@ -1,27 +1,32 @@
 """A tabular problem in motion: drawing its steps, measuring them, and their exact expectation."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Flag, Index, Table
 from dfpd_jax.core.checks import check_index, check_shape, nan_unless
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, draw, running_counts
 from dfpd_jax.core.varying import Varying, at_time, over_time, tabulate
 from dfpd_jax.loop.failures import RULE_SLACK
 from dfpd_jax.loop.protocols import Decision
+from dfpd_jax.loop.summaries import Measures
 from dfpd_jax.loop.sums import each_step, time_average
-from dfpd_jax.loop.visits import Visits
+from dfpd_jax.loop.visits import Term, Visits
 from dfpd_jax.tabular.chains import Chain, chain_of
 from dfpd_jax.tabular.ideals import Ideal
 from dfpd_jax.tabular.tables import marked_states, normalise
-from dfpd_jax.tabular.transitions import entries, is_sparse
+from dfpd_jax.tabular.transitions import Transitions, entries, is_sparse
 from dfpd_jax.xla.choices import drawn
 from dfpd_jax.xla.operations import log_or_zero, one_hot, pick, take
+
+type Terms = tuple[Array, Array, Measures, Measures]
+"""The occupancy `[S, A]`, the arrivals `[S]`, and the means of what `Costs.of` gives."""
 
 
 @record
@@ -36,7 +41,7 @@ class Costs:
     stage: Array
     surprise: Array | None
 
-    def of(self, rule: Array) -> tuple[dict[str, Array], dict[str, Array]]:
+    def of(self, rule: Array) -> tuple[Measures, Measures]:
         """The finite parts of a rule's two costs, and its probabilities of infinite ones."""
         zero = 0 * rule.sum(-1)
         finite, risks = {"rule_cost": zero}, {"rule_cost": zero}
@@ -49,20 +54,20 @@ class Costs:
         return finite, risks
 
 
-def _measures(finite: Any, risks: Any, **shares: Any) -> dict[str, Any]:
+def _measures[T](finite: Measures, risks: Measures, **shares: T) -> dict[str, Array | T]:
     costs = {
         name: x + jnp.where(risks[name] > 0, np.inf, 0).astype(x.dtype)
         for name, x in finite.items()
     }
-    return costs | {"cost": costs["stage_cost"] + costs["rule_cost"]} | shares
+    return {**costs, "cost": costs["stage_cost"] + costs["rule_cost"], **shares}
 
 
-def empty_rows(model: Any) -> Array:
+def empty_rows(model: Transitions) -> Array:
     """`[S, A]`, true for the actions that a model gives no next state."""
     return entries(model).sum(-1) == 0
 
 
-def _visit(place: Any, shape: tuple[int, ...], dtype: Any) -> Visits:
+def _visit(place: Index, shape: tuple[int, ...], dtype: DTypeLike) -> Visits:
     return Visits(places=jnp.asarray(place, jnp.int32), amount=jnp.ones((), dtype), shape=shape)
 
 
@@ -80,16 +85,16 @@ class Loop:
     rule: Array
     chain: Chain
     staying: Array
-    costs: Any
+    costs: tuple[Measures, Measures]
 
     def arrivals(self, here: Array) -> Array:
         """`[S]`, the distribution of the state reached from the distribution `here`."""
         return self.chain.push(here) + self.staying * here
 
-    def terms(self, here: Array, arrivals: Array) -> tuple[Any, ...]:
+    def terms(self, here: Array, arrivals: Array) -> Terms:
         """What one step adds to the measures, in the form that `World.measures` takes."""
-        expected = jax.tree.map(lambda cost: (here * cost).sum(), self.costs)
-        return here[:, None] * self.rule, arrivals, *expected
+        finite, risks = jax.tree.map(lambda cost: (here * cost).sum(), self.costs)
+        return here[:, None] * self.rule, arrivals, finite, risks
 
 
 @record
@@ -107,12 +112,12 @@ class World:
         steps: The length of a run.
     """
 
-    model: Any
-    cumulative: Any
+    model: Transitions
+    cumulative: Table
     costs: Costs
     start: Array
     final_loss: Array | None
-    valid: Any
+    valid: Flag
     terminal_states: tuple[int, ...] = static()
     steps: int = static()
 
@@ -121,7 +126,7 @@ class World:
         state = drawn(draw(as_key(key), running_counts(self.start)), self.start)
         return jnp.where(self.valid, state, -1)
 
-    def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
+    def step(self, key: Array, t: Index, state: Index, action: Index) -> tuple[Array, Flag]:
         """Draws the next state, or -1 for invalid traced input, and says whether it is terminal."""
         table = at_time(self.cumulative, t)
         valid = self.valid
@@ -141,7 +146,9 @@ class World:
             return next_state, False
         return next_state, pick(jnp.asarray(self.terminal), next_state)
 
-    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Any]:
+    def measure(
+        self, t: Index, state: Index, decision: Decision, next_state: Index
+    ) -> dict[str, Term]:
         """One step's measures. The costs are averaged over the rule, which lowers their noise."""
         costs = at_time(self.costs, t)
         states, actions = costs.stage.shape
@@ -162,9 +169,9 @@ class World:
             occupancy=_visit(state * actions + decision.action, (states, actions), rule.dtype),
         )
 
-    def ending(self, state: Any, done: Any) -> dict[str, Any]:
+    def ending(self, state: Index, done: Flag) -> dict[str, Term]:
         """The measures of the state in which an episode ends."""
-        share = {"ending_share": _visit(state, self.start.shape, self.start.dtype)}
+        share: dict[str, Term] = {"ending_share": _visit(state, self.start.shape, self.start.dtype)}
         if self.final_loss is None:
             return share
         return share | {"final_cost": jnp.where(done, 0, pick(self.final_loss, state))}
@@ -183,23 +190,25 @@ class World:
         ended = jnp.where(self.terminal, arrivals, 0)
         return arrivals - ended + ended.sum() * self.start
 
-    def measures(self, occupancy: Array, arrivals: Array, *costs: Any) -> dict[str, Array]:
+    def measures(
+        self, occupancy: Array, arrivals: Array, finite: Measures, risks: Measures
+    ) -> Measures:
         """The measures of a score, from the means of `Loop.terms`."""
         shares = {"state_share": arrivals, "action_share": occupancy.sum(0), "occupancy": occupancy}
-        return nan_unless(_measures(*costs, **shares), self.valid)
+        return nan_unless(_measures(finite, risks, **shares), self.valid)
 
-    def loops(self, rule_at: Callable[[Any], Array], *, varies: bool) -> Callable[[Any], Loop]:
+    def loops(self, rule_at: Callable[[Index], Array], *, varies: bool) -> Callable[[Index], Loop]:
         """The closed loop at each step, under the rule `rule_at(t)`, `[S, A]`."""
         clock = Varying(values=jnp.arange(self.steps)) if varies else 0
         return over_time(lambda world, t: world.close_loop(rule_at(t)), self, clock)
 
     def expectation(
-        self, rule_at: Callable[[Any], Array], *, varies: bool, per_step: bool = False
-    ) -> dict[str, Array]:
+        self, rule_at: Callable[[Index], Array], *, varies: bool, per_step: bool = False
+    ) -> Measures:
         """The exact means of the measures under that rule, over a run or at each step."""
         loop_at = self.loops(rule_at, varies=varies)
 
-        def step(here: Array, t: Array) -> tuple[Array, Any]:
+        def step(here: Array, t: Array) -> tuple[Array, Terms]:
             loop = loop_at(t)
             # Rounding would otherwise let the total probability drift over a long run.
             arrivals = normalise(loop.arrivals(here))
@@ -216,10 +225,10 @@ class World:
         return marked_states(self.terminal_states, len(self.start))
 
 
-def build_world(model: Any, ideal: Ideal, start: Array, steps: int, valid: Any) -> World:
+def build_world(model: Transitions, ideal: Ideal, start: Array, steps: int, valid: Flag) -> World:
     """Works out a problem's tables."""
 
-    def costs(model: Any, ideal: Ideal) -> Costs:
+    def costs(model: Transitions, ideal: Ideal) -> Costs:
         stage, infinite = ideal.stage_cost(model)
         infinite |= empty_rows(model)
         rule = ideal.rule

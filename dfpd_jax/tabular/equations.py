@@ -7,7 +7,7 @@ system gets BiCGSTAB first, and falls back on the mean of many sweeps, which als
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,27 @@ def _size(x: Array, norm: float) -> Array:
     return abs(x).sum() if norm == 1 else abs(x).max()
 
 
+class _Iterate(NamedTuple):
+    """Where BiCGSTAB stands. `left` is the residual of `x`, and `least` the size of `best`'s."""
+
+    steps: Array
+    least: Array
+    best: Array
+    x: Array
+    left: Array
+    direction: Array
+    overlap: Array
+
+
+class _Refinement(NamedTuple):
+    """A solution so far, with its residual, `left`."""
+
+    x: Array
+    left: Array
+    effort: Array
+    settled: Array
+
+
 def _bicgstab(product: Follow, b: Array, most: Array) -> Array:
     """Van der Vorst's method. Unlike JAX's, it gives the best iterate, and needs no transpose."""
     # Inner products would underflow or overflow at the ends of the range of floats.
@@ -47,8 +68,8 @@ def _bicgstab(product: Follow, b: Array, most: Array) -> Array:
     # A rough solution of a hard system can make policy iteration go round in a circle.
     goal = jnp.finfo(b.dtype).eps ** 0.75
 
-    def step(state: Any) -> Any:
-        count, least, best, x, left, direction, overlap = state
+    def step(now: _Iterate) -> _Iterate:
+        steps, least, best, x, left, direction, overlap = now
         image = product(direction)
         stride = overlap / dot(first, image)
         left -= stride * image
@@ -59,28 +80,22 @@ def _bicgstab(product: Follow, b: Array, most: Array) -> Array:
         size, following = abs(left).max(), dot(first, left)
         direction = left + following / overlap * stride * (direction / polish - image)
         best, least = jnp.where(size < least, x, best), jnp.fmin(size, least)
-        return (
-            jnp.where(jnp.isfinite(size), count + 1, most),
-            least,
-            best,
-            x,
-            left,
-            direction,
-            following,
-        )
+        steps = jnp.where(jnp.isfinite(size), steps + 1, most)
+        return _Iterate(steps, least, best, x, left, direction, following)
 
-    start = 0 * most, abs(first).max(), 0 * b, 0 * b, first, first, dot(first, first)
-    return unit * jax.lax.while_loop(lambda s: (s[0] < most) & (s[1] > goal), step, start)[2]
+    start = _Iterate(0 * most, abs(first).max(), 0 * b, 0 * b, first, first, dot(first, first))
+    last = jax.lax.while_loop(lambda now: (now.steps < most) & (now.least > goal), step, start)
+    return unit * last.best
 
 
 def solve_roughly(
     follow: Follow,
     b: Array,
     effort: Array,
-    shift: Any = 0,
+    shift: Array | float = 0,
     norm: float = np.inf,
     quick: Follow | None = None,
-    easy_effort: Any = EASY,
+    easy_effort: Array | int = EASY,
 ) -> tuple[Array, Array]:
     """Works on (1 + shift) x = b + follow(x) for about `effort` sweeps. Gives x and its residual.
 
@@ -92,7 +107,7 @@ def solve_roughly(
         def sweep(x: Array) -> Array:
             return b + (quick or follow)(x)
 
-        def twice(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        def twice(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             return (middle := sweep(pair[1])), sweep(middle)
 
         # A sweep cannot write over its own input, so going to and fro saves a copy.
@@ -132,8 +147,8 @@ def solve_fully(follow: Follow, b: Array) -> Array:
     def converge(product: Follow, b: Array, norm: float) -> Array:
         eps, whole = jnp.finfo(b.dtype).eps, _size(b, norm)
 
-        def refine(state: Any) -> Any:
-            x, before, effort, _ = state
+        def refine(now: _Refinement) -> _Refinement:
+            x, before, effort, _ = now
             x += solve_roughly(lambda x: x - product(x), before, effort, norm=norm)[0]
             left = b - product(x)
             size, rounding = _size(left, norm), 16 * eps * (whole + _size(x, norm))
@@ -141,13 +156,13 @@ def solve_fully(follow: Follow, b: Array) -> Array:
             # A sum over many states rounds more, which shows as a stall just above that level.
             floor = stalled & (size <= jnp.minimum(rounding * len(b) ** 0.5, whole * eps**0.5))
             settled = floor | (size <= jnp.minimum(rounding, whole / 100))
-            return x, left, jnp.where(stalled, 2 * effort, effort), settled
+            return _Refinement(x, left, jnp.where(stalled, 2 * effort, effort), settled)
 
-        def going(state: Any) -> Array:
-            _, left, effort, settled = state
+        def going(now: _Refinement) -> Array:
+            _, left, effort, settled = now
             return ~settled & (effort <= most_effort(len(b))) & jnp.isfinite(left).all()
 
-        first = 0 * b, b, jnp.int32(_FIRST_EFFORT), whole == 0
+        first = _Refinement(0 * b, b, jnp.int32(_FIRST_EFFORT), whole == 0)
         x, _, _, settled = jax.lax.while_loop(going, refine, first)
         return nan_unless(x, settled)
 

@@ -1,10 +1,9 @@
 """Scoring a fixed rule without sampling."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks, raise_unless
 from dfpd_jax.core.varying import durations
 from dfpd_jax.loop.exact import exact_score
@@ -18,7 +17,7 @@ from dfpd_jax.xla.tracing import is_traced
 
 
 @exact_score.register
-def _exact_score(problem: Problem, plan: Any, long_run: bool) -> Score:
+def _exact_score(problem: Problem, plan: Plan | Table, long_run: bool) -> Score:
     if type(problem) is not Problem:
         raise ValueError(
             f"problem must come from dfpd.problem(), but got a {type(problem).__name__}."

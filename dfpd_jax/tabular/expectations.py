@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Index, PyTree
 from dfpd_jax.core.checks import nan_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.varying import at_time
@@ -31,7 +31,7 @@ def expected(world: World, plan: Plan, form: str | None) -> dict[str, Array]:
     keeps those errors.
     """
     states, actions = plan.size
-    function: Any = functools.partial(_measures, form)
+    function: Callable[..., dict[str, Array]] = functools.partial(_measures, form)
     if states <= SMALL:
         function = differentiated_as(batched_well(function, states * actions * states), function)
     return in_float64(function)(dataclasses.replace(world, cumulative=None), plan)
@@ -50,7 +50,7 @@ def _measures(form: str | None, world: World, plan: Plan) -> dict[str, Array]:
     return nan_unless(means, plan.converged)
 
 
-def _of_episode(world: World, loop_at: Callable[[Any], Loop]) -> dict[str, Array]:
+def _of_episode(world: World, loop_at: Callable[[Index], Loop]) -> dict[str, Array]:
     """The means of an episode's measures, where `loop_at(t)` is the closed loop at step `t`.
 
     A forward pass carries the distribution of the episodes that have not ended. A step's part in a
@@ -75,16 +75,17 @@ def _of_episode(world: World, loop_at: Callable[[Any], Loop]) -> dict[str, Array
         part = jnp.where(ends(t), 1 / (t + 1).astype(start.dtype), later)
         return (loop_at(t).rule * before(t, part)).sum(-1), part
 
-    def terms(here: Array, t: Array, part: Array) -> tuple[Array, Any]:
+    def terms(here: Array, t: Array, part: Array) -> tuple[Array, PyTree]:
         loop = loop_at(t)
         occupancy, arrivals, *costs = loop.terms(here, loop.arrivals(here))
         ended = jnp.where(ends(t), arrivals, 0)
         shares = occupancy * before(t, part), arrivals * part
         return arrivals - ended, (here.sum(), ended, *shares, *costs)
 
-    def forth(state: Any, now: Any) -> tuple[Any, None]:
-        here, more = terms(state[0], *now)
-        return (here, jax.tree.map(jnp.add, state[1], more)), None
+    def forth(carry: tuple[Array, PyTree], now: tuple[Array, Array]) -> tuple[PyTree, None]:
+        here, totals = carry
+        here, more = terms(here, *now)
+        return (here, jax.tree.map(jnp.add, totals, more)), None
 
     _, parts = jax.lax.scan(back, jnp.zeros_like(start), times, reverse=True)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(terms, start, times[0], start)[1])

@@ -8,13 +8,13 @@ is a table of probabilities whose KL divergence from the model is c.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks, check_shape, nan_unless
 from dfpd_jax.core.records import as_numbers, cast, record
 from dfpd_jax.core.varying import durations
@@ -22,7 +22,7 @@ from dfpd_jax.tabular import ideals
 from dfpd_jax.tabular.ordering import by_labels, names_of
 from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.tables import model_size, normalise
-from dfpd_jax.tabular.transitions import SparseModel, entries, is_sparse, with_entries
+from dfpd_jax.tabular.transitions import SparseModel, Transitions, entries, is_sparse, with_entries
 from dfpd_jax.xla.tracing import float_dtype, unfolded
 
 
@@ -37,12 +37,14 @@ class Export:
             those of the original with this much taken off each step.
     """
 
-    model: Any
+    model: Transitions
     ideal: ideals.Ideal
     offset: Array
 
 
-def normalised_ideal(model: Any, ideal: ideals.Ideal, *, temperature: Any = 1.0) -> Export:
+def normalised_ideal(
+    model: Transitions, ideal: ideals.Ideal, *, temperature: Table = 1.0
+) -> Export:
     """Restates an MDP, or any other design, as standard FPD with the same optimal rule.
 
     This is for other programs and for theory: `solve` takes losses as they are. The rules agree at
@@ -53,7 +55,7 @@ def normalised_ideal(model: Any, ideal: ideals.Ideal, *, temperature: Any = 1.0)
     Args:
         model: `[S, A, S]`, or sparse.
         ideal: The aims, such as `ideal(loss=loss)`.
-        temperature: The loss is divided by it.
+        temperature: A scalar. The loss is divided by it.
 
     Returns:
         A model, `[S + 1, A, S + 1]` or sparse, its ideal, and the offset of their values.
@@ -84,7 +86,7 @@ def normalised_ideal(model: Any, ideal: ideals.Ideal, *, temperature: Any = 1.0)
     return Export(model=model, ideal=target, offset=offset)
 
 
-def _check(checks: Checks, model: Any, ideal: ideals.Ideal, temperature: Any) -> None:
+def _check(checks: Checks, model: Transitions, ideal: ideals.Ideal, temperature: Table) -> None:
     for name in durations(model=model, ideal=ideal, temperature=temperature):
         raise ValueError(f"{name} varies with time, so export each step by itself.")
     ideal.check(checks, model_size("model", model))
@@ -94,7 +96,9 @@ def _check(checks: Checks, model: Any, ideal: ideals.Ideal, temperature: Any) ->
 
 
 @jax.jit
-def _price(model: Any, ideal: ideals.Ideal, temperature: Array) -> tuple[Any, ...]:
+def _price(
+    model: Transitions, ideal: ideals.Ideal, temperature: Array
+) -> tuple[Transitions, Array, Array, Array | None, Array]:
     """The model, c, the ideal rule and the final loss, all with the extra state, and the offset."""
     model, ideal = unfolded((model, ideal))
     model, size = normalise(model), model_size("model", model)
@@ -110,10 +114,11 @@ def _price(model: Any, ideal: ideals.Ideal, temperature: Array) -> tuple[Any, ..
     )
     tables = _widened(model, ended[..., None]), cost, normalise(rule), final_loss
     # As a copy of a real state, the extra one adds no second long-run cost.
-    return *jax.tree.map(lambda x: jnp.concatenate([x, x[:1]]), tables), offset
+    model, cost, rule, final_loss = jax.tree.map(lambda x: jnp.concatenate([x, x[:1]]), tables)
+    return model, cost, rule, final_loss, offset
 
 
-def _widened(model: Any, ended: np.ndarray) -> Any:
+def _widened(model: Transitions, ended: np.ndarray) -> Transitions:
     """`model`, absorbing where `ended`, `[S, 1, 1]`, and with a last slot for the extra state."""
     states, _, slots = entries(model).shape
     here, margin = np.arange(states, dtype=np.int32)[:, None, None], ((0, 0), (0, 0), (0, 1))
@@ -126,14 +131,14 @@ def _widened(model: Any, ended: np.ndarray) -> Any:
 
 
 @jax.jit
-def _shrunk(model: Any, cost: Array) -> Any:
+def _shrunk(model: Transitions, cost: Array) -> Transitions:
     """The ideal model. A row that is empty in `model` stays empty."""
     chances = entries(model)
     rest = -jnp.expm1(-cost) * chances.sum(-1)
     return with_entries(model, (jnp.exp(-cost)[..., None] * chances).at[..., -1].set(rest))
 
 
-def _refuse_underflow(checks: Checks, chances: Array, cost: Array, temperature: Any) -> None:
+def _refuse_underflow(checks: Checks, chances: Array, cost: Array, temperature: Table) -> None:
     """A zero in the ideal model would forbid what is only costly."""
     least = chances.min(-1, where=chances > 0, initial=1)
     # Each row of the ideal model is scaled once more, so a little room is kept.

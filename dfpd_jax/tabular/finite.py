@@ -1,13 +1,13 @@
 """The backward recursion over a finite horizon."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Index, PyTree
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.varying import at_time, durations, over_time
 from dfpd_jax.tabular.aims import Aims
@@ -17,11 +17,15 @@ from dfpd_jax.tabular.prices import cooled, price
 from dfpd_jax.tabular.stages import Stage, build_stage
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.ties import rules
+from dfpd_jax.tabular.transitions import Transitions
 from dfpd_jax.xla.operations import SMALL, add_compensated
 from dfpd_jax.xla.reductions import computed_once, row_min
 
 # Centring may make no value larger than this many times its own size.
 _MOST_MAGNIFIED = 16
+
+type _Carry = tuple[Array, Array, tuple[Array, Array], tuple[Array, Array]]
+type _Kept = tuple[Array, PyTree, Array]
 
 
 def _centre(value: Array, offset: Array, dead: Array, pinned: Array) -> tuple[Array, Array]:
@@ -50,12 +54,12 @@ def step_rules(stage: Stage, following: Array, result: Backup, ties: str) -> Rul
     return Rules.of(result, *rules(stage, result, ties, size, unit))
 
 
-def with_stage(model: Any, ideal: Aims, options: Options) -> Callable[..., Any]:
+def with_stage(model: Transitions, ideal: Aims, options: Options) -> Callable[..., PyTree]:
     """A function `(use, t, dead) -> use(stage)`, given the time and the next step's dead states."""
     prices_at = over_time(price, model, ideal, options.temperature, options.gamma, options.risk)
     states, _ = model_size("model", model)
 
-    def stage_at(t: Any, dead: Any) -> Stage:
+    def stage_at(t: Index, dead: Flag) -> Stage:
         return build_stage(prices_at(t), ideal, at_time(options, t), dead)
 
     if states <= SMALL:
@@ -63,7 +67,7 @@ def with_stage(model: Any, ideal: Aims, options: Options) -> Callable[..., Any]:
     # Building a large stage costs as much as its backup, and without dead states it stays the same.
     constant = None if durations(inputs=(model, ideal, options)) else stage_at(0, False)
 
-    def apply(use: Callable[[Stage], Any], t: Any, dead: Array) -> Any:
+    def apply[R](use: Callable[[Stage], R], t: Index, dead: Array) -> R:
         return jax.lax.cond(
             dead.any(), lambda: use(stage_at(t, dead)), lambda: use(constant or stage_at(t, False))
         )
@@ -71,19 +75,14 @@ def with_stage(model: Any, ideal: Aims, options: Options) -> Callable[..., Any]:
     return apply
 
 
-def recomputed(step: Callable[..., Any], states: int) -> Callable[..., Any]:
+def recomputed[R](step: Callable[..., R], states: int) -> Callable[..., R]:
     """Makes a gradient repeat each large step, and not keep tables for every action and slot."""
     return jax.checkpoint(step, prevent_cse=False) if states > SMALL else step
 
 
 def recurse(
-    model: Any,
-    ideal: Aims,
-    options: Options,
-    times: Array,
-    *,
-    with_rules: bool = False,
-) -> tuple[Array, Array, tuple[Array, Any, Array]]:
+    model: Transitions, ideal: Aims, options: Options, times: Array, with_rules: bool = False
+) -> tuple[Array, Array, _Kept]:
     """Backs up from the final loss through `times`, `[T]`, last first.
 
     Returns:
@@ -93,27 +92,27 @@ def recurse(
     """
     states, _ = model_size("model", model)
     staged, terminal = with_stage(model, ideal, options), ideal.terminal(states)
-
     leak = options.complement("gamma")
 
-    def step(carry: Any, t: Array) -> tuple[Any, Any]:
-        following, dead, offset, levels = carry
+    def step(carry: _Carry, t: Array) -> tuple[_Carry, _Kept]:
+        following, dead, (offset, lost), (levels, levels_lost) = carry
 
-        def back_up(stage: Stage) -> Any:
+        def back_up(stage: Stage) -> tuple[Array, Array, Array, Rules | Array]:
             result = backup(stage, stage.future(following))
-            kept: Any = jnp.where(dead, np.inf, following)
+            kept: Rules | Array = jnp.where(dead, np.inf, following)
             if with_rules:
                 kept = step_rules(stage, following, result, options.ties)
             return result.value, stage.level, stage.dead, kept
 
         value, level, dead, kept = staged(back_up, t, dead)
-        levels = add_compensated(levels[0], levels[1], level - leak * levels[0])
-        offset = add_compensated(offset[0], offset[1], -leak * offset[0])
-        value, shift = _centre(value, offset[0], dead, dead | terminal)
-        offset = add_compensated(*offset, shift)
-        value = jnp.where(terminal, -offset[0], value)
-        absolute = reported((value + offset[0] + levels[0]) * options.temperature, dead)
-        return (value, dead, offset, levels), (absolute, kept, jnp.isnan(absolute).any())
+        levels, levels_lost = add_compensated(levels, levels_lost, level - leak * levels)
+        offset, lost = add_compensated(offset, lost, -leak * offset)
+        value, shift = _centre(value, offset, dead, dead | terminal)
+        offset, lost = add_compensated(offset, lost, shift)
+        value = jnp.where(terminal, -offset, value)
+        absolute = reported((value + offset + levels) * options.temperature, dead)
+        carry = value, dead, (offset, lost), (levels, levels_lost)
+        return carry, (absolute, kept, jnp.isnan(absolute).any())
 
     zero = jnp.zeros_like(options.gamma)
     final = jnp.zeros(states, zero.dtype) if ideal.final_loss is None else ideal.final_loss
@@ -122,4 +121,4 @@ def recurse(
     value, offset = _centre(final, zero, dead, dead | terminal)
     start = value, dead, (offset, zero), (zero, zero)
     carry, kept = jax.lax.scan(recomputed(step, states), start, times, reverse=True)
-    return carry[0], carry[1], kept
+    return *carry[:2], kept

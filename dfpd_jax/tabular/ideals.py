@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.precision import require_held
@@ -16,11 +17,11 @@ from dfpd_jax.core.records import as_numbers, cast, detached, record
 from dfpd_jax.core.varying import step_shape
 from dfpd_jax.tabular import tables
 from dfpd_jax.tabular.aims import LOSSES, Aims
-from dfpd_jax.tabular.naming import Labels, listed_names
+from dfpd_jax.tabular.naming import Labels, Selection, listed_names
 from dfpd_jax.tabular.ordering import Names, as_names, by_labels, names_of, reordered, require_order
 from dfpd_jax.tabular.replanning import Replanner
 from dfpd_jax.tabular.sparse import as_model
-from dfpd_jax.tabular.transitions import SparseModel, is_sparse
+from dfpd_jax.tabular.transitions import SparseModel, Transitions, is_sparse
 from dfpd_jax.xla.tracing import float_dtype, is_traced
 
 _TABLES = "model", "rule", *LOSSES, "model_excess", "rule_excess"
@@ -31,7 +32,7 @@ class Ideal(Aims):
     """The aims of a tabular design. Build it with `ideal`, which describes the fields."""
 
     def in_order(
-        self, state_names: Sequence[Any] | None, action_names: Sequence[Any] | None = None
+        self, state_names: Iterable[object] | None, action_names: Iterable[object] | None = None
     ) -> Ideal:
         """The same aims with their tables in the order of these names, and holding them.
 
@@ -52,7 +53,7 @@ class Ideal(Aims):
         moved |= {"state_names": wanted.states, "action_names": wanted.actions}
         return dataclasses.replace(self, **moved, terminal_states=terminal)
 
-    def matched(self, other: Any, options: dict[str, Any]) -> tuple[Ideal, dict[str, Any]]:
+    def matched(self, other: object, options: dict[str, Table]) -> tuple[Ideal, dict[str, Table]]:
         """This ideal in the order of a model or a learner, and `options` in that order too."""
         wanted = names_of(other).filled(names_of(self))
         for name, x in options.items():
@@ -65,22 +66,22 @@ class Ideal(Aims):
         """What an adaptive agent plans with."""
         return Replanner(ideal=self, options=options)
 
-    def blank_step(self, dtype: Any) -> tuple[Array, Array]:
+    def blank_step(self, dtype: DTypeLike) -> tuple[Array, Array]:
         """A state and an action, to hold their places in an agent's memory."""
         return jnp.int32(0), jnp.int32(0)
 
 
 def ideal(
     *,
-    model: Any = None,
-    rule: Any = None,
-    loss: Any = None,
-    arrival_loss: Any = None,
-    final_loss: Any = None,
-    terminal_states: Any = (),
+    model: Transitions = None,
+    rule: Table = None,
+    loss: Table = None,
+    arrival_loss: Table = None,
+    final_loss: Table = None,
+    terminal_states: Selection = (),
     forbid: bool = True,
-    state_names: Sequence[Any] | None = None,
-    action_names: Sequence[Any] | None = None,
+    state_names: Iterable[object] | None = None,
+    action_names: Iterable[object] | None = None,
 ) -> Ideal:
     """Builds an ideal. A factor that is left out is left to the fate, and costs nothing.
 
@@ -143,7 +144,7 @@ def ideal(
     return cast(detached(aims), dtype)
 
 
-def _terminal_numbers(states: Any, names: tuple[str, ...] | None) -> tuple[int, ...]:
+def _terminal_numbers(states: Table, names: tuple[str, ...] | None) -> tuple[int, ...]:
     if is_traced(states):
         raise ValueError("terminal_states cannot be traced: give them as Python integers.")
     numbers = np.ravel(list(states) if isinstance(states, set) else states)
@@ -154,7 +155,7 @@ def _terminal_numbers(states: Any, names: tuple[str, ...] | None) -> tuple[int, 
     return tuple(np.unique(numbers).tolist())
 
 
-def _excess(table: Any, dtype: Any) -> Any:
+def _excess(table: Transitions, dtype: DTypeLike) -> Transitions | None:
     """In the form of `table`, what its entries lose by being stored, or None if that is nothing."""
     if is_sparse(table):
         lost = table.excess
@@ -164,7 +165,7 @@ def _excess(table: Any, dtype: Any) -> Any:
     return None if table is None else tables.excess(table, dtype)
 
 
-def require_ideal(x: Any) -> None:
+def require_ideal(x: object) -> None:
     """Refuses anything but an ideal, such as a bare table."""
     if not isinstance(x, Ideal):
         raise ValueError(f"ideal must come from dfpd.ideal(), but got a {type(x).__name__}.")

@@ -7,14 +7,14 @@ every count moves to `forgetting * nu + (1 - forgetting) * prior`. The model is 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Index, Table
 from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.precision import complement, floored, remainder, require_held
@@ -27,7 +27,7 @@ from dfpd_jax.tabular.naming import listed_names
 from dfpd_jax.tabular.ordering import Names, by_labels, names_of, require_order
 from dfpd_jax.tabular.sparse import SLOT_AXES, as_successors, possible_slots
 from dfpd_jax.tabular.tables import check_model_shape, check_successors, model_size, normalise
-from dfpd_jax.tabular.transitions import SparseModel, first_slots, merged
+from dfpd_jax.tabular.transitions import SparseModel, Transitions, first_slots, merged
 from dfpd_jax.xla.operations import one_hot, pick
 from dfpd_jax.xla.reductions import computed_once, row_sum
 from dfpd_jax.xla.tracing import float_dtype
@@ -78,11 +78,11 @@ class Belief:
 class Dirichlet:
     """A learner of transition tables. Build it with `dirichlet`, which describes the fields."""
 
-    prior: Any
-    forgetting: Any
-    counts: Any
-    successors: Any = indices()
-    remainder: Any = None
+    prior: Table
+    forgetting: Table
+    counts: Table
+    successors: Array | None = indices()
+    remainder: Table = None
     state_names: tuple[str, ...] | None = static(default=None)
     action_names: tuple[str, ...] | None = static(default=None)
 
@@ -90,7 +90,7 @@ class Dirichlet:
     def size(self) -> tuple[int, int] | None:
         """The numbers of states and actions, or None if the learner has no table to show them."""
         if self.successors is not None:
-            return self.successors.shape[:2]
+            return self.successors.shape[0], self.successors.shape[1]
         if np.ndim(self.prior):
             return model_size("prior", self.prior)
         return None if self.counts is None else model_size("counts", self.counts)
@@ -173,33 +173,35 @@ class Dirichlet:
             prior=prior, evidence=evidence, step=jnp.int32(0), successors=successors, lost=lost
         )
 
-    def update(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Belief:
+    def update(self, belief: Belief, state: Index, action: Index, next_state: Index) -> Belief:
         """Counts one transition, and then forgets."""
         _check_transition(belief, state, action, next_state)
         return _update(self, belief, state, action, next_state)
 
-    def with_forgetting(self, forgetting: Any) -> Dirichlet:
+    def with_forgetting(self, forgetting: Table) -> Dirichlet:
         """The same learner with another forgetting factor, a scalar or `[S, A]`."""
         return dataclasses.replace(self, forgetting=forgetting, remainder=remainder(forgetting))
 
-    def model(self, belief: Belief) -> Any:
+    def model(self, belief: Belief) -> Transitions:
         """The posterior mean: `[S, A, S]`, or sparse if the possible transitions are listed."""
         return _table(belief.successors, _mean(belief))
 
-    def departure(self, belief: Belief, state: Any) -> Array | None:
+    def departure(self, belief: Belief, state: Index) -> Array | None:
         """`[A, K]`, one state's model less the prior's, with the digits that subtracting loses."""
         return _departure(belief, state) if type(self).model is Dirichlet.model else None
 
-    def sample(self, key: Array, belief: Belief) -> Any:
-        """A model drawn from the posterior."""
+    def sample(self, key: Array, belief: Belief) -> Transitions:
+        """A model drawn from the posterior: `[S, A, S]`, or sparse as the mean is."""
         counts = belief.counts
         logs = jax.random.loggamma(
             as_key(key), jnp.where(counts == 0, 1, counts), dtype=counts.dtype
         )
         return _table(belief.successors, jax.nn.softmax(logs, where=counts != 0))
 
-    def log_predictive(self, belief: Belief, state: Any, action: Any, next_state: Any) -> Array:
-        """The log probability that the belief gives to a transition, before it is counted."""
+    def log_predictive(
+        self, belief: Belief, state: Index, action: Index, next_state: Index
+    ) -> Array:
+        """`[]`, the log probability that the belief gives to a transition, before it is counted."""
         _check_transition(belief, state, action, next_state)
         row = normalise(pick(pick(belief.counts, state), action))
         slot = _slot(belief, state, action, next_state)
@@ -221,24 +223,24 @@ def _departure(belief: Belief, state: Array) -> Array:
     return (evidence - prior * (gathered / mass)) * (1 / (mass + gathered))
 
 
-def _table(successors: Array | None, numbers: Array) -> Any:
+def _table(successors: Array | None, numbers: Array) -> Transitions:
     if successors is None:
         return numbers
     return SparseModel(successors=successors, probabilities=numbers)
 
 
-def _check_transition(belief: Belief, *transition: Any) -> None:
+def _check_transition(belief: Belief, *transition: Index) -> None:
     names = ("state", "action", "next_state")
     for name, index, size in zip(names, transition, belief.shape, strict=True):
         check_index(name, index, size)
 
 
-def _in_range(belief: Belief, *transition: Any) -> Array:
+def _in_range(belief: Belief, *transition: Index) -> Flag:
     pairs = zip(transition, belief.shape, strict=True)
     return functools.reduce(jnp.logical_and, ((i >= 0) & (i < size) for i, size in pairs))
 
 
-def _slot(belief: Belief, state: Any, action: Any, next_state: Any) -> Any:
+def _slot(belief: Belief, state: Index, action: Index, next_state: Index) -> Index:
     """Where in its row a transition is counted, or the row's length if it is not listed."""
     if belief.successors is None:
         return next_state
@@ -261,7 +263,7 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     factors = nan_unless((forgetting, complement(forgetting, rest)), _in_range(belief, *transition))
     forgetting, fading = (x[..., None] if x.ndim else x for x in factors)
 
-    def plainly(lost: Any) -> tuple[Array, Any]:
+    def plainly(lost: Array | None) -> tuple[Array, Array | None]:
         return forgetting * (belief.evidence + seen), lost
 
     def exactly(lost: Array) -> tuple[Array, Array]:
@@ -280,12 +282,12 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
 
 def dirichlet(
     *,
-    prior: Any = 1.0,
-    forgetting: Any = 1.0,
-    counts: Any = None,
-    successors: Any = None,
-    state_names: Sequence[Any] | None = None,
-    action_names: Sequence[Any] | None = None,
+    prior: Table = 1.0,
+    forgetting: Table = 1.0,
+    counts: Table = None,
+    successors: Table = None,
+    state_names: Iterable[object] | None = None,
+    action_names: Iterable[object] | None = None,
 ) -> Dirichlet:
     """Builds a learner that counts transitions, and forgets toward its prior.
 

@@ -7,7 +7,7 @@ a matrix has its equations solved and then refined, from residuals in which no p
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,9 @@ from dfpd_jax.xla.operations import dot, one_hot, take
 from dfpd_jax.xla.reductions import computed_once
 from dfpd_jax.xla.tracing import differentiated_as
 
-Advance = Callable[[Array], Array]
+type Advance = Callable[[Array], Array]
+type _Doubling = tuple[Array, Array, Array]
+type _Refinement = tuple[Array, Array, Array]
 
 # Its square is a number of doublings, after which the rarest move that float64 holds has been made.
 _BLOCK = 33
@@ -51,8 +53,8 @@ def averages(world: World, rule: Array) -> dict[str, Array]:
     occupancy, arrivals, finite, _ = loop.terms(here, loop.arrivals(here))
     # Rounding cannot tell a tiny probability from 0, so an infinite cost counts if it can be met.
     *_, risks = loop.terms(_reached(advance, start > 0).astype(start.dtype), arrivals)
-    shares = (x - lax.stop_gradient(jnp.minimum(x, 0)) for x in (occupancy, arrivals))
-    return world.measures(*shares, finite, risks)
+    occupancy, arrivals = (x - lax.stop_gradient(jnp.minimum(x, 0)) for x in (occupancy, arrivals))
+    return world.measures(occupancy, arrivals, finite, risks)
 
 
 def _reached(advance: Advance, seeds: Array) -> Array:
@@ -66,13 +68,16 @@ def _squared(matrix: Array) -> Array:
 def _limit(matrix: Array) -> tuple[Array, Array]:
     """Doubles the time until no entry moves, and counts the doublings."""
 
-    def moving(state: Any) -> Array:
+    def moving(state: _Doubling) -> Array:
         now, before, count = state
         # The next doubling would square this change, which leaves only rounding.
         return (abs(now - before) > 1e-8 * now).any() & (count < _BLOCK**2)
 
-    start = matrix, 0 * matrix, jnp.int32(0)
-    limit, _, count = lax.while_loop(moving, lambda s: (_squared(s[0]), s[0], s[2] + 1), start)
+    def double(state: _Doubling) -> _Doubling:
+        now, _, count = state
+        return _squared(now), now, count + 1
+
+    limit, _, count = lax.while_loop(moving, double, (matrix, 0 * matrix, jnp.int32(0)))
     return limit, count
 
 
@@ -161,13 +166,15 @@ def _by_solving(world: World, chain: SparseChain, advance: Advance) -> Array:
 def _refined(solve: Advance, residual: Advance, b: Array) -> Array:
     """Adds the solution for the residual until that changes nothing, or else gives NaN."""
 
-    def refine(state: Any) -> Any:
-        change = solve(residual(state[0]))
-        x = state[0] + change
-        return x, abs(change).sum() - _SETTLED * abs(x).sum(), state[2] + 1
+    def refine(state: _Refinement) -> _Refinement:
+        x, _, count = state
+        change = solve(residual(x))
+        x = x + change
+        return x, abs(change).sum() - _SETTLED * abs(x).sum(), count + 1
 
-    def going(state: Any) -> Array:
-        return (state[1] > 0) & (state[2] < _MOST_REFINEMENTS)
+    def going(state: _Refinement) -> Array:
+        _, excess, count = state
+        return (excess > 0) & (count < _MOST_REFINEMENTS)
 
     x, excess, _ = lax.while_loop(going, refine, (0 * b, jnp.ones((), b.dtype), jnp.int32(0)))
     return nan_unless(x, excess <= 0)

@@ -4,12 +4,16 @@ import difflib
 import functools
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeIs
 
 import numpy as np
 
+from dfpd_jax.aliases import Index
 from dfpd_jax.core.checks import check_count
 from dfpd_jax.xla.tracing import is_traced
+
+type Selection = str | Index | Iterable[object]
+"""Some states or actions: a name, a number, or a list of them."""
 
 
 class Labels:
@@ -20,7 +24,7 @@ class Labels:
         names: Their names in order, or their numbers if they have no names.
     """
 
-    def __init__(self, kind: str, given: Any) -> None:
+    def __init__(self, kind: str, given: int | Iterable[object]) -> None:
         """Takes a count, or a list of names."""
         self.kind = kind
         self.names: range | tuple[str, ...]
@@ -40,11 +44,11 @@ class Labels:
         """The names, or None if there is only a count."""
         return None if isinstance(self.names, range) else self.names
 
-    def describe(self, index: Any) -> str:
+    def describe(self, index: int) -> str:
         """Words one of them for a message."""
         return f"{self.kind} {self.names[index]!r}"
 
-    def find(self, argument: str, items: Any) -> list[int]:
+    def find(self, argument: str, items: object) -> list[int]:
         """The numbers of one or many `items`, which the caller gave as `argument`."""
         if is_traced([items]):
             raise ValueError(f"{argument} cannot be traced: give names or Python integers.")
@@ -52,7 +56,7 @@ class Labels:
         many = items if _is_collection(items) else [items]
         return [self._find_one(argument, item) for item in many]
 
-    def mask(self, argument: str, items: Any) -> np.ndarray:
+    def mask(self, argument: str, items: object) -> np.ndarray:
         """`[N]`, true at `items`."""
         chosen = np.zeros(len(self), bool)
         chosen[self.find(argument, items)] = True
@@ -62,7 +66,7 @@ class Labels:
     def _places(self) -> dict[str, int]:
         return {str(name): index for index, name in enumerate(self.names)}
 
-    def _find_one(self, argument: str, item: Any) -> int:
+    def _find_one(self, argument: str, item: object) -> int:
         if isinstance(item, str):
             if item not in self._places:
                 raise ValueError(
@@ -88,7 +92,7 @@ class Labels:
         return index
 
 
-def listed_names(kind: str, names: Any) -> tuple[str, ...] | None:
+def listed_names(kind: str, names: Iterable[object] | None) -> tuple[str, ...] | None:
     """The argument `state_names` or `action_names` as text, unless it is None."""
     if names is not None and not _is_collection(names):
         raise ValueError(f"{kind}_names must list different names in order, but got {names!r}.")
@@ -102,5 +106,5 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"The nearest are {', '.join(repr(folded[name]) for name in nearest)}."
 
 
-def _is_collection(x: Any) -> bool:
+def _is_collection(x: object) -> TypeIs[Iterable[object]]:
     return isinstance(x, Iterable) and not isinstance(x, str) and getattr(x, "ndim", 1) > 0

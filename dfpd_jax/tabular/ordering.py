@@ -1,15 +1,16 @@
 """Matching tables by the names of their states and actions, and never by position alone."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core import display
-from dfpd_jax.core.records import axis_labels
+from dfpd_jax.core.records import AxisLabels, axis_labels
 from dfpd_jax.core.varying import Varying, is_varying, step_shape
 from dfpd_jax.tabular.transitions import is_sparse
 
@@ -30,28 +31,30 @@ class Names(NamedTuple):
 NO_NAMES = Names()
 
 
-def as_names(states: Sequence[Any] | None, actions: Sequence[Any] | None) -> Names:
+def as_names(states: Iterable[object] | None, actions: Iterable[object] | None) -> Names:
     """Labels as text."""
     return Names(*(None if x is None else tuple(map(str, x)) for x in (states, actions)))
 
 
-def names_of(x: Any) -> Names:
+def names_of(x: object) -> Names:
     """The names that a record holds, or that label a table from pandas or xarray."""
     if labels := _labels(x):
         return as_names(*(None if _counts(axis) else axis for axis in (*labels, ())[:2]))
     return as_names(getattr(x, "state_names", None), getattr(x, "action_names", None))
 
 
-def _labels(table: Any) -> tuple[tuple[Any, ...], ...]:
+def _labels(table: Table) -> AxisLabels:
     return table.labels if is_varying(table) else axis_labels(table)
 
 
-def _counts(labels: tuple[Any, ...]) -> bool:
+def _counts(labels: tuple[Hashable, ...]) -> bool:
     """Whether labels are the numbers from 0, in any order. Those are places, and not names."""
     return {*labels} == {*range(len(labels))}
 
 
-def places(what: str, kind: str, own: Any, wanted: Any) -> np.ndarray | None:
+def places(
+    what: str, kind: str, own: tuple[str, ...] | None, wanted: tuple[str, ...] | None
+) -> np.ndarray | None:
     """Where each `wanted` name is among `own`, or None if nothing has to move."""
     if own is None or wanted is None or own == wanted:
         return None
@@ -75,7 +78,7 @@ def _as_numerals(names: tuple[str, ...], others: tuple[str, ...]) -> tuple[str, 
     return numerals if {*others} == {*numerals} and not all(map(str.isdigit, names)) else names
 
 
-def reordered(what: str, table: Any, own: Names, wanted: Names) -> Any:
+def reordered(what: str, table: Table, own: Names, wanted: Names) -> Table:
     """A table `[S]`, `[S, A]` or `[S, A, S]`, which may be varying or sparse, in `wanted` order."""
     states, actions = (places(what, *x) for x in zip(_KINDS, own, wanted, strict=False))
     if table is None or not is_sparse(table):
@@ -86,7 +89,7 @@ def reordered(what: str, table: Any, own: Names, wanted: Names) -> Any:
     return dataclasses.replace(table, successors=jnp.int32(np.argsort(states))[table.successors])
 
 
-def _moved(table: Any, orders: list[np.ndarray | None]) -> Any:
+def _moved(table: Table, orders: list[np.ndarray | None]) -> Table:
     rank = 0 if table is None else len(step_shape(table))
     for axis, order in enumerate(orders[:rank]):
         if order is not None:
@@ -94,7 +97,7 @@ def _moved(table: Any, orders: list[np.ndarray | None]) -> Any:
     return table
 
 
-def by_labels(what: str, table: Any, wanted: Names) -> Any:
+def by_labels(what: str, table: Table, wanted: Names) -> Table:
     """A table from pandas or xarray as an array in the `wanted` order. Anything else as it is."""
     labels = _labels(table)
     if not labels or len(labels) > len(_KINDS):

@@ -2,20 +2,20 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Index, PyTree, Table
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, check_index, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers, cast, detached, record, static
 from dfpd_jax.core.sampling import as_key, derive, draw, uniform
 from dfpd_jax.core.varying import Varying, at_time, common_duration, is_varying, unwrap
-from dfpd_jax.loop.protocols import Decision
+from dfpd_jax.loop.protocols import Agent, Decision
 from dfpd_jax.tabular.backup import Backup
 from dfpd_jax.tabular.ordering import NO_NAMES, Names, by_labels, names_of, require_order
 from dfpd_jax.tabular.softening import mix
@@ -27,7 +27,7 @@ from dfpd_jax.xla.tracing import float_dtype, is_traced
 _MOST_READY_BYTES = 256 << 20
 
 
-def decide(key: Array, weight: Array, soft_rule: Array, free_rule: Array, valid: Any) -> Decision:
+def decide(key: Array, weight: Array, soft_rule: Array, free_rule: Array, valid: Flag) -> Decision:
     """Draws an action and a pointer in one state, from its `weight` and its two rules, `[A]`.
 
     The action is drawn first, and the pointer given it. The pair has the same law as in the other
@@ -43,14 +43,14 @@ def decide(key: Array, weight: Array, soft_rule: Array, free_rule: Array, valid:
     return Decision(action=jnp.where(valid, action, -1), rule=rule, info=info, converged=valid)
 
 
-def check_instant(t: Any, state: Any, states: int, steps: int | None) -> None:
+def check_instant(t: Index, state: Index, states: int, steps: int | None) -> None:
     """Checks the time and the state given to an agent's `act`, as far as they are concrete."""
     check_index("state", state, states)
     if steps is not None:
         check_index("t", t, steps)
 
 
-def in_range(t: Any, state: Any, states: int, steps: int | None) -> Array:
+def in_range(t: Index, state: Index, states: int, steps: int | None) -> Flag:
     """What `check_instant` requires, as a flag."""
     return (state >= 0) & (state < states) & (steps is None or (t >= 0) & (t < steps))
 
@@ -115,7 +115,7 @@ class Plan:
     gain: Array | None
     converged: Array
     horizon: int | None = static()
-    source: Any = dataclasses.field(repr=False)
+    source: PyTree = dataclasses.field(repr=False)
     state_names: tuple[str, ...] | None = static(default=None, repr=False)
     action_names: tuple[str, ...] | None = static(default=None, repr=False)
 
@@ -177,7 +177,7 @@ class Plan:
             raise ValueError("This is a batch of plans. Use it inside jax.vmap, one at a time.")
         return self.source.size
 
-    def rules_at(self, t: Any) -> Rules:
+    def rules_at(self, t: Index) -> Rules:
         """The tables of step `t`."""
         if not isinstance(self.source, Rules):
             return nan_unless(self.source.rules_at(t), self.converged)
@@ -185,7 +185,7 @@ class Plan:
             return self.source
         return at_time(jax.tree.map(lambda x: Varying(values=x), self.source), t)
 
-    def rule_at(self, t: Any) -> Array:
+    def rule_at(self, t: Index) -> Array:
         """`[S, A]`, the rule to apply at step `t`, which needs no memory for the other steps."""
         check_instant(t, 0, self.size[0], self.horizon)
         return _rule_at(self, t)
@@ -214,12 +214,14 @@ class Plan:
     def init(self) -> None:
         """A plan remembers nothing."""
 
-    def act(self, key: Array, memory: None, t: Any, state: Any) -> tuple[Decision, None]:
+    def act(self, key: Array, memory: None, t: Index, state: Index) -> tuple[Decision, None]:
         """Draws the action for step `t`. `decision.info` holds the pointer and its weight."""
         check_instant(t, state, self.size[0], self.horizon)
         return _follow(as_key(key), self, t, state), memory
 
-    def update(self, memory: None, state: Any, action: Any, next_state: Any, done: Any) -> None:
+    def update(
+        self, memory: None, state: Index, action: Index, next_state: Index, done: Flag
+    ) -> None:
         """A plan learns nothing."""
 
 
@@ -229,10 +231,10 @@ def _rule_at(plan: Plan, t: Array) -> Array:
 
 
 @jax.jit(static_argnums=1)
-def _derive(plan: Plan, name: str | None) -> Any:
+def _derive(plan: Plan, name: str | None) -> PyTree:
     """The table called `name`, or all the rules, at every step of a plan or of a batch of plans."""
 
-    def derive(plan: Plan) -> Any:
+    def derive(plan: Plan) -> PyTree:
         return plan.source.all_rules(
             lambda rules: nan_unless(getattr(rules, name) if name else rules, plan.converged)
         )
@@ -250,8 +252,8 @@ def _follow(key: Array, plan: Plan, t: Array, state: Array) -> Decision:
 
 
 def as_agent(
-    agent: Any, *sizes: tuple[int, int], beside: Any = None, names: Names = NO_NAMES
-) -> Any:
+    agent: Agent | Table, *sizes: tuple[int, int], beside: PyTree = None, names: Names = NO_NAMES
+) -> Agent:
     """An agent to run: a bare rule of one of `sizes` becomes a plan, and a plan is made ready.
 
     A bare rule has at least the precision of the arrays `beside` it. A labelled one is put in the

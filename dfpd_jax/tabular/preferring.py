@@ -8,19 +8,19 @@ the actions' desirabilities. The best grade in use has desirability 1, so no pre
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.precision import least_probability, require_held
 from dfpd_jax.core.records import as_numbers
 from dfpd_jax.tabular.ideals import Ideal, ideal
-from dfpd_jax.tabular.naming import Labels
+from dfpd_jax.tabular.naming import Labels, Selection
 from dfpd_jax.tabular.tables import normalise
 from dfpd_jax.xla.operations import log_or_zero
 from dfpd_jax.xla.tracing import float_dtype, is_traced
@@ -30,17 +30,17 @@ _VERBS = {_PREFERRED: "prefer", _AVOIDED: "avoid", _FORBIDDEN: "forbid"}
 
 
 def preferences(
-    states: Any,
-    actions: Any,
+    states: int | Iterable[object],
+    actions: int | Iterable[object],
     *,
-    prefer: Any = (),
-    avoid: Any = (),
-    forbid: Any = (),
-    prefer_actions: Any = (),
-    avoid_actions: Any = (),
-    forbid_actions: Any = (),
-    strength: Any = 1.0,
-    terminal_states: Any = (),
+    prefer: Selection = (),
+    avoid: Selection = (),
+    forbid: Selection = (),
+    prefer_actions: Selection = (),
+    avoid_actions: Selection = (),
+    forbid_actions: Selection = (),
+    strength: Table = 1.0,
+    terminal_states: Selection = (),
 ) -> Ideal:
     """Builds an ideal from the states and actions that are wanted and unwanted.
 
@@ -78,18 +78,18 @@ def preferences(
         >>> print(ideal.arrival_loss, ideal.rule[2])
         [0. 2. 4.] [0. 1.]
     """
-    states, actions = Labels("state", states), Labels("action", actions)
-    what = f"An ideal rule for {len(states):,} states and {len(actions):,} actions"
-    require_memory(32 * len(states) * len(actions), what, "Give fewer of either.")
-    terminal = states.find("terminal_states", terminal_states)
+    rows, columns = Labels("state", states), Labels("action", actions)
+    what = f"An ideal rule for {len(rows):,} states and {len(columns):,} actions"
+    require_memory(32 * len(rows) * len(columns), what, "Give fewer of either.")
+    terminal = rows.find("terminal_states", terminal_states)
     wishes = dict(zip(_VERBS, (prefer, avoid, forbid), strict=True))
-    state_grades = _grade(states, wishes)
+    state_grades = _grade(rows, wishes)
     wishes = dict(zip(_VERBS, (prefer_actions, avoid_actions, forbid_actions), strict=True))
-    action_grades = _grade_actions(states, actions, wishes)
+    action_grades = _grade_actions(rows, columns, wishes)
     for argument, grades in (("forbid", state_grades), ("forbid_actions", action_grades)):
         if (grades == _FORBIDDEN).all():
             raise ValueError(f"{argument} leaves nothing that is allowed.")
-    _warn_of_lures(states, state_grades, terminal)
+    _warn_of_lures(rows, state_grades, terminal)
 
     strength = _checked(strength)
     allowed = action_grades != _FORBIDDEN
@@ -99,8 +99,8 @@ def preferences(
         arrival_loss=jnp.where(state_grades == _FORBIDDEN, np.inf, strength * _ranks(state_grades)),
         rule=normalise(jnp.exp(-jnp.minimum(surprise, most)) * allowed),
         terminal_states=terminal,
-        state_names=states.listed,
-        action_names=actions.listed,
+        state_names=rows.listed,
+        action_names=columns.listed,
     )
     if not is_traced(surprise) and surprise.max() <= most:
         return aims
@@ -123,7 +123,7 @@ def _merge(masks: dict[int, np.ndarray], suffix: str, describe: Callable[..., st
     return grades
 
 
-def _grade(states: Labels, wishes: dict[int, Any]) -> np.ndarray:
+def _grade(states: Labels, wishes: Mapping[int, Selection]) -> np.ndarray:
     """`[S]`."""
     for grade, items in wishes.items():
         if isinstance(items, Mapping):
@@ -132,14 +132,15 @@ def _grade(states: Labels, wishes: dict[int, Any]) -> np.ndarray:
     return _merge(masks, "", states.describe)
 
 
-def _grade_actions(states: Labels, actions: Labels, wishes: dict[int, Any]) -> np.ndarray:
+def _grade_actions(states: Labels, actions: Labels, wishes: Mapping[int, Selection]) -> np.ndarray:
     """`[S, A]`."""
     general, local = {}, {}
     for grade, items in wishes.items():
-        argument, by_state = f"{_VERBS[grade]}_actions", isinstance(items, Mapping)
-        general[grade] = actions.mask(argument, () if by_state else items)
+        argument = f"{_VERBS[grade]}_actions"
+        by_state, overall = (items, ()) if isinstance(items, Mapping) else ({}, items)
+        general[grade] = actions.mask(argument, overall)
         local[grade] = np.zeros((len(states), len(actions)), bool)
-        for where, what in items.items() if by_state else ():
+        for where, what in by_state.items():
             local[grade][states.find(argument, where)] |= actions.mask(argument, what)
     local[_FORBIDDEN] |= general[_FORBIDDEN]
 
@@ -156,7 +157,7 @@ def _ranks(grades: np.ndarray) -> np.ndarray:
     return (grades - grades.min(-1, keepdims=True)) * (grades != _FORBIDDEN)
 
 
-def _checked(strength: Any) -> Array:
+def _checked(strength: Table) -> Array:
     check_constant("strength", strength)
     strength = as_numbers("strength", strength)
     check_shape("strength", strength, (), meaning="a scalar")

@@ -1,18 +1,19 @@
 """What each action costs at one instant, whatever the weight and the future."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Numeric
+from dfpd_jax.core.options import Risk
 from dfpd_jax.core.records import record
 from dfpd_jax.tabular.aims import Aims
-from dfpd_jax.tabular.risk import Gamble, Measure, gamble_on
+from dfpd_jax.tabular.risk import Gamble, gamble_on
 from dfpd_jax.tabular.tables import normalise
-from dfpd_jax.tabular.transitions import entries
+from dfpd_jax.tabular.transitions import Transitions, entries
 from dfpd_jax.xla.reductions import computed_once, row_min, row_sum
 
 SINGLE_UNIT = float(np.finfo(np.float32).eps)
@@ -40,14 +41,14 @@ class Prices:
         gamble: What a risk measure needs to know of the outcomes, or None.
     """
 
-    model: Any
+    model: Transitions
     scale: Array
     common: Array
     cost: Array
     size: Array
     error: Array
     ideal_rule: Array | None
-    surcharge: Any
+    surcharge: Array | float
     exists: Array
     usable: Array
     allowed: Array
@@ -59,24 +60,14 @@ def nearest_zero(low: Array, high: Array) -> Array:
     return jnp.where(low > 0, low, jnp.minimum(high, 0))
 
 
-def cooled(cost: Array, temperature: Any) -> Array:
+def cooled(cost: Array, temperature: Numeric) -> Array:
     """`cost / temperature`, in two factors so that the derivative has room in any units."""
     unit = jax.lax.stop_gradient(temperature)
     return cost * (1 / unit) * (1 / (temperature / unit))
 
 
-def _hidden_size(ideal: Aims, cost: Array) -> Array:
-    """`[S]`, the size of the terms that were averaged over next states, in a cost of this size."""
-    size = jnp.zeros_like(cost) if ideal.model is None else (cost > 0) * (1 + cost)
-    for loss in (ideal.loss, ideal.arrival_loss):
-        if loss is not None and loss.ndim != 2:
-            spread = jnp.max(loss, where=loss < np.inf, initial=-np.inf) - loss.min()
-            size += jnp.clip(jnp.nan_to_num(spread), 0, cost)
-    return size
-
-
 def _gambled(
-    model: Any, ideal: Aims, temperature: Any, gamma: Any, risk: Measure
+    model: Transitions, ideal: Aims, temperature: Numeric, gamma: Array | float, risk: Risk
 ) -> tuple[Gamble, Array]:
     """The gamble, and the stage cost as `risk` measures it."""
     rows, terms = entries(model), list(ideal.cost_terms(model))
@@ -85,7 +76,13 @@ def _gambled(
     return gamble, sum((x for x in terms if x.ndim == 2), cost * temperature)
 
 
-def price(model: Any, ideal: Aims, temperature: Any, gamma: Any, risk: Any = None) -> Prices:
+def price(
+    model: Transitions,
+    ideal: Aims,
+    temperature: Numeric,
+    gamma: Array | float,
+    risk: Risk | None = None,
+) -> Prices:
     """Prices the actions of `model` by the ideal of the same instant."""
     sums = row_sum(entries(model))
     exists = sums > 0
@@ -105,7 +102,7 @@ def price(model: Any, ideal: Aims, temperature: Any, gamma: Any, risk: Any = Non
         # A common reward would round pointer 0's odds to 0, though it may be all that is left.
         common = jnp.maximum(common, 0)
     cheapest = jnp.where(cheapest == np.inf, common, cheapest)
-    size = abs(cheapest - common) + _hidden_size(ideal, abs(cheapest))
+    size = abs(cheapest - common) + ideal.hidden_size(abs(cheapest))
     if gamble is not None:
         gamble = dataclasses.replace(gamble, common=cooled(common, temperature))
         size += temperature * jnp.where(known == cheapest[:, None], gamble.size, 0).max(-1)

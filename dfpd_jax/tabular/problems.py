@@ -1,13 +1,13 @@
 """A true system, the ideal that it is judged by, and the length of a run."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Index, Table
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import (
     Checks,
@@ -20,7 +20,7 @@ from dfpd_jax.core.checks import (
 from dfpd_jax.core.records import as_numbers, cast, record, static
 from dfpd_jax.core.varying import check_durations, durations, is_varying
 from dfpd_jax.loop.failures import decision_fault
-from dfpd_jax.loop.protocols import Decision
+from dfpd_jax.loop.protocols import Agent, Decision
 from dfpd_jax.loop.spans import Axes
 from dfpd_jax.loop.visits import as_tables
 from dfpd_jax.tabular import tables
@@ -30,7 +30,7 @@ from dfpd_jax.tabular.ideals import Ideal, require_ideal
 from dfpd_jax.tabular.ordering import Names, by_labels, names_of, require_order
 from dfpd_jax.tabular.plans import Plan, as_agent
 from dfpd_jax.tabular.sparse import as_model
-from dfpd_jax.tabular.transitions import is_sparse
+from dfpd_jax.tabular.transitions import Transitions, is_sparse
 from dfpd_jax.xla.operations import one_hot
 from dfpd_jax.xla.tracing import float_dtype, unfolded
 
@@ -39,8 +39,8 @@ from dfpd_jax.xla.tracing import float_dtype, unfolded
 class Problem:
     """A tabular closed loop. Build it with `problem`, which describes the fields."""
 
-    true_model: Any
-    design_model: Any
+    true_model: Transitions
+    design_model: Transitions
     ideal: Ideal
     start: Array
     steps: int = static()
@@ -56,13 +56,13 @@ class Problem:
         sizes = (states, "state"), (actions, "action"), (self.steps, "step")
         yield f"{type(self).__name__}: {', '.join(display.count(*size) for size in sizes)}"
 
-        def kind(model: Any) -> str:
+        def kind(model: Transitions) -> str:
             return ("sparse" if is_sparse(model) else "dense") + varies(model)
 
-        def varies(table: Any) -> str:
+        def varies(table: Table) -> str:
             return " (varying)" * bool(durations(table=table))
 
-        def named(numbers: Any) -> str:
+        def named(numbers: Sequence[int] | np.ndarray) -> str:
             labels = self.state_names
             return display.names([labels[i] for i in numbers] if labels else numbers)
 
@@ -94,8 +94,8 @@ class Problem:
     def axes(self) -> Axes:
         """The names and labels of the axes of each measure."""
         states, actions = self.size
-        state = "state", tuple[Any, ...](self.state_names or range(states))
-        action = "action", tuple[Any, ...](self.action_names or range(actions))
+        state = "state", tuple(self.state_names or range(states))
+        action = "action", tuple(self.action_names or range(actions))
         return (
             ("state_share", (state,)),
             ("action_share", (action,)),
@@ -121,7 +121,7 @@ class Problem:
             self.ideal.terminal(self.size[0]),
         )
 
-    def admit(self, agent: Any) -> Any:
+    def admit(self, agent: Agent | Table) -> Agent:
         """Checks that `agent` fits this problem. A bare rule `[S, A]` becomes a plan."""
         agent = as_agent(agent, self.size, beside=self.true_model, names=names_of(self))
         if isinstance(agent, Plan) and agent.horizon not in (None, self.steps):
@@ -146,11 +146,11 @@ class Problem:
         ready.check(checks)
         return build_world(ready.true_model, ready.ideal, ready.start, self.steps, checks.passed)
 
-    def expectation(self, agent: Any) -> dict[str, Array] | None:
+    def expectation(self, agent: Agent) -> dict[str, Array] | None:
         """The exact means of the measures if `agent` is a plan, and otherwise None."""
         return self.expectation_by(None, agent)
 
-    def expectation_by(self, axis: str | None, agent: Any) -> dict[str, Array] | None:
+    def expectation_by(self, axis: str | None, agent: Agent) -> dict[str, Array] | None:
         """The same at each "step", or for one "episode"."""
         if not isinstance(agent, Plan) or type(self) is not Problem:
             return None
@@ -165,28 +165,30 @@ class Problem:
         """Draws a first state."""
         return self.world().reset(key)
 
-    def step(self, key: Array, t: Any, state: Any, action: Any) -> tuple[Array, Any]:
+    def step(self, key: Array, t: Index, state: Index, action: Index) -> tuple[Array, Flag]:
         """Draws the next state, and says whether it is terminal."""
         return self.world().step(key, t, state, action)
 
-    def measure(self, t: Any, state: Any, decision: Decision, next_state: Any) -> dict[str, Array]:
+    def measure(
+        self, t: Index, state: Index, decision: Decision, next_state: Index
+    ) -> dict[str, Array]:
         """One step's contribution to each measure of a score."""
         return as_tables(self.world().measure(t, state, decision, next_state))
 
-    def ending(self, state: Any, done: Any) -> dict[str, Array]:
+    def ending(self, state: Index, done: Flag) -> dict[str, Array]:
         """The measures of the state in which an episode ends."""
         return as_tables(self.world().ending(state, done))
 
 
 def problem(
     *,
-    true_model: Any,
+    true_model: Transitions,
     ideal: Ideal,
     steps: int,
-    start: Any = 0,
-    design_model: Any = None,
-    state_names: Any = None,
-    action_names: Any = None,
+    start: Table = 0,
+    design_model: Transitions = None,
+    state_names: Iterable[object] | None = None,
+    action_names: Iterable[object] | None = None,
 ) -> Problem:
     """Builds a problem for agents to act in.
 
@@ -249,7 +251,7 @@ def problem(
     return dataclasses.replace(result, **stored)
 
 
-def _start(start: Any, states: int, names: tuple[str, ...] | None) -> Any:
+def _start(start: Table, states: int, names: tuple[str, ...] | None) -> Table:
     if isinstance(start, str):
         if start not in (names or ()):
             raise ValueError(f"start is {start!r}, which is not among the state_names, {names}.")

@@ -1,11 +1,10 @@
 """Planning afresh at each step, for the adaptive agent."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dfpd_jax.aliases import Index
 from dfpd_jax.core.checks import Checks, check_shape, nan_unless
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, record
@@ -28,7 +27,7 @@ from dfpd_jax.tabular.stationary.fixed_point import (
 from dfpd_jax.tabular.stationary.residuals import rises, survey
 from dfpd_jax.tabular.tables import model_size
 from dfpd_jax.tabular.ties import Faint, rules
-from dfpd_jax.tabular.transitions import at_slots, entries, weighted, with_entries
+from dfpd_jax.tabular.transitions import Transitions, at_slots, entries, weighted, with_entries
 from dfpd_jax.xla.operations import pick
 from dfpd_jax.xla.tracing import float_dtype, is_traced
 
@@ -54,7 +53,7 @@ class Replanner:
         for name, weight in weights.items() if size else ():
             check_shape(name, weight, (), (size or ())[:1], meaning="a scalar or [state]")
 
-    def init(self, model: Array) -> Array:
+    def init(self, model: Transitions) -> Array:
         """`[S]`, the values to start from. They are NaN if a traced setting is invalid."""
         size = model_size("the learner's model", model)
         checks = Checks(traced=True)
@@ -65,7 +64,13 @@ class Replanner:
         return nan_unless(jnp.zeros(size[0], dtype), checks.passed)
 
     def decide(
-        self, key: Array, start: Array, model: Any, t: Any, state: Any, departure: Any = None
+        self,
+        key: Array,
+        start: Array,
+        model: Transitions,
+        t: Index,
+        state: Index,
+        departure: Array | None = None,
     ) -> tuple[Decision, Array]:
         """Plans on `model` and draws an action. Also returns the values to start from next time.
 
@@ -85,7 +90,13 @@ class Replanner:
 
 @jax.jit
 def _replan(
-    key: Array, planner: Replanner, start: Array, model: Any, departure: Any, t: Array, state: Array
+    key: Array,
+    planner: Replanner,
+    start: Array,
+    model: Transitions,
+    departure: Array | None,
+    t: Array,
+    state: Array,
 ) -> tuple[Decision, Array]:
     planner, model, departure = cast((planner, model, departure), start.dtype)
     ideal, options = at_time((planner.ideal, planner.options), t)
@@ -94,8 +105,8 @@ def _replan(
         ideal.check_model(checks, "the learner's model", model, learnt=True)
     prices = price(model, ideal, options.temperature, options.gamma, options.risk)
 
-    def row(tree: Any) -> Any:
-        def entry(x: Any) -> Any:
+    def row[T](tree: T) -> T:
+        def entry(x: Array | Measure) -> Array | Measure:
             return x if isinstance(x, Measure) or not x.ndim else pick(x, state)
 
         return jax.tree.map(entry, tree, is_leaf=lambda x: isinstance(x, Measure))
@@ -136,7 +147,7 @@ def _replan(
     return decide(key, result.optimal_weight, soft_rule, free_rule, valid), nan_unless(value, valid)
 
 
-def _cost_change(ideal: Aims, model: Any, change: Array) -> Array:
+def _cost_change(ideal: Aims, model: Transitions, change: Array) -> Array:
     """`[S, A]`, what a small `change`, `[A, K]`, to each state's rows does to its stage cost."""
     chances = entries(model)
     direction = jnp.broadcast_to(change, chances.shape)

@@ -18,7 +18,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from dfpd_jax.core.checks import Checks
-from dfpd_jax.core.options import Options
+from dfpd_jax.core.options import Options, Risk
 from dfpd_jax.core.records import record
 from dfpd_jax.core.varying import step_shape
 from dfpd_jax.tabular.softening import Odds
@@ -95,10 +95,10 @@ class Gamble:
             one, however small its result.
     """
 
-    measure: Measure
+    measure: Risk
     chances: Array
     deviations: Array
-    gamma: Array
+    gamma: Array | float
     common: Array
     noise: Array
 
@@ -119,7 +119,9 @@ class Gamble:
         return self.measure(jnp.stack([odds.on, odds.off], -1), jnp.stack(cases, -1))
 
 
-def gamble_on(measure: Measure, rows: Array, costs: Array, gamma: Array) -> tuple[Gamble, Array]:
+def gamble_on(
+    measure: Risk, rows: Array, costs: Array, gamma: Array | float
+) -> tuple[Gamble, Array]:
     """The gamble on a model's `rows` and their `costs`, `[S, A, K]`, and the stage cost."""
     sums = row_sum(rows)[..., None]
     first = np.eye(1, rows.shape[-1], dtype=rows.dtype)[None]

@@ -5,24 +5,25 @@ fare on them. It then moves the weight's logit down the exact gradient of that c
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from dfpd_jax.aliases import Flag, Index, Table
 from dfpd_jax.core.checks import Checks, check_constant, check_count, check_shape, nan_unless
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import as_numbers, cast, record, static
 from dfpd_jax.core.sampling import as_key, derive
 from dfpd_jax.core.varying import at_time
 from dfpd_jax.loop.adaptive import AdaptiveAgent, Memory
-from dfpd_jax.loop.protocols import Decision, require_methods
+from dfpd_jax.loop.protocols import Decision, ProblemSize, require_methods
 from dfpd_jax.tabular.dynamics import build_world
 from dfpd_jax.tabular.ideals import Ideal
 from dfpd_jax.tabular.risk import with_measure
 from dfpd_jax.tabular.solving import design
+from dfpd_jax.tabular.transitions import Transitions
 from dfpd_jax.xla.operations import one_hot
 
 # The weight keeps about 0.001 away from its bounds, from where its logit could not come back.
@@ -43,7 +44,7 @@ class TuningMemory:
 
     adaptive: Memory
     logit: Array
-    moments: Any
+    moments: optax.OptState
 
     @property
     def weight(self) -> Array:
@@ -56,22 +57,22 @@ class SelfTuningAgent:
     """Build it with `self_tuning`, which describes the fields."""
 
     agent: AdaptiveAgent
-    rate: Any
+    rate: Table
     draws: int = static()
     lookahead: int = static()
 
     @property
-    def size(self) -> Any:
+    def size(self) -> ProblemSize | None:
         """The numbers of states and actions, or None if they are not known."""
         return self.agent.size
 
     @property
-    def state_names(self) -> Any:
+    def state_names(self) -> tuple[str, ...] | None:
         """The agent's names for the states, or None."""
         return self.agent.state_names
 
     @property
-    def action_names(self) -> Any:
+    def action_names(self) -> tuple[str, ...] | None:
         """The agent's names for the actions, or None."""
         return self.agent.action_names
 
@@ -86,7 +87,7 @@ class SelfTuningAgent:
         return TuningMemory(adaptive=memory, logit=logit, moments=_SCALING.init(logit))
 
     def act(
-        self, key: Array, memory: TuningMemory, t: Any, state: Any
+        self, key: Array, memory: TuningMemory, t: Index, state: Index
     ) -> tuple[Decision, TuningMemory]:
         """Acts with the present weight, given in `decision.info["weight"]`, and then tunes it."""
         key, learner = as_key(key), self.agent.learner
@@ -109,7 +110,7 @@ class SelfTuningAgent:
         return decision, TuningMemory(adaptive=adaptive, logit=logit, moments=moments)
 
     def update(
-        self, memory: TuningMemory, state: Any, action: Any, next_state: Any, done: Any
+        self, memory: TuningMemory, state: Index, action: Index, next_state: Index, done: Flag
     ) -> TuningMemory:
         """Learns from one transition."""
         adaptive = self.agent.update(memory.adaptive, state, action, next_state, done)
@@ -126,8 +127,8 @@ def _require_a_weight(options: Options) -> None:
 @jax.jit(static_argnums=6)
 def _slope(
     logit: Array,
-    model: Array,
-    draws: Array,
+    model: Transitions,
+    draws: Transitions,
     ideal: Ideal,
     options: Options,
     state: Array,
@@ -141,7 +142,7 @@ def _slope(
         plan = design(model, ideal, dataclasses.replace(options, weight=jax.nn.sigmoid(logit)))
         rule = plan.rule_at(0)
 
-        def score(truth: Any) -> Array:
+        def score(truth: Transitions) -> Array:
             world = build_world(truth, ideal, start, steps, True)
             return world.expectation(lambda _: rule, varies=False)["cost"]
 
@@ -151,14 +152,14 @@ def _slope(
 
 
 def self_tuning(
-    agent: AdaptiveAgent, *, rate: Any = 0.05, draws: int = 2, lookahead: int = 10
+    agent: AdaptiveAgent, *, rate: Table = 0.05, draws: int = 2, lookahead: int = 10
 ) -> SelfTuningAgent:
     """Makes an adaptive agent tune its own weight while it acts, starting from the one it has.
 
     Args:
         agent: A tabular adaptive agent, whose learner can `sample` and whose weight is a scalar or
             `[S]`. Its `settings` may give anything but the weight.
-        rate: About how far the weight's logit may move in one step.
+        rate: A scalar, about how far the weight's logit may move in one step.
         draws: The number of models drawn from the posterior at each step.
         lookahead: The number of steps, from the present state, over which a plan is scored.
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks, nan_unless
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.core.options import Options, Risk, option_fields
@@ -25,6 +26,7 @@ from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.stationary.design import stationary_design
 from dfpd_jax.tabular.stationary.fixed_point import is_hopeless
 from dfpd_jax.tabular.tables import model_size
+from dfpd_jax.tabular.transitions import Transitions
 from dfpd_jax.xla.batching import MAX_WIDTH, batched_well
 from dfpd_jax.xla.operations import SMALL
 from dfpd_jax.xla.tracing import differentiated_as, float_dtype, is_traced, unfolded
@@ -33,18 +35,18 @@ _SMALL_RULE_BYTES = 1 << 20
 
 
 def solve(
-    model: Any,
+    model: Transitions,
     ideal: Ideal,
     *,
-    weight: Any = 1.0,
-    model_weight: Any = None,
-    rule_weight: Any = None,
+    weight: Table = 1.0,
+    model_weight: Table = None,
+    rule_weight: Table = None,
     horizon: int | None = None,
     pointer: str = "optimal",
-    temperature: Any = 1.0,
-    gamma: Any = 1.0,
+    temperature: Table = 1.0,
+    gamma: Table = 1.0,
     ties: str = "soft",
-    tolerance: Any = 0.0,
+    tolerance: Table = 0.0,
     risk: Risk | None = None,
 ) -> Plan:
     """Finds the decision rule whose closed loop is nearest to the ideal.
@@ -55,13 +57,13 @@ def solve(
         ideal: The aims, from `ideal`.
         weight: The ideal probability that a step counts, a scalar or `[S]`. It may be `varying`.
             1 is standard FPD.
-        model_weight: A weight for the stage cost alone, in place of `weight`.
-        rule_weight: A weight for the ideal rule alone, in place of `weight`.
+        model_weight: A weight for the stage cost alone, a scalar or `[S]`, in place of `weight`.
+        rule_weight: Likewise for the ideal rule alone.
         horizon: The number of steps, or None for the stationary rule.
         pointer: "optimal" also designs the probability that a step counts. "fixed" holds it at
             `weight`.
-        temperature: The stage cost is divided by it, and values are multiplied back.
-        gamma: Classical geometric discounting.
+        temperature: A scalar. The stage cost is divided by it, and values are multiplied back.
+        gamma: A scalar, for classical geometric discounting.
         ties: How to choose among equally good actions. "soft" shares them out in proportion to
             the rule under pointer 1, and "first" and "last" go by their numbers.
         tolerance: A stationary solver stops once a backup would change each value by less than
@@ -70,7 +72,8 @@ def solve(
             their mean wherever chance decides. The manual's page on extending has an example.
 
     Returns:
-        The plan. Under tracing, invalid values or a failure make it NaN and not `converged`.
+        The plan, whose `rule` is `[T, S, A]` and `value` `[T, S]`, with no `T` if it is stationary.
+        Under tracing, invalid values or a failure make it NaN and not `converged`.
 
     Raises:
         ValueError: If a shape or a concrete value is wrong, or there is no solution. The message
@@ -108,7 +111,7 @@ def solve(
     return dataclasses.replace(plan, source=recipe)
 
 
-def _rescued(model: Any, ideal: Ideal, options: Options, dtype: Any) -> Plan:
+def _rescued(model: Transitions, ideal: Ideal, options: Options, dtype: DTypeLike) -> Plan:
     """A chain that mixes too slowly for float32 is solved in float64. Any other failure raises."""
     if dtype == np.float64 or options.horizon is not None:
         raise ValueError(explain(model, ideal, with_measure(options, model, dtype), dtype))
@@ -117,17 +120,16 @@ def _rescued(model: Any, ideal: Ideal, options: Options, dtype: Any) -> Plan:
         plan = _solve(*inputs)
         if not plan.converged:
             raise ValueError(explain(*inputs, plan.value.dtype))
-        numbers = plan.value, plan.gain, plan.source
-        require_held("The plan's value", numbers[:2], dtype)
-        value, gain, source = cast(numbers, dtype)
+        require_held("The plan's value", (plan.value, plan.gain), dtype)
+        value, gain, source = cast((plan.value, plan.gain, plan.source), dtype)
     return dataclasses.replace(plan, value=value, gain=gain, source=source)
 
 
-def _dtype(model: Any, ideal: Ideal, options: Options) -> np.dtype:
+def _dtype(model: Transitions, ideal: Ideal, options: Options) -> np.dtype:
     return float_dtype((model, ideal, options.numbers))
 
 
-def _check(checks: Checks, model: Any, ideal: Ideal, options: Options) -> None:
+def _check(checks: Checks, model: Transitions, ideal: Ideal, options: Options) -> None:
     check_durations(options.horizon, "horizon", model=model, ideal=ideal, **options.weights)
     ideal.planner(options).check(checks, model_size("model", model))
     ideal.check_model(checks, "model", model)
@@ -135,7 +137,7 @@ def _check(checks: Checks, model: Any, ideal: Ideal, options: Options) -> None:
 
 
 @jax.jit
-def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
+def _solve(model: Transitions, ideal: Ideal, options: Options) -> Plan:
     """A plan whose source is its rules or, if that is smaller, what a `Recipe` needs added."""
     _check(Checks(), model, ideal, options)
     dtype = _dtype(model, ideal, options)
@@ -155,20 +157,18 @@ def _solve(model: Any, ideal: Ideal, options: Options) -> Plan:
     return differentiated_as(batched_well(solver, width), solver)(*inputs)
 
 
-def design(model: Any, ideal: Ideal, options: Options, *, with_rules: bool = True) -> Plan:
+def design(model: Transitions, ideal: Ideal, options: Options, *, with_rules: bool = True) -> Plan:
     """What `solve` computes, for inputs that are arrays of one dtype."""
     checks = Checks(traced=True)
     _check(checks, model, ideal, options)
     # This spoils every result and its gradients, and stops a solver at once.
-    options = dataclasses.replace(
-        options, temperature=nan_unless(options.temperature, checks.passed)
-    )
+    temperature = nan_unless(options.temperature, checks.passed)
+    options = dataclasses.replace(options, temperature=temperature)
     if options.horizon is None:
         value, gain, source, converged = stationary_design(model, ideal, options)
     else:
         times = jnp.arange(options.horizon)
-        _, dead, kept = recurse(model, ideal, options, times, with_rules=with_rules)
-        value, source, failed = kept
+        _, dead, (value, source, failed) = recurse(model, ideal, options, times, with_rules)
         hopeless = is_hopeless(dead, dead | ideal.terminal(len(dead)))
         gain, converged = None, ~failed.any() & ~hopeless
     converged &= checks.passed

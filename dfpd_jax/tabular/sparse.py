@@ -1,24 +1,24 @@
 """Building sparse models, from lists of successors or from SciPy's matrices."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers, cast
 from dfpd_jax.core.varying import tabulate, unwrap
 from dfpd_jax.tabular import tables
-from dfpd_jax.tabular.transitions import SparseModel, merged
+from dfpd_jax.tabular.transitions import SparseModel, Transitions, merged
 from dfpd_jax.xla.tracing import float_dtype, is_traced
 
 SLOT_AXES = "[state, action, successor]"
 
 
-def sparse_model(successors: Any, probabilities: Any = None) -> SparseModel:
+def sparse_model(successors: Table, probabilities: Table = None) -> SparseModel:
     """Builds a model that lists only the possible next states. It serves wherever a dense one does.
 
     Args:
@@ -64,7 +64,7 @@ def sparse_model(successors: Any, probabilities: Any = None) -> SparseModel:
     return SparseModel(successors=successors, probabilities=numbers, excess=excess)
 
 
-def as_successors(successors: Any) -> jax.Array:
+def as_successors(successors: Table) -> jax.Array:
     """Checks a table of next states, `[S, A, K]`."""
     check_constant("successors", successors)
     array = as_numbers("successors", successors)
@@ -84,16 +84,16 @@ def possible_slots(model: SparseModel) -> tuple[jax.Array, jax.Array]:
     return jnp.where(possible, successors, first), possible
 
 
-def as_model(name: str, model: Any) -> Any:
+def as_model(name: str, model: Table) -> Transitions:
     """A caller's model as an array or a sparse model."""
     return sparse_model(model) if _is_scipy(model) else as_numbers(name, model)
 
 
-def _is_scipy(x: Any) -> bool:
+def _is_scipy(x: object) -> bool:
     return hasattr(x[0] if isinstance(x, list | tuple) and x else x, "tocsr")
 
 
-def _slots(matrices: Any) -> tuple[np.ndarray, np.ndarray]:
+def _slots(matrices: Table) -> tuple[np.ndarray, np.ndarray]:
     """The successors and probabilities of SciPy's data, padded to the longest row."""
     import scipy.sparse
 

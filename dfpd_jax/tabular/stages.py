@@ -5,13 +5,14 @@ as it is, and takes a known `level` off every value. A stage is in that form. At
 the level is nearly all of a step's value, and what tells the states apart would drown in it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Flag
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import record, static
 from dfpd_jax.tabular.aims import Aims
@@ -21,7 +22,7 @@ from dfpd_jax.tabular.risk import Gamble
 from dfpd_jax.tabular.rounding import step_size_of
 from dfpd_jax.tabular.separate_weights import Apart, separate
 from dfpd_jax.tabular.softening import Odds, levelled, log_total, odds_of
-from dfpd_jax.tabular.transitions import at_slots, expect
+from dfpd_jax.tabular.transitions import Transitions, at_slots, expect
 from dfpd_jax.xla.reductions import computed_once
 
 
@@ -69,7 +70,7 @@ class Stage:
         pointer: "optimal" or "fixed".
     """
 
-    model: Any
+    model: Transitions
     scale: Array
     cost: Array
     barrier: Array
@@ -107,7 +108,9 @@ class Stage:
         return Future.mean(expect(self.model, value, self.scale))
 
 
-def build_stage(prices: Prices, ideal: Aims, options: Options, dead_next: Any = None) -> Stage:
+def build_stage(
+    prices: Prices, ideal: Aims, options: Options, dead_next: Flag | None = None
+) -> Stage:
     """Rules out what is forbidden now or leads to a dead state, and takes out the level.
 
     Args:

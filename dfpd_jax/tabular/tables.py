@@ -1,17 +1,19 @@
 """Tables of probabilities: their shapes, their checks and their normalisation."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
+from dfpd_jax.aliases import Flag, Index, Table
 from dfpd_jax.core.checks import Checks, check_shape
 from dfpd_jax.core.precision import floored, shortfall
 from dfpd_jax.core.records import map_values
 from dfpd_jax.core.varying import is_varying, step_shape, unwrap
-from dfpd_jax.tabular.transitions import entries, is_sparse
+from dfpd_jax.tabular.transitions import Transitions, entries, is_sparse
 from dfpd_jax.xla.reductions import row_sum
 from dfpd_jax.xla.tracing import is_traced
 
@@ -25,8 +27,10 @@ _PLACES = np.append(10.0 ** -np.arange(1, 7), 2.0 ** -np.arange(7, 17))
 
 MODEL_AXES = "[state, action, next_state]"
 
+type _Array = Array | np.ndarray
 
-def model_size(name: str, model: Any) -> tuple[int, int]:
+
+def model_size(name: str, model: Transitions) -> tuple[int, int]:
     """The numbers of states and actions of an `[S, A, S]` table."""
     shape = step_shape(model)
     if len(shape) == 3 and shape[0] == shape[2] and 0 not in shape:
@@ -44,20 +48,20 @@ def model_size(name: str, model: Any) -> tuple[int, int]:
     raise ValueError(f"{name} has shape {shape} at each step, but must be {MODEL_AXES}.{hint}")
 
 
-def check_model_shape(name: str, model: Any, size: tuple[int, int]) -> None:
+def check_model_shape(name: str, model: Transitions, size: tuple[int, int]) -> None:
     """Requires an `[S, A, S]` table for `size` = (S, A)."""
     model_size(name, model)
     check_shape(name, model, (*size, size[0]), meaning=MODEL_AXES)
 
 
-def check_successors(checks: Checks, name: str, successors: Any) -> None:
+def check_successors(checks: Checks, name: str, successors: _Array) -> None:
     """Requires the entries of `[S, A, K]` to be states."""
     states = len(successors)
     must = f"lie between 0 and {states - 1}, since the first axis is the state, numbered from 0"
     checks.entries(name, successors, lambda a: (a >= 0) & (a < states), must)
 
 
-def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = False) -> None:
+def check_rows(checks: Checks, name: str, table: Table, *, may_be_empty: Flag = False) -> None:
     """Requires each row to be a distribution, or all zeros where `may_be_empty`."""
     if table is None:
         return
@@ -67,7 +71,7 @@ def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = Fal
     checks.entries(name, table, lambda a: a >= 0, "be a probability")
     array = unwrap(table)
 
-    def test(rows: Any, excused: Any) -> Any:
+    def test(rows: _Array, excused: _Array) -> Flag:
         sums = sum_rows(rows)
         # Either of the two may have a time axis.
         sums, excused = (
@@ -95,7 +99,7 @@ def check_rows(checks: Checks, name: str, table: Any, *, may_be_empty: Any = Fal
     checks.require(test, complain, array, may_be_empty)
 
 
-def check_undiscounted(checks: Checks, name: str, model: Any, unused: Any = False) -> None:
+def check_undiscounted(checks: Checks, name: str, model: Transitions, unused: Flag = False) -> None:
     """Refuses a model whose rows fall short of 1 alike, by more than rounding can explain.
 
     That is a discount folded into the model, which scaling the rows would silently undo. A few rows
@@ -104,7 +108,7 @@ def check_undiscounted(checks: Checks, name: str, model: Any, unused: Any = Fals
     rows = unwrap(entries(model))
     unused = np.broadcast_to(unused, rows.shape[:-1])
 
-    def test(rows: Any) -> Any:
+    def test(rows: Table) -> Flag:
         xp = jnp if is_traced(rows) else np
         sums = sum_rows(rows)
         used = (sums != 0) & ~unused
@@ -112,12 +116,12 @@ def check_undiscounted(checks: Checks, name: str, model: Any, unused: Any = Fals
         short, widest = 1 - xp.where(off, sums, 0).max(), 1 - xp.where(off, sums, 1).min()
         alike = (2 * off.sum() > used.sum()) & (short > 0) & (widest < 1.125 * short)
 
-        def refine(i: Any, last_places: Any) -> Any:
+        def refine(i: Index, last_places: _Array) -> _Array:
             place = xp.asarray(_PLACES, last_places.dtype)[i]
             ends_there = abs(rows - place * xp.round(rows / place)) < 2e-7 * rows
             return xp.where(ends_there, xp.maximum(last_places, place), last_places)
 
-        def explained() -> Any:
+        def explained() -> Flag:
             places = xp.zeros(rows.shape, xp.result_type(rows.dtype, np.float32))
             if xp is np:
                 places = functools.reduce(lambda x, i: refine(i, x), range(len(_PLACES)), places)
@@ -140,7 +144,7 @@ def check_undiscounted(checks: Checks, name: str, model: Any, unused: Any = Fals
     checks.require(test, complain, jax.lax.stop_gradient(rows) if is_traced(rows) else rows)
 
 
-def sum_rows(rows: Any) -> Any:
+def sum_rows(rows: Table) -> Table:
     """The sums along the last axis, by NumPy for NumPy's arrays."""
     return row_sum(rows) if is_traced(rows) and rows.dtype.kind == "f" else rows.sum(-1)
 
@@ -152,17 +156,17 @@ def marked_states(indices: tuple[int, ...], states: int) -> np.ndarray:
     return marks
 
 
-def normalise(table: Any) -> Any:
+def normalise(table: Table) -> Table:
     """Scales each row to sum to 1, and leaves empty rows empty. `table` may be varying or None."""
 
-    def scale(rows: Any) -> Any:
+    def scale(rows: Table) -> Table:
         sums = sum_rows(rows)[..., None]
         return rows * (1 / (sums + (sums == 0)))
 
     return map_values(scale, table)
 
 
-def stored(table: Any, dtype: Any = float) -> Any:
+def stored(table: Table, dtype: DTypeLike = float) -> Table:
     """A checked table as records keep it. A traced one is checked and normalised when used."""
     if is_traced(table) or is_sparse(table):
         return table
@@ -170,7 +174,7 @@ def stored(table: Any, dtype: Any = float) -> Any:
     return jax.tree.map(lambda x: jnp.array(floored(x, dtype)), rows)
 
 
-def excess(table: Any, dtype: Any) -> Any:
+def excess(table: Table, dtype: DTypeLike) -> Table:
     """How far `stored` raises the logarithms of a table, or None if it raises none."""
     lost = None if is_traced(table) else shortfall(normalise(np.asarray(unwrap(table))), dtype)
     return None if lost is None else jax.tree.map(lambda _: lost, table)

@@ -6,7 +6,7 @@ costs that the values came from count as good to five digits, in float64 too.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -124,6 +124,6 @@ def rules(
     return soft_rule, free_rule_of(result, functools.partial(choose, stake=1 - weight))
 
 
-def _overlapping(costs: Array, slack: Any) -> Array:
+def _overlapping(costs: Array, slack: Array | float) -> Array:
     """Which costs could be the lowest, if each may be off by its `slack`."""
     return costs - slack <= row_min(costs + slack)[..., None]

@@ -5,13 +5,14 @@ is the state that `successors` names. All other code works on the entries of the
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeIs
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dfpd_jax.aliases import Table
 from dfpd_jax.core.records import indices, record
 from dfpd_jax.xla.operations import SMALL, dot, take
 from dfpd_jax.xla.reductions import computed_once, fold, row_sum
@@ -29,8 +30,8 @@ class SparseModel:
     """
 
     successors: Array = indices()
-    probabilities: Any
-    excess: Any = None
+    probabilities: Table
+    excess: Table = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,22 +43,22 @@ type Transitions = Any
 """A table of transitions: an array `[S, A, S]` or a `SparseModel`, either of which may vary."""
 
 
-def is_sparse(table: Any) -> bool:
+def is_sparse(table: object) -> TypeIs[SparseModel]:
     """Whether `table` lists its successors."""
     return isinstance(table, SparseModel)
 
 
-def entries(table: Any) -> Any:
+def entries(table: Transitions) -> Table:
     """`[..., K]`, the number in each slot."""
     return table.probabilities if is_sparse(table) else table
 
 
-def with_entries(table: Any, numbers: Any) -> Any:
+def with_entries(table: Transitions, numbers: Table) -> Transitions:
     """A table with the slots of `table`, and other numbers in them."""
     return dataclasses.replace(table, probabilities=numbers) if is_sparse(table) else numbers
 
 
-def expect(table: Any, vector: Array, scale: Array | None = None) -> Array:
+def expect(table: Transitions, vector: Array, scale: Array | None = None) -> Array:
     """`[...]`, the product of each row with `vector`, `[S]`, times its `scale` if one is given."""
     if not is_sparse(table):
         return dot(table, vector) if scale is None else computed_once(scale * dot(table, vector))
@@ -65,21 +66,21 @@ def expect(table: Any, vector: Array, scale: Array | None = None) -> Array:
     return row_sum(terms if scale is None else terms * scale[..., None])
 
 
-def at_slots(table: Any, vector: Array) -> Array:
+def at_slots(table: Transitions, vector: Array) -> Array:
     """What `vector`, `[S]`, holds for each slot, in a shape that broadcasts against the entries."""
     if is_sparse(table):
         return take(vector, table.successors)
     return vector[(None,) * (table.ndim - 1)]
 
 
-def weighted(table: Any, numbers: Array) -> Array:
+def weighted(table: Transitions, numbers: Array) -> Array:
     """`[..., A]`, the product of each row with `numbers`, which are shaped as by `at_slots`."""
     if is_sparse(table) or table.shape[-1] <= SMALL:
         return row_sum(entries(table) * numbers)
     return jnp.einsum("...ak,...k->...a", table, numbers[..., 0, :], precision="highest")
 
 
-def dense(table: Any) -> Array:
+def dense(table: Transitions) -> Array:
     """`[S, A, S]`, the table with a slot for every state."""
     if not is_sparse(table):
         return table
@@ -88,7 +89,7 @@ def dense(table: Any) -> Array:
     return zeros.at[*rows, table.successors].add(table.probabilities)
 
 
-def aligned(table: Any, model: Any) -> Array:
+def aligned(table: Transitions, model: Transitions) -> Array:
     """`[S, A, K]`, what `table` holds for each slot of `model`. `[S]` stands for every row."""
     if not is_sparse(table) and table.ndim == 1:
         if is_sparse(model):

@@ -1,7 +1,5 @@
 """A stationary design: from the fixed point to the numbers of a plan."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -14,10 +12,11 @@ from dfpd_jax.tabular.prices import price
 from dfpd_jax.tabular.stages import build_stage
 from dfpd_jax.tabular.stationary.fixed_point import earning_rules, fixed_point
 from dfpd_jax.tabular.stationary.residuals import survey
+from dfpd_jax.tabular.transitions import Transitions
 
 
 def stationary_design(
-    model: Any, ideal: Aims, options: Options
+    model: Transitions, ideal: Aims, options: Options
 ) -> tuple[Array, Array, Rules, Array]:
     """The value, the gain, the rules, and whether they were found."""
     temperature, leak = options.temperature, options.complement("gamma")

@@ -5,14 +5,14 @@ T's Jacobian is the closed loop's transition matrix P, so a Newton step is one o
 """
 
 import functools
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.aliases import Numeric
+from dfpd_jax.aliases import Numeric, PyTree
 from dfpd_jax.tabular.chains import flood, is_matrix_free
 from dfpd_jax.tabular.softening import mix
 from dfpd_jax.tabular.stages import Stage
@@ -26,7 +26,7 @@ _LONGEST_BUILD_UP = 64
 _WIDER = 32
 
 
-def _method(stage: Stage) -> Any:
+def _method(stage: Stage) -> ModuleType:
     return iteration if is_matrix_free(stage.model) else newton
 
 
@@ -44,7 +44,9 @@ def fixed_point(stage: Stage, start: Array, tolerance: Numeric) -> tuple[Values,
 
 
 @functools.partial(fixed_point.defjvp, symbolic_zeros=True)
-def _fixed_point_jvp(primals: Any, tangents: Any) -> Any:
+def _fixed_point_jvp(
+    primals: tuple[Stage, Array, Numeric], tangents: PyTree
+) -> tuple[tuple[Values, Array], PyTree]:
     stage = primals[0]
     values, converged = fixed_point(*primals)
     look = functools.partial(survey, values=values, at_rest=True)

@@ -4,7 +4,7 @@ It is Newton's method with each step solved only as well as its linearisation de
 grows while the rule stays the same and the residual falls slowly, and shrinks when the rule moves.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,12 +40,12 @@ _ROUGH_MARGIN = 1024
 _MOST_LONG_DRIFTS = 64
 
 
-def _common(stage: Stage, change: Array, relative: Any) -> Array:
+def _common(stage: Stage, change: Array, relative: Array | bool) -> Array:
     """If `relative`, the mean of a change stands for its common part, which sweeps find slowly."""
     return relative * jnp.where(stage.pinned, 0, change).sum() / (~stage.pinned).sum()
 
 
-def _follower(stage: Stage, chain: Chain, relative: Any) -> Follow:
+def _follower(stage: Stage, chain: Chain, relative: Array | bool) -> Follow:
     """What multiplies a vector by the identity less Newton's matrix, for the Jacobian `chain`."""
 
     def follow(x: Array) -> Array:

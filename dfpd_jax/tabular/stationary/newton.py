@@ -1,6 +1,6 @@
 """Newton's method for a stationary design, with each step solved as a matrix."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +42,17 @@ class _Search(NamedTuple):
     settled: Array
 
 
+class _Sweep(NamedTuple):
+    """Where plain backups stand. `size` is that of the last one's change."""
+
+    values: Values
+    size: Array
+    quick: Array
+    settled: Array
+
+
 def _solve(
-    stage: Stage, seen: Survey, residual: Array, relative: Array, shift: Any = 0
+    stage: Stage, seen: Survey, residual: Array, relative: Array, shift: Array | float = 0
 ) -> tuple[Array, Array, Array]:
     """Solves (I - P) change + common = residual, where `common` is 0 unless `relative`.
 
@@ -99,18 +108,18 @@ def _linearisation_error(stage: Stage, seen: Survey, change: Array) -> Array:
 def _sweep(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Array]:
     """Repeats the backup for as long as that converges fast. Says whether it arrived."""
 
-    def step(state: Any) -> Any:
-        values, before, _, _ = state
-        now = survey(stage, values, strict=True)
+    def step(last: _Sweep) -> _Sweep:
+        now = survey(stage, last.values, strict=True)
         common = now.common(stage)
         rest = jnp.where(stage.pinned, 0, now.residual - common)
-        size, settled = abs(rest).sum() + abs(common), now.excuses(stage, now.residual, tolerance)
-        values = values.moved(stage, rest, common, settled)
-        return values, size, size < _GOOD_CONTRACTION * before, settled
+        size = abs(rest).sum() + jnp.abs(common)
+        settled = now.excuses(stage, now.residual, tolerance)
+        values = last.values.moved(stage, rest, common, settled)
+        return _Sweep(values, size, size < _GOOD_CONTRACTION * last.size, settled)
 
-    first = start, jnp.array(np.inf, start.high.dtype), jnp.array(True), jnp.array(False)
-    values, _, _, settled = jax.lax.while_loop(lambda s: s[2] & ~s[3], step, first)
-    return values, settled
+    first = _Sweep(start, jnp.array(np.inf, start.high.dtype), jnp.array(True), jnp.array(False))
+    last = jax.lax.while_loop(lambda now: now.quick & ~now.settled, step, first)
+    return last.values, last.settled
 
 
 def find(stage: Stage, values: Values, tolerance: Numeric) -> tuple[Values, Array]:

@@ -8,12 +8,13 @@ residual is then as accurate as one step's terms, however large or small the val
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from dfpd_jax.aliases import Flag, Numeric
 from dfpd_jax.tabular.backup import Backup, backup, free_rule_of, greedy
@@ -41,7 +42,9 @@ class Values(NamedTuple):
     low: Array
     gain: Array
 
-    def moved(self, stage: Stage, change: Array, common: Any, last: Any = False) -> Values:
+    def moved(
+        self, stage: Stage, change: Array, common: Array | float, last: Array | bool = False
+    ) -> Values:
         """The values after a `change`, and after taking `common` off every residual."""
         high, low = _added(self.high, self.low, computed_once(jnp.where(stage.pinned, 0, change)))
         gain = self.gain
@@ -54,7 +57,7 @@ class Values(NamedTuple):
         return Values(high * kept, low * kept, gain)
 
     @staticmethod
-    def shares(stage: Stage, common: Array) -> tuple[Array, Array]:
+    def shares(stage: Stage, common: Array | float) -> tuple[Array, Array]:
         """A shift of the values `[S]` and a gain, which take `common` off every residual.
 
         Either would do, but a shift must leave the values enough digits for their differences.
@@ -94,12 +97,12 @@ class Survey(NamedTuple):
         """T's Jacobian: gamma times the closed loop's moves, with none out of a pinned state."""
         return chain_of(self.model, jnp.where(stage.pinned[:, None], 0, self.rule * stage.scale))
 
-    def beyond_noise(self, common: Any = 0) -> Array:
+    def beyond_noise(self, common: Array | float = 0) -> Array:
         """The residual less `common`. A slow chain would magnify mere rounding, so that is 0."""
         rest = self.residual - common
         return jnp.where(abs(rest) <= self.noise / 2, 0, rest)
 
-    def common(self, stage: Stage) -> Any:
+    def common(self, stage: Stage) -> Array | float:
         """What every state's residual has in it, to be removed at one stroke."""
         if stage.episodic:
             return 0
@@ -195,7 +198,7 @@ def survey(
     own: Values | None = None,
     *,
     at_rest: bool = False,
-    rough: Any = None,
+    rough: Array | None = None,
     strict: bool = False,
 ) -> Survey:
     """Backs `values` up once. For one state's row of a stage, `own` is that state's value.
@@ -259,7 +262,7 @@ def is_relative(stage: Stage) -> Array:
     return (stage.leak < _LEAST_PLAIN_LEAK) & (not stage.episodic)
 
 
-def shifts(dtype: Any) -> tuple[float, float]:
+def shifts(dtype: DTypeLike) -> tuple[float, float]:
     """The first and the least discount with which to take a step for a rule that splits the chain.
 
     Such a step makes the parts' values drift apart by their difference in gain over the discount,

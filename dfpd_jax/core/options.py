@@ -56,9 +56,11 @@ class Options:
         name = "weight" if getattr(self, name) is None else name
         return complement(getattr(self, name), (self.remainders or {}).get(name))
 
-    def check_options(self, checks: Checks) -> None:
-        """Checks what does not depend on the model's family."""
-        check_choice("pointer", self.pointer, ("optimal", "fixed"))
+    def check_options(
+        self, checks: Checks, pointers: tuple[str, ...] = ("optimal", "fixed")
+    ) -> None:
+        """Checks the options, for a family of models that has these `pointers`."""
+        check_choice("pointer", self.pointer, pointers)
         check_choice("ties", self.ties, ("soft", "first", "last"))
         if self.risk is not None and not callable(self.risk):
             raise ValueError(f"risk must be a function of chances and costs, but is {self.risk!r}.")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.aliases import Index, PyTree, Shape, Table
+from dfpd_jax.aliases import Flag, Index, PyTree, Shape, Table
 from dfpd_jax.core.records import AxisLabels, as_numbers, axis_labels, detached, record, static
 
 
@@ -84,6 +84,20 @@ def check_durations(length: int | None, what: str, **trees: PyTree) -> None:
         if steps != length:
             actual = f"the {what} is {length}" if length else f"no {what} was given"
             raise ValueError(f"{name} varies over {steps} steps, but {actual}. They must be equal.")
+
+
+def check_horizon(horizon: int | None, steps: int) -> None:
+    """Requires a rule to be stationary, or to last as many `steps` as the problem."""
+    if horizon not in (None, steps):
+        raise ValueError(
+            f"The rule's horizon is {horizon}, but the problem has {steps} steps. "
+            "They must be equal."
+        )
+
+
+def in_time(t: Index, steps: int | None) -> Flag:
+    """Whether `t` is one of the `steps`, if they are limited."""
+    return steps is None or (t >= 0) & (t < steps)
 
 
 def common_duration(**trees: PyTree) -> int | None:

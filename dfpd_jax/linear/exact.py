@@ -1,7 +1,6 @@
 """Scoring a linear plan without sampling."""
 
 import jax
-import jax.numpy as jnp
 
 from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks
@@ -11,8 +10,8 @@ from dfpd_jax.linear.long_run import long_run_measures
 from dfpd_jax.linear.lyapunov import working_size
 from dfpd_jax.linear.plans import Plan, require_sound
 from dfpd_jax.linear.problems import Problem, exact_plan
-from dfpd_jax.loop.exact import exact_score
-from dfpd_jax.loop.scores import Score, build_score
+from dfpd_jax.loop.exact import exact_score, without_error
+from dfpd_jax.loop.scores import Score
 from dfpd_jax.xla.batching import batched_well
 from dfpd_jax.xla.tracing import differentiated_as, is_traced
 
@@ -44,8 +43,7 @@ def _score(problem: Problem, plan: Plan, long_run: bool) -> Score:
     function = long_run_measures if long_run else _mean_measures
     width = working_size(problem.true_model.order, problem.size.inputs)
     means = differentiated_as(batched_well(function, width), function)(problem, plan)
-    errors = jax.tree.map(jnp.zeros_like, means)
-    return build_score(means, errors, plan.converged, problem.axes, None)
+    return without_error(means, plan.converged, problem.axes)
 
 
 def _mean_measures(problem: Problem, plan: Plan) -> Measures:

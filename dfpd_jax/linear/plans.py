@@ -13,7 +13,7 @@ from dfpd_jax.core import display
 from dfpd_jax.core.checks import check_index, nan_unless, raise_unless
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, derive, normal, uniform
-from dfpd_jax.core.varying import Varying, at_time
+from dfpd_jax.core.varying import Varying, at_time, in_time
 from dfpd_jax.linear.arrays import Size, as_state
 from dfpd_jax.linear.backup import Backup
 from dfpd_jax.linear.frames import Frame
@@ -243,8 +243,3 @@ def plan_of_feedback(feedback: Array) -> Plan:
 def require_sound(plan: Plan) -> None:
     """Refuses a concrete plan whose design failed."""
     raise_unless(plan.converged & free_of_nan(plan), "The plan holds NaN, since its design failed.")
-
-
-def in_time(t: Index, steps: int | None) -> Flag:
-    """Whether `t` is one of the `steps`, if they are limited."""
-    return steps is None or (t >= 0) & (t < steps)

@@ -12,7 +12,7 @@ from dfpd_jax.aliases import Flag, Index, PyTree, Table
 from dfpd_jax.core import display
 from dfpd_jax.core.checks import Checks, as_labels, check_constant, check_count
 from dfpd_jax.core.records import as_numbers, cast, record, static
-from dfpd_jax.core.varying import check_durations, durations, is_varying, unwrap
+from dfpd_jax.core.varying import check_durations, check_horizon, durations, is_varying, unwrap
 from dfpd_jax.linear.arrays import Size, as_array, as_covariance, check_array, check_covariance
 from dfpd_jax.linear.dynamics import Measures, World, build_instant
 from dfpd_jax.linear.ideals import Ideal, require_ideal
@@ -120,11 +120,8 @@ class Problem:
     def admit(self, agent: Agent | Table) -> Agent:
         """Checks that `agent` fits this problem. A bare feedback `[U, X]` becomes a plan."""
         agent = fitted(agent, self.true_model)
-        if isinstance(agent, Plan) and agent.horizon not in (None, self.steps):
-            raise ValueError(
-                f"The plan's horizon is {agent.horizon}, but must equal the problem's "
-                f"{self.steps} steps."
-            )
+        if isinstance(agent, Plan):
+            check_horizon(agent.horizon, self.steps)
         if not self.true_model.hidden:
             return agent
         require_methods("An agent", agent, "init", "act", "update")

@@ -10,13 +10,12 @@ from dfpd_jax.aliases import Index, Table
 from dfpd_jax.core.checks import Checks, check_choice, check_index, check_shape, nan_unless
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import cast, record
-from dfpd_jax.core.varying import at_time, common_duration
+from dfpd_jax.core.varying import at_time, common_duration, in_time
 from dfpd_jax.linear.aims import Aims
 from dfpd_jax.linear.arrays import Size, as_state
 from dfpd_jax.linear.diagnosis import why_unsolved
 from dfpd_jax.linear.finite import recurse
 from dfpd_jax.linear.models import Model, require_model
-from dfpd_jax.linear.plans import in_time
 from dfpd_jax.linear.stationary.fixed_point import fixed_point
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.xla.tracing import float_dtype, is_traced
@@ -42,10 +41,9 @@ class Replanner:
             raise ValueError("A linear design has one weight, and no model_weight or rule_weight.")
         if options.risk is not None:
             raise ValueError("risk needs a tabular model. A linear one has no list of outcomes.")
-        check_choice("pointer", options.pointer, ("fixed", "approximate"))
         check_choice("ties, for a linear model,", options.ties, ("soft",))
         check_shape("weight", options.weight, (), meaning="a scalar for a linear model")
-        dataclasses.replace(options, pointer="fixed").check_options(checks)
+        options.check_options(checks, pointers=("fixed", "approximate"))
 
     def init(self, model: Model) -> Array:
         """`[X, X]`, the curvature to start from. It is NaN if a traced setting is invalid."""

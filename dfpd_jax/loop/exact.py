@@ -5,13 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from dfpd_jax.aliases import Table
+from dfpd_jax.aliases import Flag, Table
 from dfpd_jax.core.checks import has_failed
 from dfpd_jax.core.memory import bytes_of, require_memory
 from dfpd_jax.loop.protocols import Agent, Environment
 from dfpd_jax.loop.scores import Score, build_score
-from dfpd_jax.loop.spans import Span, as_span
+from dfpd_jax.loop.spans import Axes, Span, as_span
 from dfpd_jax.loop.stepping import admit
+from dfpd_jax.loop.summaries import Measures
 
 
 @functools.singledispatch
@@ -76,5 +77,9 @@ def _score(problem: Environment, plan: Agent, span: Span) -> Score:
     if means is None:
         raise ValueError(f"This problem has no exact score by {span.axis}.")
     require_memory(2 * bytes_of(means), f"A score by {span.axis}", f"Ask for fewer {span.axis}s.")
-    errors = jax.tree.map(jnp.zeros_like, means)
-    return build_score(means, errors, True, span.axes(problem, means), None, span.axis)
+    return without_error(means, True, span.axes(problem, means), span.axis)
+
+
+def without_error(means: Measures, valid: Flag, axes: Axes, first_axis: str | None = None) -> Score:
+    """The score of exact means, which is spoilt unless `valid`."""
+    return build_score(means, jax.tree.map(jnp.zeros_like, means), valid, axes, None, first_axis)

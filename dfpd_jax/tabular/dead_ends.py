@@ -50,7 +50,7 @@ class _Search(NamedTuple):
 
 def choices(prices: Prices, ideal: Aims, counting: Counting, dead_next: Flag) -> Choices:
     """What is open, given the next step's dead states, `[S]`, or False for none."""
-    doomed = False if dead_next is False else _leading_to(prices, dead_next)
+    doomed = False if dead_next is False else leading_to(prices, dead_next)
     return _choices(prices, ideal, counting, jnp.asarray(doomed))
 
 
@@ -65,7 +65,7 @@ def lasting_choices(prices: Prices, ideal: Aims, counting: Counting, leak: Array
         return known | now.dead | _trapped(prices, ideal.terminal(states), counting, now, leak)
 
     def avoid(last: _Search) -> _Search:
-        doomed = _leading_to(prices, last.found)
+        doomed = leading_to(prices, last.found)
         return _Search(last.found, doomed, dead_of(last.found, doomed))
 
     # Most problems have no dead state, and then this loop does not run at all.
@@ -75,7 +75,8 @@ def lasting_choices(prices: Prices, ideal: Aims, counting: Counting, leak: Array
     return _choices(prices, ideal, counting, last.doomed)
 
 
-def _leading_to(prices: Prices, marked: Flag) -> Array:
+def leading_to(prices: Prices, marked: Flag) -> Array:
+    """`[S, A]`, true for the actions that can lead to a `marked` state, `[S]`."""
     return expect(jax.lax.stop_gradient(prices.model), jnp.asarray(marked, prices.cost.dtype)) > 0
 
 
@@ -95,7 +96,7 @@ def resting_states(
     free = now.free & (~paying | (now.soft & (prices.cost == 0)))
 
     def paid(known: Array) -> Array:
-        idle = free & ~_leading_to(prices, known)
+        idle = free & ~leading_to(prices, known)
         found = ~idle.any(-1)
         if prices.ideal_rule is not None:  # Leaving out an action that it takes has a cost too.
             found |= counting.rule & ((prices.ideal_rule > 0) & ~idle).any(-1)
@@ -116,4 +117,4 @@ def _trapped(
         least += gamble.deviations.min(-1, where=gamble.chances > 0, initial=0)
     rewarded = counting.cost & (now.soft & (least < 0)).any(-1)
     goals = terminal | rewarded | resting_states(prices, terminal, counting, now, leak) | (leak > 0)
-    return ~flood(lambda found: (now.free & _leading_to(prices, found)).any(-1), goals)
+    return ~flood(lambda found: (now.free & leading_to(prices, found)).any(-1), goals)

@@ -13,13 +13,14 @@ from dfpd_jax.core.records import cast
 from dfpd_jax.core.varying import at_time, common_duration, tabulate, unwrap
 from dfpd_jax.tabular.aims import Aims
 from dfpd_jax.tabular.chains import flood
+from dfpd_jax.tabular.dead_ends import leading_to
 from dfpd_jax.tabular.finite import recurse
 from dfpd_jax.tabular.prices import price
 from dfpd_jax.tabular.stages import build_stage
 from dfpd_jax.tabular.stationary.fixed_point import earning_rules, fixed_point, is_hopeless
 from dfpd_jax.tabular.stationary.residuals import survey
 from dfpd_jax.tabular.tables import model_size
-from dfpd_jax.tabular.transitions import Transitions, aligned, entries, expect, is_sparse
+from dfpd_jax.tabular.transitions import Transitions, aligned, entries, is_sparse
 
 _OVERFLOW = "The values overflowed {}. Scale the losses down, or raise the temperature."
 
@@ -86,18 +87,14 @@ def explain(
 @jax.jit
 def _look(model: Transitions, ideal: Aims, options: Options) -> tuple[Array, ...]:
     """Solves again, and keeps what shows where that went wrong."""
-    stage = build_stage(
-        price(model, ideal, options.temperature, options.gamma, options.risk), ideal, options
-    )
+    prices = price(model, ideal, options.temperature, options.gamma, options.risk)
+    stage = build_stage(prices, ideal, options)
     values, settled = fixed_point(stage, jnp.zeros_like(stage.step_size), 0.0)
     seen = survey(stage, values)
     *_, earned = earning_rules(stage, values, seen, options.ties)
     cheapest = jnp.arange(len(earned)) == jnp.where(stage.dead, np.inf, values.high).argmin()
-
-    def leading_to(marked: Array) -> Array:
-        return ((stage.barrier == 0) & (expect(model, marked.astype(stage.leak.dtype)) > 0)).any(-1)
-
-    cut_off = ~flood(leading_to, cheapest) & ~stage.dead
+    reached = flood(lambda x: ((stage.barrier == 0) & leading_to(prices, x)).any(-1), cheapest)
+    cut_off = ~reached & ~stage.dead
     return stage.dead, settled, earned, values.high, seen.residual, cut_off
 
 

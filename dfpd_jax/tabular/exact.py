@@ -1,13 +1,12 @@
 """Scoring a fixed rule without sampling."""
 
 import jax
-import jax.numpy as jnp
 
 from dfpd_jax.aliases import Table
 from dfpd_jax.core.checks import Checks, raise_unless
 from dfpd_jax.core.varying import durations
-from dfpd_jax.loop.exact import exact_score
-from dfpd_jax.loop.scores import Score, build_score, free_of_nan
+from dfpd_jax.loop.exact import exact_score, without_error
+from dfpd_jax.loop.scores import Score, free_of_nan
 from dfpd_jax.loop.spans import Span
 from dfpd_jax.tabular.chains import is_matrix_free
 from dfpd_jax.tabular.expectations import expected
@@ -50,5 +49,4 @@ def _exact_score(problem: Problem, plan: Plan | Table, long_run: bool) -> Score:
 @jax.jit(static_argnums=2)
 def _score(problem: Problem, plan: Plan, long_run: bool) -> Score:
     means = expected(problem.world(), plan, "long run" if long_run else None)
-    errors = jax.tree.map(jnp.zeros_like, means)
-    return build_score(means, errors, True, Span().axes(problem, means), None)
+    return without_error(means, True, Span().axes(problem, means))

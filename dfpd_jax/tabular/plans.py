@@ -14,7 +14,7 @@ from dfpd_jax.core.checks import Checks, check_index, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers, cast, detached, record, static
 from dfpd_jax.core.sampling import as_key, derive, draw, uniform
-from dfpd_jax.core.varying import Varying, at_time, common_duration, is_varying, unwrap
+from dfpd_jax.core.varying import Varying, at_time, common_duration, in_time, is_varying, unwrap
 from dfpd_jax.loop.protocols import Agent, Decision
 from dfpd_jax.tabular.backup import Backup
 from dfpd_jax.tabular.ordering import NO_NAMES, Names, by_labels, names_of, require_order
@@ -52,7 +52,7 @@ def check_instant(t: Index, state: Index, states: int, steps: int | None) -> Non
 
 def in_range(t: Index, state: Index, states: int, steps: int | None) -> Flag:
     """What `check_instant` requires, as a flag."""
-    return (state >= 0) & (state < states) & (steps is None or (t >= 0) & (t < steps))
+    return (state >= 0) & (state < states) & in_time(t, steps)
 
 
 @record
@@ -227,7 +227,7 @@ class Plan:
 
 @jax.jit
 def _rule_at(plan: Plan, t: Array) -> Array:
-    return nan_unless(plan.rules_at(t).rule, in_range(t, 0, 1, plan.horizon))
+    return nan_unless(plan.rules_at(t).rule, in_time(t, plan.horizon))
 
 
 @jax.jit(static_argnums=1)

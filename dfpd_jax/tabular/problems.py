@@ -18,7 +18,7 @@ from dfpd_jax.core.checks import (
     check_shape,
 )
 from dfpd_jax.core.records import as_numbers, cast, record, static
-from dfpd_jax.core.varying import check_durations, durations, is_varying
+from dfpd_jax.core.varying import check_durations, check_horizon, durations, is_varying
 from dfpd_jax.loop.failures import decision_fault
 from dfpd_jax.loop.protocols import Agent, Decision
 from dfpd_jax.loop.spans import Axes
@@ -124,11 +124,8 @@ class Problem:
     def admit(self, agent: Agent | Table) -> Agent:
         """Checks that `agent` fits this problem. A bare rule `[S, A]` becomes a plan."""
         agent = as_agent(agent, self.size, beside=self.true_model, names=names_of(self))
-        if isinstance(agent, Plan) and agent.horizon not in (None, self.steps):
-            raise ValueError(
-                f"The rule's horizon is {agent.horizon}, but the problem has {self.steps} steps. "
-                "They must be equal."
-            )
+        if isinstance(agent, Plan):
+            check_horizon(agent.horizon, self.steps)
         return agent
 
     def prepare(self) -> World | Problem:

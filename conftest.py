@@ -25,7 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Declares the mark."""
+    """Declares the marks."""
+    config.addinivalue_line("markers", "slowest: with --quick, no case runs")
     config.addinivalue_line("markers", "slow: with --quick, only the first of several cases runs")
 
 
@@ -35,6 +36,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         firsts = {x.function: x for x in reversed(items) if hasattr(x, "callspec")}.values()
         slow = [x for x in items if x.get_closest_marker("slow") and x not in firsts]
+        slow += [x for x in items if x.get_closest_marker("slowest")]
         items[:] = [x for x in items if x not in slow]
         config.hook.pytest_deselected(items=slow)
 

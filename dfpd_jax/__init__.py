@@ -6,7 +6,7 @@ are imported when they are first used, so that `dfpd --help` does not wait for J
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.4.0"
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dfpd_jax.interface import *  # noqa: F403
 else:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         """Imports a public name."""
         if name in _MODULES:
             return importlib.import_module(f"{__name__}.{name}")

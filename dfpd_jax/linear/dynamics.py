@@ -7,12 +7,12 @@ from dfpd_jax.aliases import Flag, Index, Table
 from dfpd_jax.core.checks import check_index, nan_unless
 from dfpd_jax.core.records import record, static
 from dfpd_jax.core.sampling import as_key, normal
-from dfpd_jax.core.varying import at_time, tabulate
+from dfpd_jax.core.varying import at_time, in_time, tabulate
 from dfpd_jax.linear.aims import Costs
 from dfpd_jax.linear.arrays import as_state
 from dfpd_jax.linear.ideals import Ideal
 from dfpd_jax.linear.models import Model
-from dfpd_jax.linear.plans import Plan, Rule, in_time
+from dfpd_jax.linear.plans import Plan, Rule
 from dfpd_jax.linear.rounding import square_root
 from dfpd_jax.loop.protocols import Decision
 from dfpd_jax.loop.sums import each_step, time_average

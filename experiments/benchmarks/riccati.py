@@ -1,7 +1,8 @@
-"""Times stationary linear designs beside SciPy's Riccati solver, in float64.
+"""Times stationary linear designs beside SLICOT's Riccati solver, in float64.
 
-Run it with `python -m experiments.benchmarks.riccati`. SciPy always solves the problem of weight 1,
-which is less work than a lower weight, and its time leaves out forming the cost and the feedback.
+Run it with `python -m experiments.benchmarks.riccati`, after installing the `benchmark` extra.
+slycot always solves the problem of weight 1, which is less work than a lower weight, and its time
+leaves out forming the cost and the feedback.
 """
 
 import functools
@@ -9,14 +10,14 @@ import time
 
 import jax
 import numpy as np
-import scipy.linalg
+import slycot
 
 import dfpd_jax as dfpd
 from experiments.benchmarks.clock import seconds
 
 # The numbers of designs, states and inputs.
-CASES = (10_000, 4, 2), (1, 100, 10), (1, 100, 50)
-WEIGHTS = 1.0, 0.7, 0.3
+CASES = (4000, 5, 2), (1, 80, 8)
+WEIGHTS = 1.0, 0.7
 
 
 def systems(count, states, inputs):
@@ -35,20 +36,21 @@ def design(A, B, weight):
 
 
 def peer(As, Bs):
-    """SciPy's time for all the systems, and its feedbacks."""
+    """The time that slycot takes for all the systems, and its feedbacks."""
     problems = [
-        (A, B, A.T @ A, B.T @ B + np.eye(B.shape[1]), None, A.T @ B)
-        for A, B in zip(As, Bs, strict=True)
+        (A, B, A.T @ A, B.T @ B + np.eye(B.shape[1]), A.T @ B) for A, B in zip(As, Bs, strict=True)
     ]
     solutions = []
 
     def loop():
-        solutions[:] = [scipy.linalg.solve_discrete_are(*problem) for problem in problems]
+        solutions[:] = [
+            slycot.sb02od(*B.shape, A, B, Q, R, "D", L=cross)[0] for A, B, Q, R, cross in problems
+        ]
 
     taken = seconds(loop)
     feedbacks = [
         -np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A + cross.T)
-        for (A, B, _, R, _, cross), P in zip(problems, solutions, strict=True)
+        for (A, B, _, R, cross), P in zip(problems, solutions, strict=True)
     ]
     return taken, np.array(feedbacks)
 
@@ -56,7 +58,7 @@ def peer(As, Bs):
 def main():
     """Prints a Markdown table."""
     jax.config.update("jax_enable_x64", True)
-    print("| Designs | States | Inputs | w | First call | Warm | SciPy | Ratio | Difference |")
+    print("| Designs | States | Inputs | w | First call | Warm | slycot | Ratio | Difference |")
     print("|---" * 9 + "|")
     batched = jax.jit(jax.vmap(design, (0, 0, None)))
     for count, states, inputs in CASES:

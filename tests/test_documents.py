@@ -23,6 +23,7 @@ def blocks(path, language):
 
 
 @pytest.mark.parametrize("path", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
+@pytest.mark.slow
 def test_examples_print_what_they_say(path, capsys, tmp_path, monkeypatch):
     """A page's examples run in order. A comment after a `print` is its output."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -42,6 +42,7 @@ def paper_score(reading, weight):
         (0.4, "fixed", [14.415961, 14.401159, 14.430361], 0.072095, [0.474, 0.389, 0.322]),
     ],
 )
+@pytest.mark.slow
 def test_paper_plans(weight, pointer, values, gain, third_state):
     rows, literal = dfpd.examples.paper(), dfpd.examples.paper("literal")
     design = {"model": rows.design_model, "ideal": rows.ideal, "weight": weight, "pointer": pointer}
@@ -81,6 +82,7 @@ def test_paper_stationary_rule():
         ),
     ],
 )
+@pytest.mark.slow
 def test_paper_scores(reading, discounted, slopes, undiscounted, best):
     def measures(weight):
         score = paper_score(reading, weight)
@@ -121,6 +123,7 @@ def test_no_fixed_rule_gains_much_on_the_thesis_problem():
     assert 0.38 < best < 0.3855
 
 
+@pytest.mark.slowest
 def test_switching_table():
     expected = [
         [0.513, 0.538, 0.573, 0.599, 0.600, 0.569, 0.534, 0.514],

@@ -48,7 +48,7 @@ def test_a_notebook_is_saved_after_one_clean_run(path):
 
 
 @each_notebook
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_notebook_runs_and_draws_the_figures_that_it_is_saved_with(path):
     notebook = nbformat.read(path, 4)
     saved = figures(notebook)

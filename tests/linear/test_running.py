@@ -50,6 +50,7 @@ def test_exact_scores_agree_with_simulation():
 @pytest.mark.parametrize(
     ("weight", "cost", "stable"), [(0.1, 20.4, False), (0.9, 6.5, True), (1.0, 6.2, True)]
 )
+@pytest.mark.slowest
 def test_the_documented_figures_for_a_lag(weight, cost, stable):
     problem = dfpd.examples.unmodelled_lag()
     plan = linear.solve(problem.design_model, problem.ideal, weight=weight)
@@ -96,6 +97,7 @@ def test_the_approximate_pointer_is_drawn_with_its_weight_in_each_state():
 
 
 @pytest.mark.parametrize("horizon", [None, 3])
+@pytest.mark.slow
 def test_an_adaptive_agent_acts_on_the_plan_for_its_learners_model(horizon):
     learner, options = linear.regression(SCALAR), {"weight": 0.6, "horizon": horizon}
     agent = dfpd.adaptive_agent(IDEAL, learner, **options)

@@ -49,7 +49,7 @@ def test_the_golden_ratio():
 
 @pytest.mark.parametrize("size", [(3, 2), (2, 3), (14, 2)])
 @pytest.mark.parametrize(("weight", "gamma"), [(1.0, 1.0), (0.3, 1.0), (0.6, 0.9)])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_stationary_plan_is_the_limit_of_the_recursion(size, weight, gamma):
     arrays, options = systems.random_arrays(1, *size), {"gamma": gamma, "temperature": 0.5}
     plan = linear.solve(*systems.build(*arrays), weight=weight, **options)
@@ -185,6 +185,7 @@ def test_slow_modes_and_very_different_units():
     )
 
 
+@pytest.mark.slowest
 def test_a_large_system_whose_costless_states_have_other_units():
     model, ideal = systems.random_arrays(1, 14, 2)
     model["A"][:7, 7:], units = 0, np.geomspace(1e-6, 1e6, 14)

@@ -112,6 +112,7 @@ def test_any_invalid_traced_entry_spoils_every_value_and_gradient(form):
 
 
 @pytest.mark.parametrize("form", [{"per_step": True}, {"episodes": 3}], ids=str)
+@pytest.mark.slow
 def test_a_traced_failure_at_any_time_spoils_the_whole_sampled_score(form):
     def total(rate, stamina):
         score = dfpd.evaluate(KEY, Walk(rate=rate), Tiring(stamina=stamina), runs=2, **form)

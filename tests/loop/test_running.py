@@ -111,7 +111,7 @@ def test_each_decision_is_that_of_solving_the_learnt_model(options):
 
 
 @pytest.mark.parametrize("horizon", [None, 3])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_varying_weight_and_ideal_are_followed_in_time(horizon):
     _, ideal_models, _ = oracles.random_tables(1, steps=6)
     weights = np.array([0.9, 0.3, 0.0, 1.0, 0.5, 0.7])

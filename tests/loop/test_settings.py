@@ -150,7 +150,7 @@ def rules_along(agent, path):
     ],
     ids=["dirichlet", "mixture", "regression"],
 )
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_derivatives_along_a_path_agree_with_differences(problem, learner):
     rng = np.random.default_rng(1)
     states, actions = rng.integers(STATES, size=STEPS + 1), rng.integers(ACTIONS, size=STEPS)

@@ -188,6 +188,7 @@ def test_time_starts_again_memory_carries_over_and_luck_is_shared():
     assert repr(score).splitlines()[-1].split()[:3] == ["4", "3", "3"]
 
 
+@pytest.mark.slowest
 def test_the_steps_average_to_the_plain_score_of_the_same_runs():
     plain, steps = (
         dfpd.evaluate(KEY, PROBLEM, Tilted(x=0.0), runs=5, per_step=x) for x in (False, True)
@@ -208,6 +209,7 @@ def test_frozen_lakes_best_plan_wins_as_often_as_it_does_in_gymnasium():
         oracles.assert_within_noise(x.values.mean(), truth[0], x.values.std() / 300**0.5)
 
 
+@pytest.mark.slowest
 def test_sweeps_comparisons_and_figures_keep_the_episodes():
     def experiment(key):
         return dfpd.evaluate(key, Corridor(), Learner(), runs=1, episodes=3)

@@ -137,7 +137,7 @@ def episodes():
 
 
 @pytest.mark.parametrize("successors", ["all", "seen"])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_forbidden_state_rules_out_only_the_actions_seen_to_reach_it(successors):
     log = episodes()
     fit = dfpd.fit_log(log, successors=successors, forgetting=1, prior=0.1)
@@ -259,6 +259,7 @@ def test_with_terminal_states_a_rule_is_scored_by_its_episodes():
     ("temperatures", "edge"),
     [([3, 10], "lowest"), ([0.01, 0.1], "highest"), ([1, 0.01, 100], None), (1, None)],
 )
+@pytest.mark.slowest
 def test_a_best_temperature_at_the_edge_of_those_tried_is_named(fit, temperatures, edge):
     """The cost is least near temperature 1."""
     options = {"weights": [1], "temperature": temperatures, "draws": 8}

@@ -136,6 +136,7 @@ def test_a_measure_may_have_one_axis_twice_and_tuples_for_labels(tmp_path):
 @pytest.mark.parametrize(
     ("axis", "options"), [("step", {"per_step": True}), ("episode", {"episodes": 3})]
 )
+@pytest.mark.slowest
 def test_scores_by_step_and_by_episode_are_labelled_and_stored(tmp_path, axis, options):
     def experiment(key, **_):
         return dfpd.evaluate(key, two_states(3), np.full((2, 2), 0.5), runs=2, **options)

@@ -54,7 +54,7 @@ def test_a_thousand_problems_with_hardly_any_discount_do_too(kind):
 
 
 @KINDS
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_matrix_free_solver_does_too(kind):
     tables = awkward.problems(kind, 4, 600)
     for gamma, weight in ((0.875, 0.5), (0.984375, 1.0)):
@@ -64,7 +64,7 @@ def test_the_matrix_free_solver_does_too(kind):
 
 
 @pytest.mark.parametrize("kind", ["absorbing", "traps", "cycles", "ties", "zeros"])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_undiscounted_episodes_are_infinite_just_where_they_cannot_end(kind):
     tables, options = awkward.problems(kind, 300, 6), {"soft": False, "terminal": (0,)}
     early, late = (

@@ -41,7 +41,7 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("cause", CAUSES)
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_plain_call_names_the_cause_and_a_traced_one_gives_nan(cause):
     model, tables, horizon = CAUSES[cause]
     ideal = dfpd.ideal(**tables)

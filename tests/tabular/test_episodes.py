@@ -32,6 +32,7 @@ def goal_corridor(dtype):
 
 
 @PRECISIONS
+@pytest.mark.slow
 def test_frozen_lake(dtype):
     model, ideal = frozen_lake(dtype)
     assert_allclose(-dfpd.solve(model, ideal, horizon=100).value[0, 0], 0.744190, atol=1e-6)
@@ -43,6 +44,7 @@ def test_frozen_lake(dtype):
 
 
 @PRECISIONS
+@pytest.mark.slowest
 def test_frozen_lake_is_solved_however_its_rounding_falls(dtype):
     model, ideal = frozen_lake(dtype)
     eps = np.finfo(dtype).eps
@@ -63,6 +65,7 @@ def test_a_tie_rule_that_never_collects_the_reward_is_refused():
 
 @PRECISIONS
 @pytest.mark.parametrize("noise", [0, 1e-3])
+@pytest.mark.slowest
 def test_rounding_does_not_lure_the_solver_into_rules_that_barely_end(dtype, noise):
     model, ideal = goal_corridor(dtype)
     others = np.random.default_rng(0).dirichlet(np.ones(6), (200, 6, 2))
@@ -80,7 +83,7 @@ def test_a_float32_agent_learns_a_task_with_only_a_goal():
 
 
 @pytest.mark.parametrize(("horizon", "chance"), [(100_000, 1e-6), (None, 1e-3)])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_float32_rules_stay_right_when_episodes_are_long(horizon, chance):
     model, _, rule = oracles.random_tables(0, 4)
     model[..., 3] = chance
@@ -97,7 +100,7 @@ def test_float32_rules_stay_right_when_episodes_are_long(horizon, chance):
 
 
 @pytest.mark.parametrize("states", [4, 12])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_discounted_episodes_have_the_values_and_gradient_of_a_long_horizon(states):
     model, ideal_model, rule = oracles.random_tables(1, states)
     ideal = dfpd.ideal(model=ideal_model, rule=rule, terminal_states=[1, 3])

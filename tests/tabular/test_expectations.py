@@ -110,7 +110,7 @@ def test_float32_follows_a_slow_chain_over_a_long_run():
 
 
 @pytest.mark.parametrize("form", [{}, {"episodes": 2}], ids=str)
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_sampled_scores_in_float32_and_in_any_units_are_those_of_float64(form):
     """The chain's chances are exact in both precisions, so both draw the same runs."""
     model = np.array([[[0.5, 0.5, 0]], [[0.25, 0.75 - 2**-10, 2**-10]], [[0, 0, 0]]])

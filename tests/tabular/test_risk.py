@@ -70,6 +70,7 @@ MEASURES = {
 
 @POINTERS
 @pytest.mark.parametrize("name", MEASURES)
+@pytest.mark.slow
 def test_a_finite_plan_follows_the_recursion(name, pointer):
     risk, rho = MEASURES[name]
     options = {"weight": 0.6, "pointer": pointer, "gamma": 0.9, "temperature": 0.7}
@@ -83,6 +84,7 @@ def test_a_finite_plan_follows_the_recursion(name, pointer):
 @POINTERS
 @pytest.mark.parametrize("gamma", [0.999, 1.0])
 @pytest.mark.parametrize("name", ["averse", "seeking"])
+@pytest.mark.slow
 def test_a_stationary_plan_is_the_fixed_point(name, gamma, pointer):
     risk, rho = MEASURES[name]
     options = {"weight": 0.6, "pointer": pointer, "gamma": gamma}
@@ -94,6 +96,7 @@ def test_a_stationary_plan_is_the_fixed_point(name, gamma, pointer):
 
 @pytest.mark.parametrize("name", ["averse", "worst third"])
 @pytest.mark.parametrize("states", [12, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_sparse_games_against_chance_converge(name, states):
     """Plain Newton steps can go round in a circle here, since chance plays against the rule."""
     risk, rho = MEASURES[name]
@@ -128,7 +131,7 @@ def test_the_written_jacobian_is_the_one_taken_from_the_backup(pointer):
 
 
 @pytest.mark.parametrize("horizon", [None, 5])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_gradients_reach_what_a_measure_closes_over(horizon):
     def total(x):
         def risk(chances, costs):
@@ -161,6 +164,7 @@ def test_new_numbers_compile_nothing_and_changed_ones_are_seen():
 
 
 @pytest.mark.parametrize(("aversion", "scale"), [(1.0, 1e30), (1e-2, 1.0), (1.0, 1e-30)])
+@pytest.mark.slowest
 def test_units_and_precision_do_not_matter(aversion, scale):
     def plan(scale):
         ideal = dfpd.ideal(rule=RULE, loss=LOSS * scale)
@@ -175,6 +179,7 @@ def test_units_and_precision_do_not_matter(aversion, scale):
     assert_allclose(single.rule, truth.rule, atol=1e-5 / aversion)
 
 
+@pytest.mark.slowest
 def test_an_episode_takes_the_sure_way_when_it_is_averse_enough():
     """The gamble costs 1 a step and ends with probability 1/2. The third action is forbidden."""
     model = np.array([[[0, 1], [0.5, 0.5], [0, 0]], [[0, 0]] * 3])
@@ -188,6 +193,7 @@ def test_an_episode_takes_the_sure_way_when_it_is_averse_enough():
 
 
 @pytest.mark.parametrize("horizon", [None, 3])
+@pytest.mark.slow
 def test_an_adaptive_agent_acts_on_the_plan_for_its_model(horizon):
     options = {"weight": 0.6, "gamma": 0.9, "risk": Entropic(aversion=1.5), "horizon": horizon}
     agent = dfpd.adaptive_agent(IDEAL, dfpd.dirichlet(prior=MODEL), tolerance=0, **options)

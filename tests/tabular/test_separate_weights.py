@@ -17,6 +17,7 @@ PROBLEM = dfpd.problem(true_model=oracles.random_tables(6)[0], ideal=IDEAL, step
 
 
 @POINTERS
+@pytest.mark.slow
 def test_matches_brute_force_minimisation(pointer):
     tables = oracles.random_tables(1, steps=3)
     model_weight, rule_weight = np.random.default_rng(3).uniform(0.1, 0.9, (2, 3, 3))
@@ -45,7 +46,7 @@ def test_matches_brute_force_minimisation(pointer):
 
 
 @POINTERS
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_equal_weights_are_proposition_4_and_a_stationary_plan_is_the_limit(pointer):
     for weight in (0.0, 0.4, 1.0):
         single = dfpd.solve(MODEL, IDEAL, weight=weight, pointer=pointer)
@@ -59,6 +60,7 @@ def test_equal_weights_are_proposition_4_and_a_stationary_plan_is_the_limit(poin
 
 
 @POINTERS
+@pytest.mark.slowest
 def test_the_corners_are_the_mdp_and_the_ideal_rule(pointer):
     greedy = dfpd.solve(MODEL, IDEAL, model_weight=1.0, rule_weight=0.0, pointer=pointer)
     mdp = dfpd.solve(MODEL, dfpd.ideal(model=IDEAL_MODEL))
@@ -71,6 +73,7 @@ def test_the_corners_are_the_mdp_and_the_ideal_rule(pointer):
 
 
 @POINTERS
+@pytest.mark.slowest
 def test_gradients_match_differences_and_are_one_sided_at_1(pointer):
     @jax.jit
     @jax.value_and_grad

@@ -51,6 +51,7 @@ def test_matches_brute_force_minimisation(pointer, steps, states, actions):
     weight=st.floats(0.001, 0.999),
     gamma=st.sampled_from([0.5, 0.99, 1.0]),
 )
+@pytest.mark.slow
 def test_stationary_plan_is_a_fixed_point(pointer, seed, weight, gamma):
     model, ideal = random_design(seed, 5, 3)
     plan = dfpd.solve(model, ideal, weight=weight, gamma=gamma, pointer=pointer)
@@ -131,6 +132,7 @@ def test_leaving_the_rule_to_the_fate_minimises_the_expected_divergence():
 
 
 @pytest.mark.parametrize("horizon", [None, 4])
+@pytest.mark.slow
 def test_tie_rules_at_weight_zero(horizon):
     model, ideal = random_design(6, 3, 4)
     plans = {
@@ -157,6 +159,7 @@ def test_small_weights_do_not_make_ties():
 
 
 @POINTERS
+@pytest.mark.slow
 def test_float32_rules_stay_right_at_horizon_100000(pointer):
     model, ideal = random_design(8)
     truth = dfpd.solve(model, ideal, weight=0.7, pointer=pointer)
@@ -189,6 +192,7 @@ def test_sparse_random_mdps_agree_with_value_iteration():
 
 
 @POINTERS
+@pytest.mark.slow
 def test_forbidden_actions_are_never_taken_unless_forbid_is_off(pointer):
     # The forbidden action leads straight to the best state, which tempts pointer 0.
     model = np.array([[[0.8, 0.2], [0, 1]], [[0.5, 0.5], [0.5, 0.5]]])

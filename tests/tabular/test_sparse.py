@@ -35,7 +35,7 @@ def test_repeats_are_merged_and_scipys_layouts_are_read():
 
 
 @pytest.mark.parametrize("horizon", [None, 30])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_plans_scores_and_gradients_are_those_of_the_dense_table(horizon):
     wider = np.concatenate([SUCCESSORS[..., ::-1], (SUCCESSORS[..., :1] + 1) % 5], -1)
     numbers = {
@@ -104,6 +104,7 @@ def test_a_transition_that_a_sparse_ideal_leaves_out_is_forbidden():
         assert_array_equal(dfpd.solve(model, ideal, gamma=0.5).rule, [[1, 0], [1, 0]])
 
 
+@pytest.mark.slowest
 def test_varying_probabilities_episodes_and_empty_rows_in_a_run():
     chances = np.stack([oracles.random_slots(seed, 5, 2, 3)[1] for seed in range(6)])
     chances[:, 1, 0] = 0

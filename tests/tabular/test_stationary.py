@@ -89,6 +89,7 @@ def test_a_huge_cost_is_paid_once_to_escape_a_small_one_for_ever(states):
 
 
 @SIZES
+@pytest.mark.slow
 def test_dead_ends_are_avoided_and_a_model_with_no_single_gain_is_refused(states):
     slots, loss = oracles.random_slots(3, states, 2, 3), losses(states)
     slots[0][:, 0] %= states // 2

@@ -137,6 +137,7 @@ def test_an_unavailable_action_is_never_chosen(weight, forbid):
 
 
 @pytest.mark.parametrize("horizon", [None, 6])
+@pytest.mark.slow
 def test_a_state_with_every_action_forbidden_is_avoided(horizon):
     # State 0 is the dead end, and state 1 cannot help reaching it.
     model = np.array(
@@ -166,6 +167,7 @@ def test_a_state_with_every_action_forbidden_is_avoided(horizon):
 
 
 @pytest.mark.parametrize("horizon", [None, 5])
+@pytest.mark.slowest
 def test_a_model_with_zeros_that_is_its_own_ideal(horizon):
     chain = 0.8 * np.eye(4) + 0.2 * np.roll(np.eye(4), 1, 1)
     model = np.stack([chain, chain.T], 1)

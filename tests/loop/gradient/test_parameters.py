@@ -53,7 +53,7 @@ def apply(layers, x):
 
 
 @pytest.mark.parametrize("bias", [1e-3, 1e-8])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_parameter_near_zero(bias):
     sampled, exact = sampled_and_exact(
         two_states(50), lambda b: coin(jax.nn.sigmoid(b)), jnp.float64(bias)

@@ -63,12 +63,13 @@ def _clear(rows: Array, column: Array, chosen: Mark) -> Array:
 
 def _in_order(matrix: Array, vector: Array) -> _Pair:
     """Pivots on the diagonal. Written out, each step drops its column, and the steps fuse."""
-    pivots, solution = [], vector[:, None]
-    for chosen in np.eye(len(vector), dtype=bool):
-        column = matrix[:, 0]
-        pivots.append(entry_at(column, chosen))
-        matrix, solution = (_clear(x, column, chosen) for x in (matrix[:, 1:], solution))
-    return solution[:, 0], functools.reduce(lax.min, pivots)
+    pivots = []
+    for k, unit in enumerate(np.eye(len(vector), dtype=vector.dtype)):
+        column, matrix = matrix[:, 0], matrix[:, 1:]
+        pivots.append(column[k])
+        factor = (column - unit) * (1 / column[k])
+        matrix, vector = matrix - outer(factor, matrix[k]), vector - factor * vector[k]
+    return vector, functools.reduce(lax.min, pivots)
 
 
 @jax.jit

@@ -94,7 +94,7 @@ def solve(
     given = Options(**fields, risk=risk)
     if isinstance(table := unwrap(model), np.ndarray) and jnp.result_type(table) != table.dtype:
         model = jax.tree.map(lambda x: floored(x, jnp.result_type(float)), model)
-    options = with_measure(given, model, _dtype(model, ideal, given))
+    options = given if risk is None else with_measure(given, model, _dtype(model, ideal, given))
     # Names would be compiled for, and the solver has no use for them.
     plan = _solve(model, dataclasses.replace(ideal, state_names=None, action_names=None), options)
     if is_traced(plan.converged) or not plan.converged:

@@ -242,3 +242,15 @@ def test_a_discounted_gradient_without_a_matrix_is_the_discounted_occupancy():
     slope, rule = jax.grad(value, has_aux=True)(loss)
     visits = np.linalg.inv(np.eye(600) - 0.99 * closed(slots, rule).toarray())[0]
     assert_allclose(slope, visits[:, None] * rule, atol=1e-10)
+
+
+def test_a_free_goal_of_a_large_model_stays_at_exactly_zero():
+    """Rounding that reached it would take fifty times as long to remove as the rest of the work."""
+    ahead = np.minimum(np.arange(600)[:, None, None] + np.array([[0, 1], [1, 9]])[None], 599)
+    model = dfpd.sparse_model(ahead, np.full(ahead.shape, 0.5))
+    loss = (np.arange(600) < 599)[:, None].repeat(2, 1) * 1.0
+    ideal = dfpd.ideal(loss=loss, rule=np.full((600, 2), 0.5))
+    value = np.asarray(dfpd.solve(model, ideal, gamma=0.99).value)
+    assert value[-1] == 0
+    logits = np.log(0.5) - loss - 0.99 * value[ahead].mean(-1)
+    assert_allclose(value, -np.logaddexp(*logits.T), rtol=1e-12, atol=1e-14)

@@ -85,7 +85,9 @@ def _find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Arra
         residual = jnp.where(stage.pinned, 0, seen.beyond_noise(common))
         size = span(residual)
         linear = span(residual - now.expected) < size / 2
-        more = ~now.was_enough & (linear | (now.effort < _USUAL_EFFORT))
+        # While a soft rule's residual keeps halving, short solves gain more for each sweep.
+        stalled = linear & ~(stage.randomised & (size < now.best / 2))
+        more = ~now.was_enough & (stalled | (now.effort < _USUAL_EFFORT))
         less = ~linear & ~now.was_enough & (now.effort > _USUAL_EFFORT)
         effort = jnp.where(more, 2 * now.effort, jnp.where(less, now.effort // 2, now.effort))
 
@@ -131,7 +133,8 @@ def _find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Arra
         seen = survey(stage, now.values, rough=now.rough)
         near = seen.excuses(stage, seen.residual, tolerance)
         moved = jax.lax.cond(near, lambda: now, lambda: improve(now, seen))
-        clear = (stage.pinned | (seen.noise < seen.wanted(stage, tolerance) / 4)).all()
+        exact = stage.pinned | ((now.values.high == 0) & (seen.residual == 0))
+        clear = (exact | (seen.noise < seen.wanted(stage, tolerance) / 4)).all()
         settled = near & (~now.rough | clear)
         # A rough residual serves until its noise begins to show.
         rough = now.rough & ~near & (abs(seen.residual).max() > _ROUGH_MARGIN * seen.noise.max())

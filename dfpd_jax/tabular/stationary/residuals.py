@@ -106,8 +106,10 @@ class Survey(NamedTuple):
         """What every state's residual has in it, to be removed at one stroke."""
         if stage.episodic:
             return 0
-        low = jnp.where(stage.pinned, np.inf, self.residual + self.noise / 4).min()
-        high = jnp.where(stage.pinned, -np.inf, self.residual - self.noise / 4).max()
+        # A goal that is worth exactly 0 would take many steps to get back there from any shift.
+        margin = jnp.where(self.residual == 0, 0, self.noise / 4)
+        low = jnp.where(stage.pinned, np.inf, self.residual + margin).min()
+        high = jnp.where(stage.pinned, -np.inf, self.residual - margin).max()
         return jnp.where(stage.pinned.all(), 0, nearest_zero(low, high))
 
     def wanted(self, stage: Stage, tolerance: Numeric) -> Array:

@@ -208,3 +208,14 @@ def test_a_learning_curve_draws_one_state_with_its_band():
         dfpd.plot.learning_curve(score, measure="ending_share")
     with pytest.raises(ValueError, match="no state called 'lake'"):
         dfpd.plot.learning_curve(score, measure="ending_share", state="lake")
+
+
+def test_regret_adds_up_each_seed_before_it_takes_their_error():
+    costs = np.array([[3.0, 1.0, 1.0], [1.0, 3.0, 1.0]])
+    results = xarray.Dataset({"stage_cost": (("seed", "step"), costs)}, {"step": range(3)})
+    ax = dfpd.plot.regret({"mine": results}, best=1.0)
+    assert ax.lines[0].get_ydata().tolist() == [1, 2, 2]
+    band = ax.collections[0].get_paths()[0].vertices
+    assert [np.ptp(band[band[:, 0] == t, 1]) for t in range(3)] == [2, 0, 0]
+    with pytest.raises(ValueError, match="one finite number"):
+        dfpd.plot.regret(results, best=np.nan)

@@ -3,6 +3,7 @@
 from dfpd_jax.plot.scores import (
     action_histogram,
     learning_curve,
+    regret,
     rule_map,
     state_histogram,
     trajectories,
@@ -14,6 +15,7 @@ __all__ = [
     "curve",
     "heat_map",
     "learning_curve",
+    "regret",
     "rule_map",
     "stability_region",
     "state_histogram",

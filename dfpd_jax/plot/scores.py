@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas
+import xarray
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
@@ -25,7 +26,9 @@ from dfpd_jax.plot.drawing import (
     line_style,
     print_cells,
 )
-from dfpd_jax.plot.summaries import Scored, Scores, by_name, summarised
+from dfpd_jax.plot.summaries import Scored, Scores, by_name, over_seeds, summarised
+
+type _Curve = tuple[xarray.DataArray, xarray.DataArray]
 
 
 def state_histogram(scores: Scores, *, ax: Axes | None = None) -> Axes:
@@ -107,26 +110,61 @@ def learning_curve(
     Returns:
         The axes that were drawn on.
     """
-    named = by_name(scores)
-    chosen = {} if state is None else {"state": state}
-    curves = [summarised(score, measure, chosen) for score in named.values()]
-    if {mean.dims for mean, _ in curves} not in ({("step",)}, {("episode",)}):
+    return _draw_curves(_curves(scores, measure, {} if state is None else {"state": state}), ax)
+
+
+def regret(
+    scores: Scores, best: float, *, measure: str = "stage_cost", ax: Axes | None = None
+) -> Axes:
+    """Draws how much more an agent has paid so far than the best rule would have.
+
+    The curve flattens once the agent has learnt. A sweep's cell with several seeds gets a band of
+    one standard error. A score gets none, since its steps' errors do not add up.
+
+    Args:
+        scores: A score with `per_step` or `episodes`, one cell of a sweep's results, or a dict of
+            either by name.
+        best: The best rule's cost for a step or an episode, such as a stationary plan's `gain`.
+        measure: The cost's name.
+        ax: Where to draw.
+
+    Returns:
+        The axes that were drawn on.
+    """
+    if np.ndim(best) or not np.isfinite(best):
+        raise ValueError(f"best must be one finite number, but is {best!r:.80}.")
+    curves = {}
+    for name, (mean, _) in _curves(scores, measure, {}).items():
+        score, axis = by_name(scores)[name], str(mean.dims[0])
+        runs = score[measure] if isinstance(score, xarray.Dataset) else mean
+        total, error = over_seeds((runs - float(best)).cumsum(axis, skipna=False), axis)
+        curves[name] = total.rename(f"regret in {measure}"), error.fillna(0)
+    return _draw_curves(curves, ax)
+
+
+def _curves(scores: Scores, measure: str, chosen: Mapping[str, object]) -> dict[str, _Curve]:
+    curves = {name: summarised(x, measure, chosen) for name, x in by_name(scores).items()}
+    if (axes := {mean.dims for mean, _ in curves.values()}) not in ({("step",)}, {("episode",)}):
         raise ValueError(
             f"A learning curve needs {measure} by step or by episode alone, but it has the axes "
-            f"{[mean.dims for mean, _ in curves]}. Score with per_step= or episodes=, and choose "
-            "one state, or one cell of a sweep."
+            f"{list(axes)}. Score with per_step= or episodes=, and choose one state, or one "
+            "cell of a sweep."
         )
+    return curves
+
+
+def _draw_curves(curves: dict[str, _Curve], ax: Axes | None) -> Axes:
     ax, keys = axes_or_new(ax), list[Artist]()
-    for name, (mean, error) in zip(named, curves, strict=True):
+    for name, (mean, error) in curves.items():
         style = line_style(len(ax.lines))
         style.update(marker="o" if len(mean) <= MANY else "", ms=3.5)
         times = mean[mean.dims[0]]
         keys += ax.plot(times, mean, label=as_text(name), **style)
         ax.fill_between(times, mean - error, mean + error, color=style["color"], alpha=0.25, lw=0)
-    noisy = any((error > 0).any() for _, error in curves)
+    noisy = any((error > 0).any() for _, error in curves.values())
     ax.set(xlabel=times.name, ylabel=describe(mean) + WITH_ERROR * noisy)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    if list(named) != [""]:
+    if list(curves) != [""]:
         add_legend(ax, keys)
     return ax
 

@@ -22,9 +22,11 @@ from dfpd_jax.readers.logs import Log, read_log
 from dfpd_jax.sweeps.comparing import compare, compare_best
 from dfpd_jax.sweeps.storing import open_sweep
 from dfpd_jax.sweeps.sweeping import sweep
+from dfpd_jax.tabular.dual.plans import DualPlan, dual_plan
 from dfpd_jax.tabular.exporting import Export, normalised_ideal
 from dfpd_jax.tabular.ideals import Ideal, ideal
 from dfpd_jax.tabular.learning import Dirichlet, dirichlet
+from dfpd_jax.tabular.losses import gaussian_loss
 from dfpd_jax.tabular.plans import Plan
 from dfpd_jax.tabular.preferring import preferences
 from dfpd_jax.tabular.problems import Problem, problem
@@ -42,6 +44,7 @@ __all__ = [
     "Agent",
     "Decision",
     "Dirichlet",
+    "DualPlan",
     "Environment",
     "Export",
     "Fit",
@@ -64,11 +67,13 @@ __all__ = [
     "compare",
     "compare_best",
     "dirichlet",
+    "dual_plan",
     "evaluate",
     "evaluate_exact",
     "fit_log",
     "from_axes",
     "from_gymnasium",
+    "gaussian_loss",
     "gradient",
     "greedy",
     "ideal",

@@ -85,7 +85,7 @@ class Tabular:
         return dfpd.problem(true_model=self.model(), ideal=ideal, start=start, steps=STEPS)
 
     def transition(self, i):
-        return map(np.int32, (2 - i, i, 3))
+        return map(np.int32, (2, i, 3 - 2 * i))
 
     def check_state(self, state):
         assert 0 <= state < STATES
@@ -187,6 +187,10 @@ def self_tuning(family, x):
     return dfpd.self_tuning(adaptive(family, x, family.learner(0.9), horizon=2), lookahead=3)
 
 
+def dual_plan(family, x):
+    return dfpd.dual_plan(family.ideal(x), dfpd.dirichlet(prior=x), start=2, horizon=3, weight=x)
+
+
 class Outcome(typing.NamedTuple):
     """What the methods gave: each version of what is carried, and the other results."""
 
@@ -276,18 +280,21 @@ class AgentContract(Contract):
         ("hidden_states", HIDDEN, lambda f, x: f.problem(x).admit(f.plan(x, horizon=STEPS))),
         ("adaptive_sparse", SPARSE, lambda f, x: adaptive(f, x, mixture(f, x), horizon=2)),
         ("self_tuning", DENSE, self_tuning),
+        ("dual_plan", DENSE, dual_plan),
     )
     slow_cases = (
         ("plan_dense_stationary", DENSE, Tabular.plan),
         ("plan_linear_stationary", LINEAR, Linear.plan),
         ("adaptive_dense", DENSE, adaptive),
+        ("curious", SPARSE, lambda f, x: adaptive(f, x, horizon=2, curiosity=x)),
+        ("sampling", DENSE, lambda f, x: adaptive(f, x, f.learner(0.9), sample_every=2)),
         ("adaptive_linear", LINEAR, lambda f, x: adaptive(f, x, horizon=2)),
     )
 
     def call(self, agent, given):
         first = agent.init()
         learnt = agent.update(first, *given.transition, False)
-        decision, last = agent.act(given.key, learnt, given.t, given.state)
+        decision, last = agent.act(given.key, learnt, given.t, given.next_state)
         return Outcome([first, learnt, last], decision)
 
     def check(self, family, agent, given, decision):
@@ -496,7 +503,7 @@ def test_a_mixture_names_the_method_that_a_learner_lacks_or_gets_wrong():
     belief, key = mixed.init(DENSE.ideal(0.5)), jax.random.key(0)
     with pytest.raises(ValueError, match=r"log_predictive has shape \(1,\)"):
         mixed.update(belief, 0, 0, 1)
-    with pytest.raises(ValueError, match="SimpleNamespace has no method sample"):
+    with pytest.raises(ValueError, match=r"sample.*SimpleNamespace has none"):
         jax.eval_shape(mixed.sample, key, belief)
     drawn = jax.eval_shape(dfpd.mixture([learner, learner]).sample, key, belief)
     assert drawn.shape == TABLE.shape

@@ -83,8 +83,9 @@ class Options:
 
 
 def check_range(checks: Checks, name: str, x: Table, label: str | None = None) -> None:
-    """Checks the values of one of the `NUMBERS`, or of a forgetting factor."""
+    """Checks the values of one of the `NUMBERS`, or of a forgetting factor or a curiosity."""
     ranges = {"temperature": checks.positive, "tolerance": checks.non_negative}
+    ranges["curiosity"] = checks.non_negative
     ranges.get(name, checks.unit)(label or name, x)
 
 

@@ -104,6 +104,14 @@ def either[T](first: Flag, a: T, b: T) -> T:
     return jax.tree.map(lambda x, y: jnp.where(first, x, y), a, b)
 
 
+def when[T](flag: Flag, function: Callable[[], T], default: T) -> T:
+    """`function()` if `flag`, and otherwise `default`, with no work or derivative for the other."""
+    # A concrete `cond` would be compiled at each step of a live loop.
+    if is_traced(flag):
+        return jax.lax.cond(flag, function, lambda: default)
+    return function() if flag else default
+
+
 def detached[T](tree: T) -> T:
     """`tree` with copies of its NumPy arrays, which their owner may yet change."""
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)

@@ -108,3 +108,33 @@ def draw(key: Array, cumulative: Array, row: Index | None = None) -> Array:
         further = jnp.minimum(found + (1 << bit), size)
         found = jnp.where(at(further - 1) <= level, further, found)
     return found
+
+
+def log_gamma(key: Array, shapes: Array) -> Array:
+    """The logarithms of gamma variates with these positive `shapes`, however small."""
+    boost = jnp.log(uniform(derive(key, 0), shapes.dtype, shapes.shape))
+    return jnp.log(_gamma(derive(key, 1), shapes + 1)) + boost / shapes
+
+
+@jax.custom_jvp
+def _gamma(key: Array, shapes: Array) -> Array:
+    """Marsaglia and Tsang's method for shapes from 1 on. On a CPU, JAX's goes one by one."""
+    mode, dtype = shapes - 1 / 3, shapes.dtype
+
+    def attempt(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        level, chance = uniform(derive(key, last[0]), dtype, (2, *shapes.shape))
+        shock = 2**0.5 * jax.lax.erf_inv(2 * level - 1)
+        step = shock * jax.lax.rsqrt(9 * mode)
+        # For a large shape the test's terms all but cancel, and their series stands in.
+        series = -0.75 * step**4 * (1 - 0.8 * step + 2 / 3 * step**2)
+        exact = 3 * jnp.log1p(step) - step * (3 - step * (1.5 - step))
+        refused = (step <= -1) | (
+            jnp.log(chance) > mode * jnp.where(abs(step) < 0.03, series, exact)
+        )
+        return last[0] + 1, jnp.where((last[1] == 0) & ~refused, mode * (1 + step) ** 3, last[1])
+
+    start = jnp.int32(0), jnp.zeros_like(shapes)
+    return jax.lax.while_loop(lambda last: (last[1] == 0).any(), attempt, start)[1]
+
+
+_gamma.defjvps(None, lambda tangent, x, _, shapes: tangent * jax.lax.random_gamma_grad(shapes, x))

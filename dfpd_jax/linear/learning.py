@@ -22,6 +22,7 @@ from jax.scipy.special import gammaln
 from dfpd_jax.aliases import Flag, Numeric, Table
 from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
 from dfpd_jax.core.records import as_numbers, cast, record
+from dfpd_jax.core.sampling import as_key, derive, log_gamma, normal
 from dfpd_jax.core.varying import at_time, durations
 from dfpd_jax.linear.aims import Aims
 from dfpd_jax.linear.arrays import Size, as_state
@@ -106,6 +107,10 @@ class Regression:
         """The posterior means of the coefficients and of the noise's covariance."""
         return _model(self.prior, belief)
 
+    def sample(self, key: Array, belief: Belief) -> Model:
+        """A model drawn from the posterior."""
+        return _model(self.prior, belief, as_key(key))
+
     def log_predictive(
         self, belief: Belief, state: Table, action: Table, next_state: Table
     ) -> Array:
@@ -186,16 +191,25 @@ def _update(learner: Regression, belief: Belief, *transition: Array) -> Belief:
 
 
 @jax.jit
-def _model(prior: Model, belief: Belief) -> Model:
+def _model(prior: Model, belief: Belief, key: Array | None = None) -> Model:
     prior, root, (states, inputs) = cast(prior, belief.root.dtype), belief.root, prior.size
     known = states + inputs + 1
     columns = product(root[:, known:], belief.order)
-    change, scatter = solve_upper(root[:known, :known], columns[:known]).T, columns[known:]
+    overlaps, scatter, count = columns[:known], columns[known:], belief.count
+    if key is not None:
+        shocks = normal(derive(key, 0), columns.size, root.dtype).reshape(columns.shape)
+        # Bartlett's triangular root of a Wishart matrix turns the scatter into a root of the noise.
+        halves = (count + 2 + jnp.arange(states, dtype=root.dtype)) / 2
+        lengths = jnp.exp((log_gamma(derive(key, 1), halves) + math.log(2)) / 2)
+        scatter = solve_upper(jnp.triu(shocks[known:], 1) + jnp.diag(lengths), scatter)
+        count = jnp.ones_like(count)
+        overlaps += product(shocks[:known], scatter)
+    change = solve_upper(root[:known, :known], overlaps).T
     return Model(
         A=prior.A + change[:, :states],
         B=prior.B + change[:, states:-1],
         offset=change[:, -1] if prior.offset is None else prior.offset + change[:, -1],
-        noise=product(scatter.T, scatter) / belief.count,
+        noise=product(scatter.T, scatter) / count,
     )
 
 

@@ -1,4 +1,4 @@
-"""The certainty-equivalent adaptive agent: plan on the learner's model, act, learn."""
+"""The adaptive agent: plan on the learner's model, act, learn."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,10 +9,11 @@ from jax import Array
 
 from dfpd_jax.aliases import Action, Belief, Flag, Index, Numeric, Shape, State, Table
 from dfpd_jax.core.checks import Checks, nan_unless
-from dfpd_jax.core.options import Options, Risk, option_fields
+from dfpd_jax.core.options import NUMBERS, Options, Risk, option_fields
 from dfpd_jax.core.records import axis_labels, cast, detached, record, static
 from dfpd_jax.core.sampling import as_key
 from dfpd_jax.core.varying import at_time, common_duration, durations
+from dfpd_jax.loop.exploring import Explorer, Guess, LossLearner, exploring_fields
 from dfpd_jax.loop.mixing import departure_of, with_forgetting
 from dfpd_jax.loop.protocols import Decision, Ideal, Learner, ProblemSize, require_methods
 from dfpd_jax.loop.settings import Lesson, Settings, checked, held, read
@@ -28,24 +29,26 @@ class Memory:
         t: The present step if the learner varies with time, and otherwise None.
         last: The last transition if the agent has `settings`, and otherwise None. If they give a
             forgetting factor, `act` works out `belief` again from this.
+        losses: The loss learner's belief, or None.
+        guess: The present draw from the posterior, or None if the agent draws none.
     """
 
     belief: Belief
     value: Array
     t: Array | None = None
     last: Lesson | None = None
+    losses: Belief = None
+    guess: Guess | None = None
 
 
 @record
-class AdaptiveAgent(Options):
+class AdaptiveAgent(Options, Explorer):
     """An ideal joined to a learner. Build it with `adaptive_agent`.
 
     The ideal supplies the planner for its family of models, so this one agent serves them all.
     `reordered` says that the ideal's tables were put in the learner's order.
     """
 
-    ideal: Ideal
-    learner: Learner
     settings: Settings | None = None
     reordered: bool = static(default=False)
 
@@ -68,13 +71,16 @@ class AdaptiveAgent(Options):
         """The memory before any data."""
         belief = self.learner.init(self.ideal)
         options = self.with_numbers({"weight": 1.0} if callable(self.weight) else {})
-        value = self.ideal.planner(options).init(self.learner.model(belief))
+        model = self.learner.model(belief)
+        losses, guess, valid = self.first_guess(model)
+        value = self.ideal.planner(options).init(model)
+        value = value if valid is True else nan_unless(value, valid)
         clock, last = jnp.int32(0) if durations(learner=self.learner) else None, None
         if self.settings is not None:
             state, action = self.ideal.blank_step(value.dtype)
             blank = state, action, state
             last = Lesson(belief=belief, transition=blank, t=clock, happened=jnp.array(False))
-        return Memory(belief=belief, value=value, t=clock, last=last)
+        return Memory(belief=belief, value=value, t=clock, last=last, losses=losses, guess=guess)
 
     def act(self, key: Array, memory: Memory, t: Index, state: State) -> tuple[Decision, Memory]:
         """Plans on the learner's model, and draws the action for step `t`."""
@@ -94,7 +100,7 @@ class AdaptiveAgent(Options):
             given = self._checked(checks, given, belief, "settings(view)[{!r}]")
             if "forgetting" in given:
                 belief = last.learnt_by(with_forgetting(learner, given["forgetting"]))
-        numbers = {name: x for name, x in given.items() if name != "forgetting"}
+        numbers = {name: x for name, x in given.items() if name in NUMBERS}
         if callable(self.weight) and "weight" not in given:
             numbers |= self._checked(checks, {"weight": self.weight(belief)}, belief, "{}(belief)")
         options = self.with_numbers(numbers)
@@ -113,20 +119,37 @@ class AdaptiveAgent(Options):
         state: State,
     ) -> tuple[Decision, Memory]:
         """The rest of `act`, from what `read_settings` returns."""
-        model, planner = self.learner.model(memory.belief), self.ideal.planner(options)
-        departure = departure_of(self.learner, memory.belief, state)
+        key, belief, losses, guess = as_key(key), memory.belief, memory.losses, memory.guess
+        if guess is None:
+            model, loss = self.learner.model(belief), self.mean_loss(losses)
+            departure = departure_of(self.learner, belief, state)
+        else:
+            guess = self.next_guess(key, guess, belief, losses, t)
+            model, loss, departure = guess.model, guess.loss, None
+        if (curiosity := given.get("curiosity", self.curiosity)) is not None:
+            bonus = options.temperature * curiosity * self.information_gain(belief, losses)
+            loss = -bonus if loss is None else loss - bonus
         extras = {} if departure is None else {"departure": departure}
-        decision, value = planner.decide(as_key(key), memory.value, model, t, state, **extras)
+        planner = self.ideal_with(loss).planner(options)
+        decision, value = planner.decide(key, memory.value, model, t, state, **extras)
         decision = dataclasses.replace(decision, info=decision.info | cast(given, value.dtype))
         clock = None if memory.t is None else jnp.asarray(t, jnp.int32)
         # No plan depends on where its search starts, and the derivative of a start can overflow.
-        return decision, dataclasses.replace(memory, value=jax.lax.stop_gradient(value), t=clock)
+        value = jax.lax.stop_gradient(value)
+        return decision, dataclasses.replace(memory, value=value, t=clock, guess=guess)
 
     def update(
-        self, memory: Memory, state: State, action: Action, next_state: State, done: Flag
+        self,
+        memory: Memory,
+        state: State,
+        action: Action,
+        next_state: State,
+        done: Flag,
+        loss: Numeric | None = None,
     ) -> Memory:
         """Learns from one transition, whether or not it ended an episode."""
         belief = self._learner_at(memory.t).update(memory.belief, state, action, next_state)
+        losses = self.learn_loss(memory.losses, state, action, loss)
         if (last := memory.last) is not None:
             pairs = zip((state, action, next_state), last.transition, strict=True)
             state, action, next_state = (jnp.array(x, blank.dtype) for x, blank in pairs)
@@ -135,7 +158,14 @@ class AdaptiveAgent(Options):
                 belief=memory.belief, transition=kept, t=memory.t, happened=jnp.array(True)
             )
         clock = None if memory.t is None else memory.t + 1
-        return Memory(belief=belief, value=memory.value, t=clock, last=last)
+        guess = self.aged(memory.guess, done)
+        return dataclasses.replace(
+            memory, belief=belief, t=clock, last=last, losses=losses, guess=guess
+        )
+
+    def end_episode(self, memory: Memory) -> Memory:
+        """The memory after an episode has been cut short."""
+        return dataclasses.replace(memory, guess=self.aged(memory.guess, True))
 
     def _learner_at(self, t: Array | None) -> Learner:
         return self.learner if t is None else at_time(self.learner, t)
@@ -173,6 +203,9 @@ def adaptive_agent(
     ties: str = "soft",
     tolerance: Table = 1e-6,
     risk: Risk | None = None,
+    curiosity: Numeric = 0.0,
+    sample_every: Index | str | None = None,
+    loss_learner: LossLearner | None = None,
     settings: Settings | None = None,
 ) -> AdaptiveAgent:
     """Builds an agent that replans at every step, as if its learner's model were true.
@@ -196,11 +229,17 @@ def adaptive_agent(
         tolerance: A stationary solver stops once a backup would change each value by less than
             this share of a step's costs.
         risk: What to use in place of the mean wherever chance decides, as in `solve`.
+        curiosity: A scalar. The agent plans on the stage cost, divided by the temperature, less
+            this many times the nats that each action is expected to teach it.
+        sample_every: Plans on a draw from the posterior, in place of its mean, and keeps each draw
+            for this many steps, or for an "episode".
+        loss_learner: What estimates a loss that the ideal does not state, such as `gaussian_loss`.
         settings: A function from a `View` to a dict, with any of "weight", "model_weight",
-            "rule_weight", "temperature", "gamma", "tolerance" and "forgetting". It is read once per
-            step: after the last transition is counted, and before forgetting and planning. What it
-            leaves out keeps the agent's or the learner's own value, and what it gives is recorded
-            in `decision.info`. It may close over traced numbers, or be a pytree that holds them.
+            "rule_weight", "temperature", "gamma", "tolerance", "curiosity" and "forgetting". It is
+            read once per step: after the last transition is counted, and before forgetting and
+            planning. What it leaves out keeps the agent's or the learner's own value, and what it
+            gives is recorded in `decision.info`. It may close over traced numbers, or be a pytree
+            that holds them.
 
     Returns:
         An agent for `simulate` and `evaluate`, or for your own loop.
@@ -247,10 +286,11 @@ def adaptive_agent(
     if pointer is None:
         pointer = getattr(ideal, "default_pointer", "optimal")
     options = option_fields(pointer=pointer, ties=ties, horizon=horizon, **numbers)
-    options["risk"] = risk
+    options |= {"risk": risk} | exploring_fields(curiosity, sample_every, loss_learner)
     agent = AdaptiveAgent(ideal=ideal, learner=learner, reordered=reordered, **detached(options))
     common_duration(agent=agent)
     ideal.planner(agent.with_numbers({})).check(Checks(), agent.size)
+    agent.check_exploring(Checks(), agent.size)
     if hasattr(learner, "check"):
         learner.check(Checks(), agent.size)
     agent = dataclasses.replace(agent, settings=detached(held(settings)))

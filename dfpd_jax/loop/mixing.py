@@ -16,6 +16,8 @@ from dfpd_jax.core.records import are_indices, as_numbers, detached, map_values,
 from dfpd_jax.core.sampling import as_key, derive, draw
 from dfpd_jax.loop.protocols import FamilyIdeal, Learner, ProblemSize, require_methods
 from dfpd_jax.xla.choices import drawn
+from dfpd_jax.xla.operations import log_or_zero
+from dfpd_jax.xla.reductions import row_sum
 from dfpd_jax.xla.tracing import float_dtype
 
 _DIFFERENT_SLOTS = "The learners in a mixture must list the same successors."
@@ -140,12 +142,20 @@ class Mixture:
         changes = [departure_of(learner, own, state) for learner, own in pairs]
         return None if any(x is None for x in changes) else _average(belief.probabilities, changes)
 
+    def information_gain(self, belief: MixedBelief) -> Array:
+        """`[S, A]`, what a transition is expected to tell each learner, and of which is right."""
+        pairs = list(zip(self.learners, belief.beliefs, strict=True))
+        gains = [information_of(learner, own) for learner, own in pairs]
+        entropies = [_entropy(learner.model(own)) for learner, own in pairs]
+        own = _average(belief.probabilities, list(map(operator.sub, gains, entropies, strict=True)))
+        return own + _entropy(self.model(belief))
+
     def sample(self, key: Array, belief: MixedBelief) -> Model:
         """Draws a learner, and then a model from its posterior."""
         key = as_key(key)
         chosen = drawn(draw(key, jnp.cumsum(belief.probabilities)), belief.probabilities)
         pairs = zip(self.learners, belief.beliefs, strict=True)
-        models = [_sample_of(learner, derive(key, 1), own) for learner, own in pairs]
+        models = [sample_of(learner, derive(key, 1), own) for learner, own in pairs]
         return _average(
             nan_unless(np.arange(len(models)) == chosen, belief.probabilities.sum() > 0), models
         )
@@ -175,11 +185,27 @@ def departure_of(learner: Learner, belief: Belief, state: State) -> Array | None
     return learner.departure(belief, state) if hasattr(learner, "departure") else None
 
 
-def _sample_of(learner: Learner, key: Array, belief: Belief) -> Model:
+def information_of(learner: object, belief: Belief) -> Array:
+    """`[S, A]`, what a learner expects each action to tell it, in nats."""
+    if not hasattr(learner, "information_gain"):
+        raise ValueError(
+            f"curiosity needs a learner with information_gain(belief), such as dfpd.dirichlet(), "
+            f"but a {type(learner).__name__} has none. Try sample_every= instead."
+        )
+    return learner.information_gain(belief)
+
+
+def _entropy(model: Model) -> Array:
+    chances = model.probabilities if hasattr(model, "probabilities") else model
+    return -row_sum(chances * log_or_zero(chances))
+
+
+def sample_of(learner: object, key: Array, belief: Belief) -> Model:
+    """A draw from a learner's posterior."""
     if not hasattr(learner, "sample"):
         raise ValueError(
-            f"A mixture samples from its learners, but a {type(learner).__name__} has no method "
-            "sample(key, belief)."
+            f"A draw from the posterior needs a learner with sample(key, belief), but a "
+            f"{type(learner).__name__} has none."
         )
     return learner.sample(key, belief)
 

@@ -1,6 +1,7 @@
 """The methods of agents, learners, planners, ideals and problems: pure, and for one instance."""
 
 import dataclasses
+import inspect
 from typing import Any, Protocol
 
 from jax import Array
@@ -37,7 +38,11 @@ class Decision:
 
 
 class Agent[Memory = PyTree](Protocol):
-    """Chooses actions. Its memory is any pytree of arrays whose shapes and types stay the same."""
+    """Chooses actions. Its memory is any pytree of arrays whose shapes and types stay the same.
+
+    If its `update` takes a keyword `loss`, that is given the step's realised loss. It may also have
+    `end_episode(memory)`, which gives the memory after a live episode has been cut short.
+    """
 
     def init(self) -> Memory:
         """The memory at the start of a run."""
@@ -60,6 +65,7 @@ class Learner(Protocol):
     - `check(checks, size)`, which checks its own numbers;
     - `with_forgetting(factor)`, the same learner with another forgetting factor;
     - `sample(key, belief)`, a model drawn from the posterior;
+    - `information_gain(belief)`, `[S, A]`, what each action is expected to tell it, in nats;
     - `departure(belief, state)`, `[A, K]`, one state's model less the prior's, which settles ties.
     """
 
@@ -123,6 +129,7 @@ class Environment(Protocol):
       one "episode";
     - `averaged`, the names of the measures that an episode averages over its steps. It sums others;
     - `ending(state, done)`, further measures of the state in which an episode ends;
+    - `loss(t, state, action, next_state)`, the realised loss. By default, the measure "cost";
     - `diagnose(decision)`, which says what is unlawful in the decision of a failed step, or None.
     """
 
@@ -140,6 +147,13 @@ class Environment(Protocol):
         self, t: Index, state: State, decision: Decision, next_state: State
     ) -> dict[str, Array]:
         """Named arrays whose means over a run make the score. A NaN marks the run as invalid."""
+
+
+def takes_loss(agent: Agent) -> bool:
+    """Whether an agent's `update` is to be given the realised loss."""
+    if hasattr(agent, "takes_loss"):
+        return agent.takes_loss
+    return "loss" in inspect.signature(agent.update).parameters
 
 
 def require_methods(name: str, x: object, *methods: str) -> None:

@@ -18,12 +18,11 @@ from dfpd_jax.aliases import Belief, Index, Numeric, Shape, State, Table
 from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.options import NUMBERS, check_range
 from dfpd_jax.core.precision import require_held
-from dfpd_jax.core.records import as_numbers, record, static
+from dfpd_jax.core.records import as_numbers, record, static, when
 from dfpd_jax.loop.mixing import without_forgetting
 from dfpd_jax.loop.protocols import Learner
-from dfpd_jax.xla.tracing import is_traced
 
-_NAMES = *NUMBERS, "forgetting"
+_NAMES = *NUMBERS, "forgetting", "curiosity"
 _TABLE_AXES = dict.fromkeys(("weight", "model_weight", "rule_weight"), ("state",)) | {
     "forgetting": ("state", "action")
 }
@@ -80,7 +79,9 @@ class Lesson:
 
     def learnt_by(self, learner: Learner) -> Belief:
         """The belief after the transition, or the first belief if there has been none."""
-        return self._or(self.belief, lambda: learner.update(self.belief, *self.transition))
+        return when(
+            self.happened, lambda: learner.update(self.belief, *self.transition), self.belief
+        )
 
     def view(
         self, learner: Learner, t: Index, state: State, dtype: DTypeLike
@@ -97,14 +98,7 @@ class Lesson:
         def surprise() -> Array:
             return -jnp.asarray(learner.log_predictive(self.belief, *self.transition), dtype)
 
-        return View(**seen, surprise=self._or(jnp.zeros((), dtype), surprise))
-
-    def _or[T](self, default: T, function: Callable[[], T]) -> T:
-        # A `where` would let a NaN derivative through from the place holder, and a concrete `cond`
-        # would be compiled at each step of a live loop.
-        if is_traced(self.happened):
-            return jax.lax.cond(self.happened, function, lambda: default)
-        return function() if self.happened else default
+        return View(**seen, surprise=when(self.happened, surprise, jnp.zeros((), dtype)))
 
 
 @record
@@ -139,7 +133,7 @@ def checked(checks: Checks, name: str, x: Table, size: Shape, label: str) -> Num
 
     Args:
         checks: Takes the verdict on its range.
-        name: One of the numeric options, or "forgetting".
+        name: One of the numeric options, "forgetting" or "curiosity".
         x: What a user's function gave.
         size: The numbers of states and actions, or `()` if those are not finite.
         label: What to call it in an error.

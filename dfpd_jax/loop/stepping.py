@@ -11,7 +11,7 @@ from dfpd_jax.core.checks import check_count
 from dfpd_jax.core.records import either, record
 from dfpd_jax.core.sampling import derive
 from dfpd_jax.core.varying import check_durations
-from dfpd_jax.loop.protocols import Agent, Decision, Environment, require_methods
+from dfpd_jax.loop.protocols import Agent, Decision, Environment, require_methods, takes_loss
 from dfpd_jax.loop.scores import free_of_nan
 from dfpd_jax.loop.visits import Term, is_visits
 from dfpd_jax.xla.choices import drawn
@@ -75,7 +75,9 @@ def closed_loop(
         )
         next_state, done = world.step(derive(step_key, t), t, state, decision.action)
         measures = world.measure(t, state, decision, next_state)
-        memory = agent.update(memory, state, decision.action, next_state, done)
+        transition = state, decision.action, next_state
+        told = {"loss": _loss(world, measures, t, *transition)} if takes_loss(agent) else {}
+        memory = agent.update(memory, *transition, done, **told)
         state = next_state
         if restarts and done is not False:
             fresh = world.reset(derive(reset_key, t + 1))
@@ -86,6 +88,17 @@ def closed_loop(
         return (state, memory), happened
 
     return step, world.reset(derive(reset_key, 0))
+
+
+def _loss(world: Environment, measures: Mapping[str, Term], t: Index, *transition: PyTree) -> Term:
+    if hasattr(world, "loss"):
+        return world.loss(t, *transition)
+    if "cost" not in measures:
+        raise ValueError(
+            "The agent asks for the realised loss, so the problem needs a method loss(t, state, "
+            'action, next_state) or a measure called "cost".'
+        )
+    return measures["cost"]
 
 
 def _marked(action: Action, rule: PyTree) -> Action:

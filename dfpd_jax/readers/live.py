@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dfpd_jax.aliases import Flag, PyTree, Table
+from dfpd_jax.aliases import Flag, Numeric, PyTree, Table
 from dfpd_jax.core.checks import check_count
+from dfpd_jax.core.records import either
 from dfpd_jax.core.sampling import as_key, derive
 from dfpd_jax.core.varying import check_durations
 from dfpd_jax.loop.failures import decision_fault
-from dfpd_jax.loop.protocols import Agent, require_methods
+from dfpd_jax.loop.protocols import Agent, require_methods, takes_loss
 from dfpd_jax.readers.environments import action_names, opened
 from dfpd_jax.readers.spaces import numberings
 from dfpd_jax.tabular.ordering import Names, names_of
@@ -64,7 +65,7 @@ def run_gymnasium(
     The environment is reset whenever an episode is terminated or truncated, and the agent keeps
     its memory. Only termination reaches the agent as `done`. A plan with a horizon starts again
     with each episode. For any other agent `t` counts the steps of the whole run, whereas in
-    `evaluate(episodes=...)` it starts again too.
+    `evaluate(episodes=...)` it starts again too. The realised loss is minus the reward.
 
     Args:
         key: A random key, which also seeds the environment.
@@ -154,11 +155,10 @@ class _Driver:
         self.memory = memory
         return {name: np.array(x) for name, x in report.items()}
 
-    def update(self, state: int, action: int, next_state: int, done: bool) -> None:
-        """Tells the agent of a transition."""
+    def update(self, transition: Sequence[int], loss: float) -> None:
+        """Tells the agent of the state, the action, the next state, and how the episode ended."""
         if self.memory is not None:
-            transition = np.array([state, action, next_state, done], np.int32)
-            self.memory = self._update(self.memory, transition)
+            self.memory = self._update(self.memory, np.array(transition, np.int32), loss)
 
 
 def _init(agent: Agent, bits: Array) -> PyTree:
@@ -177,16 +177,24 @@ def _act(
     return report | info, getattr(decision, "converged", True), memory
 
 
-def _update(agent: Agent, bits: Array, memory: PyTree, transition: Array) -> PyTree:
-    state, action, next_state, done = transition
-    return agent.update(memory, state, action, next_state, done == 1)
+def _update(agent: Agent, bits: Array, memory: PyTree, transition: Array, loss: Numeric) -> PyTree:
+    state, action, next_state, terminated, truncated = transition
+    told = {"loss": loss} if takes_loss(agent) else {}
+    memory = agent.update(memory, state, action, next_state, terminated == 1, **told)
+    if hasattr(agent, "end_episode"):
+        return either(truncated == 1, agent.end_episode(memory), memory)
+    return memory
 
 
 def _probe(agent: Agent, bits: Array) -> tuple[PyTree, None]:
     """Calls every method, on numbers that are not known."""
-    unknown, first = jnp.tile(bits, 2).astype(jnp.int32), agent.init()
+    unknown, first = jnp.tile(bits, 3).astype(jnp.int32), agent.init()
     acted = _act(agent, bits, first, unknown[:3])
-    return (first, acted, _update(agent, bits, acted[-1], unknown)), None
+    return (
+        first,
+        acted,
+        _update(agent, bits, acted[-1], unknown[:5], unknown[5].astype(float)),
+    ), None
 
 
 def _play(
@@ -212,7 +220,7 @@ def _play(
             observation, reward, terminated, truncated, _ = env.step(moves.element(action))
             next_state = observations.number(observation)
             told = len(observations) if terminated and has_end_state else next_state
-            driver.update(state, action, told, bool(terminated))
+            driver.update((state, action, told, terminated, truncated), -float(reward))
             yield decision | {
                 "states": state,
                 "next_states": next_state,

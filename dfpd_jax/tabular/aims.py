@@ -31,6 +31,7 @@ class Aims:
 
     A probability too small for the precision is held at `least_probability`. The rest of its cost,
     in nats, is in `model_excess` or `rule_excess`, which are None if there is no such entry.
+    `extra_loss`, `[S, A]`, is what an adaptive agent adds to the loss at one step.
     """
 
     model: Transitions
@@ -44,6 +45,7 @@ class Aims:
     action_names: tuple[str, ...] | None = static(default=None)
     model_excess: Transitions = None
     rule_excess: Table = None
+    extra_loss: Array | None = None
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -165,6 +167,8 @@ class Aims:
             if self.model_excess is not None:
                 ratios += _where_least(wanted, aligned(self.model_excess, model))
             yield ratios
+        if self.extra_loss is not None:
+            yield self.extra_loss
         for loss in (self.loss, self.arrival_loss):
             if loss is not None:
                 finite = jnp.where(jnp.isposinf(loss), 0, loss)

@@ -105,6 +105,7 @@ class World:
         model: The model. An action with an empty row leaves the state as it is.
         cumulative: `[S, A, K]`, the `running_counts` of the model's rows.
         costs: What each action costs.
+        losses: The ideal's `loss` and `arrival_loss`.
         start: `[S]`.
         final_loss: `[S]`, what it costs to run out of steps in each state, or None.
         valid: Whether the problem passed its checks.
@@ -115,6 +116,7 @@ class World:
     model: Transitions
     cumulative: Table
     costs: Costs
+    losses: tuple[Table, Table]
     start: Array
     final_loss: Array | None
     valid: Flag
@@ -168,6 +170,13 @@ class World:
             action_share=_visit(decision.action, (actions,), rule.dtype),
             occupancy=_visit(state * actions + decision.action, (states, actions), rule.dtype),
         )
+
+    def loss(self, t: Index, state: Index, action: Index, next_state: Index) -> Array:
+        """The loss of one transition, which leaves out the divergences from the ideal's tables."""
+        (loss, arrival), total = at_time(self.losses, t), jnp.zeros((), self.start.dtype)
+        if loss is not None:
+            total += loss[(state, action, next_state)[: loss.ndim]]
+        return total if arrival is None else total + arrival[next_state]
 
     def ending(self, state: Index, done: Flag) -> dict[str, Term]:
         """The measures of the state in which an episode ends."""
@@ -240,6 +249,7 @@ def build_world(model: Transitions, ideal: Ideal, start: Array, steps: int, vali
         model=model,
         cumulative=jax.tree.map(running_counts, entries(model)),
         costs=tabulate(costs, model, ideal),
+        losses=(ideal.loss, ideal.arrival_loss),
         start=normalise(start),
         final_loss=ideal.final_loss,
         valid=valid,

@@ -34,7 +34,9 @@ def expected(world: World, plan: Plan, form: str | None) -> dict[str, Array]:
     function: Callable[..., dict[str, Array]] = functools.partial(_measures, form)
     if states <= SMALL:
         function = differentiated_as(batched_well(function, states * actions * states), function)
-    return in_float64(function)(dataclasses.replace(world, cumulative=None), plan)
+    return in_float64(function)(
+        dataclasses.replace(world, cumulative=None, losses=(None, None)), plan
+    )
 
 
 def _measures(form: str | None, world: World, plan: Plan) -> dict[str, Array]:

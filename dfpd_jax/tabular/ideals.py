@@ -24,7 +24,7 @@ from dfpd_jax.tabular.sparse import as_model
 from dfpd_jax.tabular.transitions import SparseModel, Transitions, is_sparse
 from dfpd_jax.xla.tracing import float_dtype, is_traced
 
-_TABLES = "model", "rule", *LOSSES, "model_excess", "rule_excess"
+_TABLES = "model", "rule", *LOSSES, "model_excess", "rule_excess", "extra_loss"
 
 
 @record
@@ -65,6 +65,11 @@ class Ideal(Aims):
     def planner(self, options: Options) -> Replanner:
         """What an adaptive agent plans with."""
         return Replanner(ideal=self, options=options)
+
+    def with_extra_loss(self, loss: Array) -> Ideal:
+        """The same aims with a finite `loss`, `[S, A]`, added to every step's."""
+        extra = loss if self.extra_loss is None else self.extra_loss + loss
+        return dataclasses.replace(self, extra_loss=extra)
 
     def blank_step(self, dtype: DTypeLike) -> tuple[Array, Array]:
         """A state and an action, to hold their places in an agent's memory."""

@@ -19,10 +19,12 @@ from dfpd_jax.core.checks import Checks, check_constant, check_index, check_shap
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.precision import complement, floored, remainder, require_held
 from dfpd_jax.core.records import as_numbers, cast, detached, indices, record, static
-from dfpd_jax.core.sampling import as_key
+from dfpd_jax.core.sampling import as_key, log_gamma
 from dfpd_jax.core.varying import at_time
 from dfpd_jax.loop.mixing import log_chance
+from dfpd_jax.tabular.groups import as_groups, check_shared, leaders_of, led
 from dfpd_jax.tabular.ideals import Ideal
+from dfpd_jax.tabular.information import information_gain
 from dfpd_jax.tabular.naming import listed_names
 from dfpd_jax.tabular.ordering import Names, by_labels, names_of, require_order
 from dfpd_jax.tabular.sparse import SLOT_AXES, as_successors, possible_slots
@@ -55,6 +57,7 @@ class Belief:
             counts then have that shape too.
         lost: In float32, what rounding has dropped from `evidence`, which would otherwise stop
             growing at 2**24. None in float64.
+        leaders: `[S, A]`, for each row the first of its group, as `state * A + action`, or None.
     """
 
     prior: Array
@@ -62,6 +65,7 @@ class Belief:
     step: Array
     successors: Array | None = indices(default=None)
     lost: Array | None = None
+    leaders: Array | None = indices(default=None)
 
     @property
     def counts(self) -> Array:
@@ -73,6 +77,10 @@ class Belief:
         """The numbers of states, actions and next states."""
         return *self.prior.shape[:2], len(self.prior)
 
+    def table(self, numbers: Array) -> Transitions:
+        """`numbers`, in the shape of the counts, as a dense or a sparse table."""
+        return _table(self.successors, numbers)
+
 
 @record
 class Dirichlet:
@@ -82,6 +90,7 @@ class Dirichlet:
     forgetting: Table
     counts: Table
     successors: Array | None = indices()
+    groups: Table = indices(default=None)
     remainder: Table = None
     state_names: tuple[str, ...] | None = static(default=None)
     action_names: tuple[str, ...] | None = static(default=None)
@@ -93,7 +102,9 @@ class Dirichlet:
             return self.successors.shape[0], self.successors.shape[1]
         if np.ndim(self.prior):
             return model_size("prior", self.prior)
-        return None if self.counts is None else model_size("counts", self.counts)
+        if self.counts is not None:
+            return model_size("counts", self.counts)
+        return None if self.groups is None else (len(self.groups), len(self.groups[0]))
 
     def check(self, checks: Checks, size: tuple[int, int] | None) -> None:
         """Checks the values, and the shapes against `size` = (S, A) if that is known."""
@@ -103,6 +114,7 @@ class Dirichlet:
             check_shape(
                 "forgetting", self.forgetting, (), size, meaning="a scalar or [state, action]"
             )
+            check_shape("groups", self.groups, size, meaning="[state, action]")
             if self.successors is not None:
                 slots = (*size, self.successors.shape[-1])
                 check_shape("successors", self.successors, slots, meaning=SLOT_AXES)
@@ -165,12 +177,22 @@ class Dirichlet:
         if successors is not None:
             prior = prior * first_slots(successors) if scalar else merged(successors, prior)
             counts = None if counts is None else merged(successors, counts)
+        leaders = None
+        if self.groups is not None:
+            leaders = leaders_of(self.groups)
+            shared = {"prior": prior, "counts": counts, "forgetting": learner.forgetting}
+            check_shared(checks, leaders, **shared)
         evidence = nan_unless(
             jnp.zeros_like(prior) if counts is None else counts - prior, checks.passed
         )
         lost = None if evidence.dtype == jnp.float64 else jnp.zeros_like(evidence)
         return Belief(
-            prior=prior, evidence=evidence, step=jnp.int32(0), successors=successors, lost=lost
+            prior=prior,
+            evidence=evidence,
+            step=jnp.int32(0),
+            successors=successors,
+            lost=lost,
+            leaders=leaders,
         )
 
     def update(self, belief: Belief, state: Index, action: Index, next_state: Index) -> Belief:
@@ -184,19 +206,19 @@ class Dirichlet:
 
     def model(self, belief: Belief) -> Transitions:
         """The posterior mean: `[S, A, S]`, or sparse if the possible transitions are listed."""
-        return _table(belief.successors, _mean(belief))
+        return belief.table(_mean(belief))
 
     def departure(self, belief: Belief, state: Index) -> Array | None:
         """`[A, K]`, one state's model less the prior's, with the digits that subtracting loses."""
         return _departure(belief, state) if type(self).model is Dirichlet.model else None
 
+    def information_gain(self, belief: Belief) -> Array:
+        """`[S, A]`, in nats, what each action's outcome is expected to tell."""
+        return information_gain(belief.counts)
+
     def sample(self, key: Array, belief: Belief) -> Transitions:
         """A model drawn from the posterior: `[S, A, S]`, or sparse as the mean is."""
-        counts = belief.counts
-        logs = jax.random.loggamma(
-            as_key(key), jnp.where(counts == 0, 1, counts), dtype=counts.dtype
-        )
-        return _table(belief.successors, jax.nn.softmax(logs, where=counts != 0))
+        return _sample(as_key(key), belief)
 
     def log_predictive(
         self, belief: Belief, state: Index, action: Index, next_state: Index
@@ -212,6 +234,14 @@ class Dirichlet:
 @jax.jit
 def _mean(belief: Belief) -> Array:
     return normalise(belief.counts)
+
+
+@jax.jit
+def _sample(key: Array, belief: Belief) -> Transitions:
+    counts = belief.counts
+    logs = log_gamma(key, jnp.where(counts == 0, 1, counts))
+    logs = logs if belief.leaders is None else led(belief.leaders, logs)
+    return belief.table(jax.nn.softmax(logs, where=counts != 0))
 
 
 @jax.jit
@@ -254,7 +284,10 @@ def _update(learner: Dirichlet, belief: Belief, *transition: Array) -> Belief:
     marks = map(one_hot, place, belief.prior.shape, strict=True)
     # As floats, and not as booleans, the marks vectorise.
     state, action, slot = (computed_once(x.astype(belief.evidence.dtype)) for x in marks)
-    seen = state[:, None, None] * action[None, :, None] * slot[None, None]
+    rows = state[:, None] * action[None]
+    if belief.leaders is not None:
+        rows = (belief.leaders == pick(pick(belief.leaders, place[0]), place[1])).astype(rows.dtype)
+    seen = rows[..., None] * slot[None, None]
     if np.ndim(learner.prior):
         seen = jnp.where(belief.prior > 0, seen, 0)
     forgetting, rest = cast(
@@ -286,6 +319,7 @@ def dirichlet(
     forgetting: Table = 1.0,
     counts: Table = None,
     successors: Table = None,
+    groups: Table = None,
     state_names: Iterable[object] | None = None,
     action_names: Iterable[object] | None = None,
 ) -> Dirichlet:
@@ -301,6 +335,8 @@ def dirichlet(
         successors: `[S, A, K]`, the possible next states, or a sparse model whose transitions
             those are. `prior` and `counts` then have that shape too, the models learnt are sparse,
             and other transitions are ignored. By default, those of a sparse ideal model.
+        groups: `[S, A]`, whole numbers. Rows with the same one share their counts, entry by entry,
+            and must have the same prior.
         state_names: The states, in the order of the tables. An ideal is then matched by them.
         action_names: Likewise for the actions.
 
@@ -324,7 +360,7 @@ def dirichlet(
         {} if counts is None else {"counts": counts}
     )
     stated = Names(listed_names("state", state_names), listed_names("action", action_names))
-    names = functools.reduce(Names.filled, map(names_of, given.values()), stated)
+    names = functools.reduce(Names.filled, map(names_of, [*given.values(), groups]), stated)
     numbers = {name: as_numbers(name, by_labels(name, x, names)) for name, x in given.items()}
     for name, x in numbers.items():
         require_held(name, x, float_dtype(numbers))
@@ -333,6 +369,7 @@ def dirichlet(
     learner = Dirichlet(
         **{"counts": None} | detached(numbers),
         successors=None if successors is None else as_successors(successors),
+        groups=None if groups is None else as_groups(by_labels("groups", groups, names)),
         remainder=remainder(numbers["forgetting"]),
         state_names=names.states,
         action_names=names.actions,

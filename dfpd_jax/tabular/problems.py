@@ -172,6 +172,10 @@ class Problem:
         """One step's contribution to each measure of a score."""
         return as_tables(self.world().measure(t, state, decision, next_state))
 
+    def loss(self, t: Index, state: Index, action: Index, next_state: Index) -> Array:
+        """`[]`, the ideal's `loss` and `arrival_loss` for one transition."""
+        return self.world().loss(t, state, action, next_state)
+
     def ending(self, state: Index, done: Flag) -> dict[str, Array]:
         """The measures of the state in which an episode ends."""
         return as_tables(self.world().ending(state, done))

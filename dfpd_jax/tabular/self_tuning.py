@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from dfpd_jax.aliases import Flag, Index, Table
+from dfpd_jax.aliases import Flag, Index, Numeric, Table
 from dfpd_jax.core.checks import Checks, check_constant, check_count, check_shape, nan_unless
 from dfpd_jax.core.options import Options
 from dfpd_jax.core.records import as_numbers, cast, record, static
 from dfpd_jax.core.sampling import as_key, derive
 from dfpd_jax.core.varying import at_time
 from dfpd_jax.loop.adaptive import AdaptiveAgent, Memory
+from dfpd_jax.loop.mixing import sample_of
 from dfpd_jax.loop.protocols import Decision, ProblemSize, require_methods
 from dfpd_jax.tabular.dynamics import build_world
 from dfpd_jax.tabular.ideals import Ideal
@@ -76,6 +77,11 @@ class SelfTuningAgent:
         """The agent's names for the actions, or None."""
         return self.agent.action_names
 
+    @property
+    def takes_loss(self) -> bool:
+        """Whether `update` needs the realised loss."""
+        return self.agent.takes_loss
+
     def init(self) -> TuningMemory:
         """The memory before any data."""
         checks, memory = Checks(traced=True), self.agent.init()
@@ -99,8 +105,8 @@ class SelfTuningAgent:
         decision, adaptive = agent.decide(key, options, given, adaptive, t, state)
         belief = adaptive.belief
         keys = jax.random.split(derive(key, 2), self.draws)
-        draws = jax.vmap(lambda key: learner.sample(key, belief))(keys)  # type: ignore[attr-defined]
-        ideal = at_time(agent.ideal, t)
+        draws = jax.vmap(lambda key: sample_of(learner, key, belief))(keys)
+        ideal = at_time(agent.ideal_with(agent.mean_loss(adaptive.losses)), t)
         model = learner.model(belief)
         options = with_measure(options, model, memory.logit.dtype)
         slope = _slope(memory.logit, model, draws, ideal, options, state, self.lookahead)
@@ -110,11 +116,21 @@ class SelfTuningAgent:
         return decision, TuningMemory(adaptive=adaptive, logit=logit, moments=moments)
 
     def update(
-        self, memory: TuningMemory, state: Index, action: Index, next_state: Index, done: Flag
+        self,
+        memory: TuningMemory,
+        state: Index,
+        action: Index,
+        next_state: Index,
+        done: Flag,
+        loss: Numeric | None = None,
     ) -> TuningMemory:
         """Learns from one transition."""
-        adaptive = self.agent.update(memory.adaptive, state, action, next_state, done)
+        adaptive = self.agent.update(memory.adaptive, state, action, next_state, done, loss)
         return dataclasses.replace(memory, adaptive=adaptive)
+
+    def end_episode(self, memory: TuningMemory) -> TuningMemory:
+        """The memory after an episode has been cut short."""
+        return dataclasses.replace(memory, adaptive=self.agent.end_episode(memory.adaptive))
 
 
 def _require_a_weight(options: Options) -> None:

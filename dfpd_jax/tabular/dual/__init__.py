@@ -1,0 +1,1 @@
+"""Exact planning over what a learner may come to know."""

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from experiments.studies import (
     adaptive,
+    exploring,
     forgetting,
     headline,
     logs,
@@ -97,6 +98,19 @@ def test_adaptive(run):
     (table,) = run(adaptive)
     assert surely_positive(table.loc["Steady", "stage cost", "temperature alone"])
     assert table.value["Steady", "cost", "temperature alone"] == 0
+
+
+@pytest.mark.slow
+def test_exploring(run):
+    (table,) = run(exploring)
+    assert surely_positive(table.loc["tiny", "gain", "dual plan"])
+
+
+def test_the_search_widens_its_grid_until_the_best_is_inside():
+    def score(setting):
+        return -abs(np.log2(setting["prior"]) + 9) - abs(np.log2(setting["period"]) - 7)
+
+    assert exploring.search(score, ("prior", "period"), []) == {"prior": 2**-9, "period": 2**7}
 
 
 @pytest.mark.slow

@@ -172,7 +172,7 @@ def test_runs_on_a_random_problem_are_those_of_the_numba_program(dtype):
 
     noise = jax.vmap(number)(*np.indices((seeds, 40, 2)).reshape(3, -1)).reshape(seeds, 40, 2)
     tables = true_model.cumsum(-1), np.log(ideal_model), ideal_rule, weights, forgettings
-    theirs = numba_sweep._sweep(*tables, np.array(noise), 0.5, 0, 1e-6)
+    theirs = numba_sweep._sweep(*tables, np.array(noise), 0.5, 0, 1e-6, 0.0)
     ours = shares(problem, weights.astype(dtype), forgettings.astype(dtype), seeds, prior=0.5)
     assert ours.dtype == dtype
     assert np.isclose(ours, theirs, atol=1e-6).all(-1).mean() > 0.998

@@ -84,7 +84,7 @@ def test_the_adaptive_score_and_its_gradient_agree_with_enumeration():
 
 
 @pytest.mark.parametrize(("first", "last"), [((0.4, 0.8), (0.4, 1.0)), ((0.1, 0.6), (1.0, 0.6))])
-@pytest.mark.slowest
+@pytest.mark.slow
 def test_the_integrated_gradient_is_the_change_in_the_real_agents_score(first, last):
     problem = dfpd.examples.switching()
 

@@ -210,6 +210,34 @@ def test_a_linear_agent_that_samples_learns_to_control_its_plant():
     assert_allclose(late, best, rtol=0.08)
 
 
+@pytest.mark.slowest
+def test_all_the_options_work_together_in_a_sweep_by_episode_in_float32():
+    """The best rule takes action 0, and is paid 1 for each of its 1.25 steps in state 1."""
+    successors = np.array([[[1, 0], [2, 0]], [[2, 1], [2, 1]], [[2, 0], [2, 0]]])
+
+    def experiment(key, sample_every):
+        model = dfpd.sparse_model(successors, np.broadcast_to([0.8, 0.2], (3, 2, 2)))
+        ideal = dfpd.ideal(loss=[[0, 1], [-1, 0], [0, 0]], terminal_states=[2])
+        problem = dfpd.problem(true_model=model, ideal=ideal, steps=20)
+        learners = (dfpd.dirichlet(successors=successors, forgetting=x) for x in (0.99, 1.0))
+        agent = dfpd.adaptive_agent(
+            dfpd.ideal(rule=np.full((3, 2), 0.5), terminal_states=[2]),
+            dfpd.mixture(learners),
+            loss_learner=dfpd.gaussian_loss(noise=0.3),
+            sample_every=sample_every,
+            settings=lambda view: {"curiosity": 20 / (1 + view.t)},
+            horizon=4,
+            temperature=0.01,
+        )
+        return dfpd.evaluate(key, problem, agent, runs=64, episodes=30).stage_cost[-10:].mean()
+
+    with jax.enable_x64(False), pytest.warns(RuntimeWarning, match="1 of 3 cells"):
+        results = dfpd.sweep(KEY, experiment, {"sample_every": [1.0, 3.0, 0.5]}, progress=False)
+    (costs,) = (x.values.ravel() for x in results.data_vars.values())
+    assert_allclose(costs[:2], -1.25, rtol=0.1)
+    assert np.isnan(costs[2])
+
+
 class Fixed:
     init = update = model = None
 

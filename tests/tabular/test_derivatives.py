@@ -82,7 +82,7 @@ def test_gradients_match_finite_differences(options):
 
 
 @pytest.mark.parametrize("horizon", [None, 5])
-@pytest.mark.slowest
+@pytest.mark.slow
 def test_transformations_compose(horizon):
     def function(weight):
         return outputs(inputs(False) | {"weight": weight}, horizon=horizon)

@@ -123,7 +123,7 @@ def test_plans_and_their_slopes_are_the_same_in_any_units_and_precision(horizon,
 
 
 @pytest.mark.parametrize(("rule", "horizon"), [(np.full((3, 2), 0.5), None), (None, 3)])
-@pytest.mark.slowest
+@pytest.mark.slow
 def test_an_adaptive_agent_acts_alike_in_both_precisions(rule, horizon):
     """Short memories, small weights and low temperatures all make gaps far below rounding."""
     grid = {"temperature": [1, 0.01], "weight": [1e-8, 0.4, 1], "forgetting": [1e-3, 0.01, 0.5, 1]}

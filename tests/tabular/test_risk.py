@@ -131,7 +131,7 @@ def test_the_written_jacobian_is_the_one_taken_from_the_backup(pointer):
 
 
 @pytest.mark.parametrize("horizon", [None, 5])
-@pytest.mark.slowest
+@pytest.mark.slow
 def test_gradients_reach_what_a_measure_closes_over(horizon):
     def total(x):
         def risk(chances, costs):

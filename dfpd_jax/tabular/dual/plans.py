@@ -169,7 +169,7 @@ def dual_plan(
         13.0
     """
     require_ideal(ideal)
-    if not isinstance(learner, Dirichlet):
+    if type(learner) is not Dirichlet:  # A subclass's own methods would be passed over.
         raise ValueError(
             f"learner must come from dfpd.dirichlet(), but is a {type(learner).__name__}."
         )

@@ -205,7 +205,7 @@ def draw(lines):
 def study(quick):
     """Ways of exploring, each tuned alike."""
     if quick:
-        lines = contest("tiny", CASES["tiny"]._replace(batches=4), ["temperature", "curiosity"], 4)
+        lines = contest("tiny", CASES["tiny"]._replace(batches=4), ["temperature", "curiosity"], 32)
     else:
         common = advised()
         lines = [x for name, case in CASES.items() for x in contest(name, case, METHODS, 8, common)]

@@ -85,8 +85,8 @@ def _find(stage: Stage, start: Values, tolerance: Numeric) -> tuple[Values, Arra
         residual = jnp.where(stage.pinned, 0, seen.beyond_noise(common))
         size = span(residual)
         linear = span(residual - now.expected) < size / 2
-        # While a soft rule's residual keeps halving, short solves gain more for each sweep.
-        stalled = linear & ~(stage.randomised & (size < now.best / 2))
+        # While a discounted soft rule's residual keeps halving, short solves gain more per sweep.
+        stalled = linear & ~(stage.randomised & ~may_split & (size < now.best / 2))
         more = ~now.was_enough & (stalled | (now.effort < _USUAL_EFFORT))
         less = ~linear & ~now.was_enough & (now.effort > _USUAL_EFFORT)
         effort = jnp.where(more, 2 * now.effort, jnp.where(less, now.effort // 2, now.effort))

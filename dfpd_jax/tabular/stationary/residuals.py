@@ -107,7 +107,7 @@ class Survey(NamedTuple):
         if stage.episodic:
             return 0
         # A goal that is worth exactly 0 would take many steps to get back there from any shift.
-        margin = jnp.where(self.residual == 0, 0, self.noise / 4)
+        margin = jnp.where(self.size == 0, 0, self.noise / 4)
         low = jnp.where(stage.pinned, np.inf, self.residual + margin).min()
         high = jnp.where(stage.pinned, -np.inf, self.residual - margin).max()
         return jnp.where(stage.pinned.all(), 0, nearest_zero(low, high))

@@ -5,21 +5,16 @@ import numpy as np
 from jax import Array
 
 from dfpd_jax.aliases import Table
-from dfpd_jax.core.checks import Checks, check_constant
-from dfpd_jax.core.records import as_numbers
+from dfpd_jax.core.checks import Checks
 from dfpd_jax.core.varying import is_varying
+from dfpd_jax.tabular.tables import as_whole_numbers
 from dfpd_jax.xla.operations import take
 from dfpd_jax.xla.tracing import is_traced
 
 
 def as_groups(groups: Table) -> Array | np.ndarray:
     """Checks a caller's groups, `[S, A]`."""
-    check_constant("groups", groups)
-    array = as_numbers("groups", groups)
-    if np.ndim(array) != 2 or 0 in np.shape(array):
-        raise ValueError(f"groups has shape {np.shape(array)}, but must be [state, action].")
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise ValueError(f"groups must be whole numbers, but has the type {array.dtype}.")
+    array = as_whole_numbers("groups", groups, 2, "[state, action]")
     if is_traced(array):
         return array
     return np.unique(array, return_inverse=True)[1].astype(np.int32)

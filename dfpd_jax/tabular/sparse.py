@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dfpd_jax.aliases import Table
-from dfpd_jax.core.checks import Checks, check_constant, check_shape, nan_unless
+from dfpd_jax.core.checks import Checks, check_shape, nan_unless
 from dfpd_jax.core.memory import require_memory
 from dfpd_jax.core.records import as_numbers, cast
 from dfpd_jax.core.varying import tabulate, unwrap
@@ -66,12 +66,7 @@ def sparse_model(successors: Table, probabilities: Table = None) -> SparseModel:
 
 def as_successors(successors: Table) -> jax.Array:
     """Checks a table of next states, `[S, A, K]`."""
-    check_constant("successors", successors)
-    array = as_numbers("successors", successors)
-    if np.ndim(array) != 3 or 0 in np.shape(array):
-        raise ValueError(f"successors has shape {np.shape(array)}, but must be {SLOT_AXES}.")
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise ValueError(f"successors must be whole numbers, but has the type {array.dtype}.")
+    array = tables.as_whole_numbers("successors", successors, 3, SLOT_AXES)
     tables.check_successors(Checks(), "successors", array)
     return array.astype(np.int32) if is_traced(array) else jnp.array(array, np.int32)
 

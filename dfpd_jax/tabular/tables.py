@@ -9,9 +9,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from dfpd_jax.aliases import Flag, Index, Table
-from dfpd_jax.core.checks import Checks, check_shape
+from dfpd_jax.core.checks import Checks, check_constant, check_shape
 from dfpd_jax.core.precision import floored, shortfall
-from dfpd_jax.core.records import map_values
+from dfpd_jax.core.records import as_numbers, map_values
 from dfpd_jax.core.varying import is_varying, step_shape, unwrap
 from dfpd_jax.tabular.transitions import Transitions, entries, is_sparse
 from dfpd_jax.xla.reductions import row_sum
@@ -52,6 +52,17 @@ def check_model_shape(name: str, model: Transitions, size: tuple[int, int]) -> N
     """Requires an `[S, A, S]` table for `size` = (S, A)."""
     model_size(name, model)
     check_shape(name, model, (*size, size[0]), meaning=MODEL_AXES)
+
+
+def as_whole_numbers(name: str, x: Table, rank: int, axes: str) -> Table:
+    """Requires a constant table of whole numbers, with `rank` axes of which none is empty."""
+    check_constant(name, x)
+    array = as_numbers(name, x)
+    if np.ndim(array) != rank or 0 in np.shape(array):
+        raise ValueError(f"{name} has shape {np.shape(array)}, but must be {axes}.")
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{name} must be whole numbers, but has the type {array.dtype}.")
+    return array
 
 
 def check_successors(checks: Checks, name: str, successors: _Array) -> None:
